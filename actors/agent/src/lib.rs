@@ -1,0 +1,6 @@
+//! Agents, the loop, the tool pipeline and the system prompt.
+
+/// The plugins of this family, for a profile's catalogue.
+pub fn plugins() -> Vec<troupe_kernel::Definition> {
+    vec![]
+}

@@ -1,0 +1,6 @@
+//! Session logs and their stores.
+
+/// The plugins of this family, for a profile's catalogue.
+pub fn plugins() -> Vec<troupe_kernel::Definition> {
+    vec![]
+}

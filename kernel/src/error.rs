@@ -1,0 +1,49 @@
+//! What can go wrong in the kernel.
+
+use std::any::Any;
+use std::time::Duration;
+
+/// Any failure of a plugin, listener or actor. `?` makes one from an error, `.into()` from a string.
+pub type Fault = Box<dyn std::error::Error + Send + Sync>;
+
+/// A failure that the kernel itself detected.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The actor stopped or crashed before it replied. The message may or may not have taken effect.
+    #[error("`{actor}` stopped before it replied")]
+    Gone { actor: String },
+    /// The actor panicked or returned an error.
+    #[error("`{actor}` failed: {cause}")]
+    Crashed { actor: String, cause: String },
+    /// A wait ran out.
+    #[error("{what} took longer than {limit:?}")]
+    TimedOut { what: String, limit: Duration },
+    /// No plugin provides the service.
+    #[error("no plugin provides the service `{key}`; enable or insert a row that does")]
+    NoService { key: String },
+    /// The name is taken in this scope.
+    #[error("`{name}` is registered twice in one scope; disable one of the two rows")]
+    Duplicate { name: String },
+    /// A policy plugin cannot be asked, so the answer is no.
+    #[error("the policy `{row}` is not running, so nothing is allowed")]
+    PolicyDown { row: String },
+    /// Rows that still wait after every other has started, each with the services that it lacks.
+    #[error("no active row provides a service that others need; enable or insert one:{}", list_waiting(rows))]
+    NeverActivated { rows: Vec<(String, Vec<String>)> },
+}
+
+fn list_waiting(rows: &[(String, Vec<String>)]) -> String {
+    rows.iter().map(|(row, missing)| format!("\n  row `{row}` needs `{}`", missing.join("`, `"))).collect()
+}
+
+/// An error and its causes on one line.
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+pub(crate) fn panic_text(payload: Box<dyn Any + Send>) -> String {
+    let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
+    format!("panicked: {}", text.unwrap_or("(no message)"))
+}

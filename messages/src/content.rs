@@ -1,0 +1,203 @@
+//! Messages, as the log stores them and the model sees them.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use derive_new::new;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::ids::{CallId, MessageId};
+
+/// Who a message is from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+/// One part of a message.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Block {
+    Text {
+        text: String,
+    },
+    Reasoning {
+        text: String,
+    },
+    ToolCall(ToolCall),
+    /// A kind that this version does not interpret, kept whole.
+    #[serde(untagged)]
+    Other(Map<String, Value>),
+}
+
+impl Block {
+    /// A text block.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::Text { text: text.into() }
+    }
+}
+
+/// The text blocks among `blocks`, joined.
+pub fn text_of(blocks: &[Block]) -> String {
+    let texts = blocks.iter().filter_map(|block| match block {
+        Block::Text { text } => Some(text.as_str()),
+        _ => None,
+    });
+    texts.collect()
+}
+
+/// The model's request to run a tool.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct ToolCall {
+    #[new(into)]
+    pub id: CallId,
+    #[new(into)]
+    pub name: String,
+    /// As the model wrote them, which may not be valid JSON.
+    #[new(into)]
+    pub arguments: String,
+}
+
+/// What produced a message.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct Source {
+    /// Such as `user`, `model`, `tool` or `runtime-context`.
+    #[new(into)]
+    pub kind: String,
+    /// Facts that go with the kind. `model` has `provider`, `model` and maybe `replayState`.
+    #[serde(flatten)]
+    #[new(default)]
+    pub details: Map<String, Value>,
+}
+
+impl Source {
+    /// Adds a detail.
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.details.insert(key.to_owned(), value.into());
+        self
+    }
+
+    /// A detail that is text.
+    pub fn detail(&self, key: &str) -> Option<&str> {
+        self.details.get(key)?.as_str()
+    }
+}
+
+/// One message of a conversation.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Message {
+    #[new(value = "MessageId::random()")]
+    pub id: MessageId,
+    pub role: Role,
+    pub content: Vec<Block>,
+    pub source: Source,
+    /// For [`Role::Tool`]: the call that this answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub tool_call_id: Option<CallId>,
+    /// For [`Role::Tool`]: whether the call failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub is_error: Option<bool>,
+    #[serde(skip)]
+    #[new(default)]
+    pub encoded: Encoded,
+}
+
+impl Message {
+    /// What a person typed.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self::notice(Source::new("user"), text)
+    }
+
+    /// Text in the user's role that comes from elsewhere, such as a reminder or a child's report.
+    pub fn notice(source: Source, text: impl Into<String>) -> Self {
+        Self::new(Role::User, vec![Block::text(text)], source)
+    }
+
+    /// The result of a call.
+    pub fn tool_result(call: &CallId, content: Vec<Block>, is_error: bool) -> Self {
+        let message = Self::new(Role::Tool, content, Source::new("tool").with("callId", call.as_str()));
+        Self { tool_call_id: Some(call.clone()), is_error: Some(is_error), ..message }
+    }
+
+    /// The same message under a chosen id.
+    pub fn with_id(self, id: impl Into<MessageId>) -> Self {
+        Self { id: id.into(), ..self }
+    }
+
+    /// Its text blocks, joined.
+    pub fn text(&self) -> String {
+        text_of(&self.content)
+    }
+
+    /// The calls that it makes, in order.
+    pub fn calls(&self) -> impl Iterator<Item = &ToolCall> {
+        self.content.iter().filter_map(|block| match block {
+            Block::ToolCall(call) => Some(call),
+            _ => None,
+        })
+    }
+}
+
+impl From<&str> for Message {
+    fn from(text: &str) -> Self {
+        Self::user(text)
+    }
+}
+
+impl From<String> for Message {
+    fn from(text: String) -> Self {
+        Self::user(text)
+    }
+}
+
+/// A value's latest wire form, so that a long history is serialised once and not at every step.
+/// It is no part of the value: a clone starts empty, and any two are equal.
+#[derive(Debug, Default)]
+pub struct Encoded(Mutex<Option<(u64, Bytes)>>);
+
+impl Encoded {
+    /// The bytes for `form`, a hash of all that the encoding depends on besides the value.
+    pub fn get_or(&self, form: u64, encode: impl FnOnce() -> Bytes) -> Bytes {
+        let mut cached = self.0.lock();
+        cached.take_if(|(have, _)| *have != form);
+        cached.get_or_insert_with(|| (form, encode())).1.clone()
+    }
+}
+
+impl Clone for Encoded {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl PartialEq for Encoded {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// A message on the model-visible surface, with the event that put it there.
+#[derive(Debug, Clone, PartialEq, new)]
+#[non_exhaustive]
+pub struct Node {
+    pub seq: crate::ids::Seq,
+    pub message: Arc<Message>,
+}
+
+/// A conversation, oldest first. Shared, so a request takes it without a copy; drop it promptly, or
+/// the next append must copy the list.
+pub type History = Arc<Vec<Node>>;

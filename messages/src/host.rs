@@ -1,0 +1,98 @@
+//! What the program around the plugins gives them, and asks of them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use derive_new::new;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use troupe_kernel::{Entry, Fault, Row, Service};
+
+/// The process as plugins see it. They read it here, so that two runtimes in one process can differ.
+#[derive(Clone, new)]
+#[non_exhaustive]
+pub struct Host {
+    /// troupe's home. It may not exist yet.
+    pub home: PathBuf,
+    /// The default workspace.
+    pub cwd: PathBuf,
+    pub profile: String,
+    pub env: BTreeMap<String, String>,
+    /// dsh's home, which is only ever read.
+    #[new(default)]
+    pub dsh_home: Option<PathBuf>,
+    /// The patch and settings files in use, which agents must not reach.
+    #[new(default)]
+    pub config_files: Vec<PathBuf>,
+    /// `--model`: `provider/model`, over the profile's default.
+    #[new(default)]
+    pub model: Option<String>,
+}
+
+impl Host {
+    /// An environment variable, unless it is empty.
+    pub fn var(&self, name: &str) -> Option<&str> {
+        self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// `TROUPE_<name>`, or else `DSH_<name>`.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.var(&format!("TROUPE_{name}")).or_else(|| self.var(&format!("DSH_{name}")))
+    }
+}
+
+impl Service for Host {
+    const KEY: &'static str = "host";
+}
+
+/// Turns stored configuration into rows.
+pub trait Loader: Send + Sync {
+    /// The rows of an agent preset: the user's own by that name, or else a shipped one.
+    fn preset(&self, name: &str) -> Result<Vec<Row>, Fault>;
+}
+
+impl Service for dyn Loader {
+    const KEY: &'static str = "loader";
+}
+
+/// A front end: what the binary runs once a profile has booted.
+#[async_trait]
+pub trait App: Send + Sync {
+    /// Runs with the arguments that the launcher did not take, and gives the exit code. `signal`
+    /// completes with the number of a SIGINT or SIGTERM; the app then says its last words and returns.
+    async fn run(&self, arguments: Vec<String>, signal: BoxFuture<'static, i32>) -> u8;
+}
+
+impl Service for dyn App {
+    const KEY: &'static str = "app";
+}
+
+type Probe = Box<dyn Fn() -> BoxFuture<'static, Result<String, String>> + Send + Sync>;
+
+/// A line of `troupe doctor`. Register it with `Ctx::register`.
+pub struct Check {
+    name: String,
+    probe: Probe,
+}
+
+impl Check {
+    /// `probe` says what it found, or what is wrong and how to mend it.
+    pub fn new<F>(name: &str, probe: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, String>> + Send + 'static,
+    {
+        Self { name: name.to_owned(), probe: Box::new(move || probe().boxed()) }
+    }
+
+    /// Runs it.
+    pub fn run(&self) -> BoxFuture<'static, Result<String, String>> {
+        (self.probe)()
+    }
+}
+
+impl Entry for Check {
+    fn name(&self) -> &str {
+        &self.name
+    }
+}

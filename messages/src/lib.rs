@@ -1,0 +1,17 @@
+//! The contracts between troupe's plugins: log events, live events and service definitions.
+//!
+//! Plugins depend on this crate and on the kernel, never on each other. Each module is one seam.
+
+pub mod agent;
+pub mod command;
+pub mod content;
+pub mod host;
+pub mod ids;
+pub mod llm;
+pub mod log;
+pub mod policy;
+pub mod prompt;
+pub mod records;
+pub mod session;
+pub mod subagent;
+pub mod tools;

@@ -1,0 +1,202 @@
+//! The envelope of a session log. The events inside it are in [`crate::records`].
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use derive_new::new;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use troupe_kernel::Entry;
+
+use crate::ids::{Seq, SessionId};
+
+/// Milliseconds since the Unix epoch, the log's unit of time.
+pub fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+/// What is fixed when a session is made.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Header {
+    pub id: SessionId,
+    #[new(value = "now()")]
+    pub created_at: u64,
+    /// The workspace, absolute.
+    #[new(into)]
+    pub cwd: PathBuf,
+    /// The agent that owns this one, or the session that it was forked from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub parent_session: Option<SessionId>,
+    /// Whether its log starts with another session's events.
+    #[serde(default)]
+    #[new(default)]
+    pub is_seeded: bool,
+    /// `subagent` for an agent that another owns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub origin: Option<String>,
+    /// How many agents are above it.
+    #[serde(default)]
+    #[new(default)]
+    pub delegation_depth: u32,
+}
+
+impl Header {
+    /// The agent that owns this one. A plain fork has a parent session but no owner.
+    pub fn owner(&self) -> Option<&SessionId> {
+        self.parent_session.as_ref().filter(|_| self.delegation_depth > 0)
+    }
+}
+
+/// The data of one type of log event. Plugins add their own types by implementing it.
+pub trait Record: Serialize + DeserializeOwned + Send + Sync + 'static {
+    /// Such as `turn/start`.
+    const TYPE: &'static str;
+    /// Whether a reader that does not know the type may skip it. If not, register a [`RecordType`].
+    const IGNORABLE: bool = true;
+    /// Whether the message in it is model-visible.
+    const SURFACE: bool = false;
+}
+
+/// Makes a type that is not ignorable known to the sessions in this scope.
+pub struct RecordType(&'static str);
+
+impl RecordType {
+    /// The entry for `R`.
+    pub fn of<R: Record>() -> Self {
+        Self(R::TYPE)
+    }
+}
+
+impl Entry for RecordType {
+    fn name(&self) -> &str {
+        self.0
+    }
+}
+
+/// How an event changes what the model sees.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SurfaceOp {
+    /// Its message goes at the end.
+    Append,
+    /// Its message takes the place of a run of others.
+    #[serde(untagged)]
+    Replace(Replace),
+}
+
+/// The nodes from the one at `start_seq` to the one at `end_seq`, both included.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
+#[serde(tag = "op", rename = "replace", rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Replace {
+    pub start_seq: Seq,
+    pub end_seq: Seq,
+}
+
+/// One line of a log. The data stays as written, so no reader loses what it does not understand.
+#[derive(Debug, Clone, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Event {
+    #[serde(rename = "type")]
+    #[new(into)]
+    pub kind: Cow<'static, str>,
+    pub seq: Seq,
+    pub time: u64,
+    pub data: Box<RawValue>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub surface_op: Option<SurfaceOp>,
+    /// The earlier events that this one was made from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[new(default)]
+    pub source_event_seqs: Vec<Seq>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[new(default)]
+    pub ignorable: bool,
+}
+
+impl Event {
+    /// Whether it is an `R`.
+    pub fn is<R: Record>(&self) -> bool {
+        self.kind == R::TYPE
+    }
+
+    /// Its data, if it is a well-formed `R`.
+    pub fn parse<R: Record>(&self) -> Option<R> {
+        self.is::<R>().then(|| serde_json::from_str(self.data.get()).ok())?
+    }
+}
+
+impl PartialEq for Event {
+    fn eq(&self, other: &Self) -> bool {
+        fn parts(event: &Event) -> impl PartialEq {
+            let Event { kind, seq, time, data, surface_op, source_event_seqs, ignorable } = event;
+            (kind, seq, time, data.get(), surface_op, source_event_seqs, ignorable)
+        }
+        parts(self) == parts(other)
+    }
+}
+
+/// An event that has no seq yet. Any [`Record`] converts into one.
+#[non_exhaustive]
+pub struct Draft {
+    pub kind: Cow<'static, str>,
+    /// An error here fails the append.
+    pub data: serde_json::Result<Box<RawValue>>,
+    /// The record itself, which spares the session parsing `data` again.
+    pub record: Option<Arc<dyn Any + Send + Sync>>,
+    pub surface_op: Option<SurfaceOp>,
+    /// Left empty, the session fills it in: an `assistant/message` or `assistant/attempt` cites the
+    /// chunks since the last one, and an appended `tool/result` its `tool/call`.
+    pub source_event_seqs: Vec<Seq>,
+    pub ignorable: bool,
+}
+
+impl Draft {
+    /// An ignorable event of a type that is only known at run time.
+    pub fn raw(kind: impl Into<Cow<'static, str>>, data: &impl Serialize) -> Self {
+        let data = serde_json::value::to_raw_value(data);
+        Self { kind: kind.into(), data, record: None, surface_op: None, source_event_seqs: Vec::new(), ignorable: true }
+    }
+
+    /// Makes its message take the place of the nodes from `start` to `end`.
+    pub fn replacing(self, start: Seq, end: Seq) -> Self {
+        Self { surface_op: Some(SurfaceOp::Replace(Replace::new(start, end))), ..self }
+    }
+
+    /// Names the events that it was made from.
+    pub fn citing(self, seqs: impl IntoIterator<Item = Seq>) -> Self {
+        Self { source_event_seqs: seqs.into_iter().collect(), ..self }
+    }
+}
+
+impl<R: Record> From<R> for Draft {
+    fn from(record: R) -> Self {
+        let draft = Self::raw(R::TYPE, &record);
+        let surface_op = R::SURFACE.then_some(SurfaceOp::Append);
+        Self { record: Some(Arc::new(record)), surface_op, ignorable: R::IGNORABLE, ..draft }
+    }
+}
+
+/// Implements [`Record`] for a type that every reader of our logs must understand.
+macro_rules! required {
+    ($type:ty, $name:literal $(, surface: $surface:literal)?) => {
+        impl $crate::log::Record for $type {
+            const TYPE: &'static str = $name;
+            const IGNORABLE: bool = false;
+            $(const SURFACE: bool = $surface;)?
+        }
+    };
+}
+
+pub(crate) use required;

@@ -1,0 +1,233 @@
+//! What an agent may touch, and how a person is asked for more.
+
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use derive_new::new;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use troupe_kernel::{Serial, Service};
+
+use crate::agent::Agent;
+use crate::tools::{Call, ToolError};
+
+/// How much an agent may change, from least to most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Mode {
+    ReadOnly,
+    WorkspaceWrite,
+    DangerFullAccess,
+}
+
+impl std::fmt::Display for Mode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::ReadOnly => "read-only",
+            Self::WorkspaceWrite => "workspace-write",
+            Self::DangerFullAccess => "danger-full-access",
+        })
+    }
+}
+
+/// The limits of one call. All paths are absolute, with links resolved.
+#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[non_exhaustive]
+pub struct Confinement {
+    pub mode: Mode,
+    /// Trees that may be changed.
+    #[new(default)]
+    pub writable: Vec<PathBuf>,
+    /// Paths within those that may not, such as `.git/hooks`.
+    #[new(default)]
+    pub protected: Vec<PathBuf>,
+    /// Trees that may not even be read, such as troupe's home.
+    #[new(default)]
+    pub hidden: Vec<PathBuf>,
+    #[new(default)]
+    pub network: bool,
+}
+
+impl Confinement {
+    /// Whether a resolved path may be read.
+    pub fn may_read(&self, path: &Path) -> bool {
+        // A workspace inside a hidden tree, such as a worktree, is still the agent's own.
+        let within = |trees: &[PathBuf], outer: &Path| {
+            trees.iter().any(|tree| path.starts_with(tree) && tree.starts_with(outer))
+        };
+        self.mode == Mode::DangerFullAccess
+            || self.hidden.iter().all(|hidden| !path.starts_with(hidden) || within(&self.writable, hidden))
+    }
+
+    /// Whether a resolved path may be changed.
+    pub fn may_write(&self, path: &Path) -> bool {
+        let within = |trees: &[PathBuf]| trees.iter().any(|tree| path.starts_with(tree));
+        self.mode == Mode::DangerFullAccess
+            || (within(&self.writable) && !within(&self.protected) && self.may_read(path))
+    }
+}
+
+/// The arguments with which a call asks for a wider mode. Flatten it into a tool's arguments.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Escalation {
+    /// A wider mode for this one call, after the sandbox has denied it. The user must approve.
+    #[schemars(with = "Option<String>", extend("enum" = ["workspace-write", "danger-full-access"]))]
+    pub sandbox_permissions: Option<Mode>,
+    /// Why the wider mode is needed, in one sentence for the user.
+    pub justification: Option<String>,
+}
+
+type Limit = Box<dyn Fn(&Agent) -> Option<Mode> + Send + Sync>;
+
+/// Lowers an agent's mode for as long as it answers, as plan mode does. No approval lifts it.
+#[non_exhaustive]
+pub struct Ceiling {
+    name: String,
+    mode: Limit,
+}
+
+impl Ceiling {
+    /// `mode` runs for each call, on the caller and on each agent above it.
+    pub fn new(name: impl Into<String>, mode: impl Fn(&Agent) -> Option<Mode> + Send + Sync + 'static) -> Self {
+        Self { name: name.into(), mode: Box::new(mode) }
+    }
+
+    /// The most that `agent` may have now.
+    pub fn mode(&self, agent: &Agent) -> Option<Mode> {
+        (self.mode)(agent)
+    }
+}
+
+impl troupe_kernel::Entry for Ceiling {
+    fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+/// Works out what a call may touch.
+#[async_trait]
+pub trait SandboxPolicy: Send + Sync {
+    /// The agent's own mode, but no more than that of any agent above it or any [`Ceiling`].
+    fn mode(&self, agent: &Agent) -> Mode;
+
+    /// The limits of `call`. If `escalation` asks for more than it has, a person must approve.
+    async fn confine(&self, call: &Call, escalation: &Escalation) -> Result<Confinement, ToolError>;
+}
+
+impl Service for dyn SandboxPolicy {
+    const KEY: &'static str = "sandboxPolicy";
+}
+
+/// How a request for approval ended. Only [`Verdict::AllowedOnce`] lets the call go on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Verdict {
+    AllowedOnce,
+    Rejected,
+    Cancelled,
+    /// Nobody could answer.
+    Unavailable,
+}
+
+/// Gets a person's decision, and logs the question and the answer.
+#[async_trait]
+pub trait Approval: Send + Sync {
+    /// Asks whether `call` may go on. It ends when the call is cancelled.
+    async fn request(&self, call: &Call, reason: &str) -> Verdict;
+}
+
+impl Service for dyn Approval {
+    const KEY: &'static str = "approval";
+}
+
+/// Put to front ends. One that serves the user of `call.agent.root()` bails with the answer; its
+/// future is dropped if the question is withdrawn.
+#[derive(new)]
+#[non_exhaustive]
+pub struct ApprovalRequest {
+    /// Distinct for each request.
+    pub id: String,
+    pub call: Call,
+    pub reason: String,
+}
+
+impl Serial for ApprovalRequest {
+    const NAME: &'static str = "approval/request";
+    type Bail = Verdict;
+}
+
+/// A question for the user.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema, new)]
+#[non_exhaustive]
+pub struct Question {
+    /// Names the question in the answer.
+    #[new(into)]
+    pub id: String,
+    #[new(into)]
+    pub question: String,
+    /// A short title.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub header: Option<String>,
+    /// Choices to offer. The user can always write another answer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[new(default)]
+    pub options: Vec<Choice>,
+    /// Whether several choices may be picked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[new(default)]
+    pub multi_select: bool,
+}
+
+/// One possible answer.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema, new)]
+#[non_exhaustive]
+pub struct Choice {
+    #[new(into)]
+    pub label: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub description: Option<String>,
+}
+
+/// The user's answer to one [`Question`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct Answer {
+    #[new(into)]
+    pub id: String,
+    /// The labels that they picked.
+    #[serde(default)]
+    pub selected: Vec<String>,
+    /// What they wrote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub custom: Option<String>,
+}
+
+/// Put to front ends, like [`ApprovalRequest`].
+#[derive(new)]
+#[non_exhaustive]
+pub struct QuestionRequest {
+    pub call: Call,
+    pub questions: Vec<Question>,
+}
+
+impl Serial for QuestionRequest {
+    const NAME: &'static str = "question/request";
+    type Bail = Vec<Answer>;
+}
+
+/// Puts questions to the user.
+#[async_trait]
+pub trait Questions: Send + Sync {
+    /// The answers, or `NO_PROVIDER` if nobody can give any. It ends when the call is cancelled.
+    async fn ask(&self, call: &Call, questions: Vec<Question>) -> Result<Vec<Answer>, ToolError>;
+}
+
+impl Service for dyn Questions {
+    const KEY: &'static str = "userQuestions";
+}

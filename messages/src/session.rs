@@ -1,0 +1,285 @@
+//! Sessions: the log that is an agent's only state, and what is derived from it.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use derive_new::new;
+use futures::future::BoxFuture;
+use parking_lot::RwLockReadGuard;
+use serde::Serialize;
+use troupe_kernel::{Ctx, Emit, Fault, Service};
+
+use crate::content::{History, Message, Node, ToolCall};
+use crate::ids::{MessageId, Seq, SessionId};
+use crate::llm::Usage;
+use crate::log::{Draft, Event, Header, Record};
+use crate::records::{At, Ending, RequestPrefix};
+
+/// Why a session could not be opened, read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SessionError {
+    #[error("there is no session {0}; `troupe sessions list` shows those that exist")]
+    NotFound(SessionId),
+    #[error("session {0} already exists; resume it, or choose another id")]
+    Exists(SessionId),
+    #[error("session {id} is in use by {holder}; stop that, or fork the session")]
+    InUse { id: SessionId, holder: String },
+    /// The event or id breaks the log's rules. Nothing was appended.
+    #[error("refused: {0}")]
+    Invalid(String),
+    /// The stored log cannot be used, for a reason that the message gives.
+    #[error("cannot load session {id}: {reason}")]
+    Unreadable { id: SessionId, reason: String },
+    /// The session's actor stopped or restarted meanwhile. What was not yet synced may be lost.
+    #[error(transparent)]
+    Gone(#[from] troupe_kernel::Error),
+    /// The store failed.
+    #[error(transparent)]
+    Store(Fault),
+}
+
+/// All that is derived from a log. It advances with each append, and is rebuilt at each load.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct State {
+    /// The seq that the next event gets.
+    pub next_seq: Seq,
+    /// The latest system prompt. It is not part of `history`.
+    pub system: Option<Node>,
+    /// The other model-visible messages. A reply without content is left out.
+    pub history: History,
+    /// The latest `request/header`.
+    pub prefix: Option<RequestPrefix>,
+    pub next_turn: Vec<Queued>,
+    pub next_step: Vec<Queued>,
+    /// Every message that has ever been in the inbox.
+    pub seen: HashSet<MessageId>,
+    /// The latest turn and, within it, the latest step; 0 before the first.
+    pub at: At,
+    /// The turn that is open, if one is.
+    pub open: Option<OpenTurn>,
+    /// How the latest closed turn ended.
+    pub ending: Option<Ending>,
+    /// What the latest reply with usage reported, and its seq.
+    pub last_usage: Option<(Seq, Usage)>,
+    /// The sum over this session's own replies and attempts. A fork starts from nothing.
+    pub usage: Usage,
+    /// This session's own steps. A fork starts from 0.
+    pub steps: u64,
+    /// The seq of the `session/end-seed` that closes an inherited prefix; 0 without one.
+    pub own_from: Seq,
+    /// By type, the events that none of the above covers: all but chunks, messages, attempts, calls,
+    /// results, headers, splices and turn and step marks. Plugins derive their state from these.
+    pub records: HashMap<String, Vec<Event>>,
+}
+
+/// A message in the inbox.
+#[derive(Debug, Clone, PartialEq, new)]
+#[non_exhaustive]
+pub struct Queued {
+    pub message: Arc<Message>,
+    /// It does not start a turn by itself.
+    pub quiet: bool,
+}
+
+/// How far the open turn has come.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct OpenTurn {
+    /// The latest step has not ended.
+    pub in_step: bool,
+    /// The latest step has its `assistant/message`.
+    pub replied: bool,
+    /// The latest step's reply made calls.
+    pub called: bool,
+    /// A result in the latest step concludes the turn.
+    pub concluded: bool,
+    /// A reply anywhere in this turn was cut off at the output limit.
+    pub truncated: bool,
+    /// The latest reply's calls that have no result yet, in the model's order.
+    pub unanswered: Vec<Unanswered>,
+}
+
+/// A call without a result.
+#[derive(Debug, Clone, PartialEq, new)]
+#[non_exhaustive]
+pub struct Unanswered {
+    pub call: ToolCall,
+    /// Its `tool/call` event. Without one it has certainly had no effect.
+    #[new(default)]
+    pub started: Option<Seq>,
+}
+
+impl State {
+    /// The events of one type among [`State::records`], oldest first. A fork's include inherited ones.
+    pub fn events<R: Record>(&self) -> &[Event] {
+        self.records.get(R::TYPE).map_or(&[], Vec::as_slice)
+    }
+
+    /// The newest record of one type.
+    pub fn latest<R: Record>(&self) -> Option<R> {
+        self.events::<R>().last()?.parse()
+    }
+
+    /// The records of one type that this session itself wrote, oldest first.
+    pub fn own<R: Record>(&self) -> impl DoubleEndedIterator<Item = R> {
+        self.events::<R>().iter().filter(|event| event.seq >= self.own_from).filter_map(Event::parse)
+    }
+
+    /// Whether a turn is open, or input waits that should start one.
+    pub fn has_work(&self) -> bool {
+        self.open.is_some() || self.next_turn.iter().chain(&self.next_step).any(|queued| !queued.quiet)
+    }
+}
+
+/// When an append is acknowledged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Durability {
+    /// Once it is in the state. It is written soon, and synced with the next durable append.
+    Buffered,
+    /// Once it and all before it would survive a power cut. Free if nothing is new. On a full disk
+    /// this waits for space.
+    Synced,
+}
+
+/// Decides what to append from the state as it is at that moment.
+pub type Update = Box<dyn FnOnce(&State) -> Vec<Draft> + Send>;
+
+/// What a provider of sessions implements. Callers use [`Session`].
+pub trait SessionLog: Send + Sync {
+    /// What was fixed at its creation.
+    fn header(&self) -> &Header;
+
+    /// The state now. Never hold it across an `await`.
+    fn state(&self) -> RwLockReadGuard<'_, State>;
+
+    /// Appends what `update` returns: all or, if one event is invalid, none, and in one stored batch.
+    /// It is queued by this call, so dropping the future does not undo it. Gives the first new seq.
+    fn update(&self, durability: Durability, update: Update) -> BoxFuture<'static, Result<Seq, SessionError>>;
+}
+
+/// An open session: the one writer of its log. The handle stays valid across restarts of its actor.
+#[derive(Clone, new)]
+pub struct Session(Arc<dyn SessionLog>);
+
+impl Session {
+    /// Its id.
+    pub fn id(&self) -> &SessionId {
+        &self.header().id
+    }
+
+    /// Appends one event, [`Durability::Buffered`].
+    pub fn append(&self, event: impl Into<Draft>) -> BoxFuture<'static, Result<Seq, SessionError>> {
+        self.append_all(Durability::Buffered, vec![event.into()])
+    }
+
+    /// Appends one event, [`Durability::Synced`].
+    pub fn commit(&self, event: impl Into<Draft>) -> BoxFuture<'static, Result<Seq, SessionError>> {
+        self.append_all(Durability::Synced, vec![event.into()])
+    }
+
+    /// Appends several events as one batch.
+    pub fn append_all(
+        &self,
+        durability: Durability,
+        events: Vec<Draft>,
+    ) -> BoxFuture<'static, Result<Seq, SessionError>> {
+        self.update(durability, Box::new(|_| events))
+    }
+
+    /// Waits until all that was appended is on disk.
+    pub fn sync(&self) -> BoxFuture<'static, Result<Seq, SessionError>> {
+        self.append_all(Durability::Synced, Vec::new())
+    }
+}
+
+impl Deref for Session {
+    type Target = dyn SessionLog;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+/// The `session/event` notice: a run of new events, in order. Only a chunk may come before it is written.
+#[derive(Debug, new)]
+#[non_exhaustive]
+pub struct Logged {
+    pub session: SessionId,
+    pub events: Arc<[Event]>,
+}
+
+impl Emit for Logged {
+    const NAME: &'static str = "session/event";
+}
+
+/// A line in a list of sessions.
+#[derive(Debug, Clone, PartialEq, Serialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Summary {
+    #[serde(flatten)]
+    pub header: Header,
+    pub updated_at: u64,
+    #[new(default)]
+    pub title: Option<String>,
+    /// It had an open turn or queued input when it was last written.
+    #[new(default)]
+    pub unfinished: bool,
+    /// dsh wrote it, and it has not been imported yet.
+    #[new(default)]
+    pub foreign: bool,
+}
+
+/// Which sessions to list. The default is all that no agent owns.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Query {
+    /// Only those of this workspace.
+    pub cwd: Option<std::path::PathBuf>,
+    /// Subagents too.
+    pub children: bool,
+    /// Only those with unfinished work.
+    pub unfinished: bool,
+    /// At most this many.
+    pub limit: Option<usize>,
+}
+
+/// Makes, opens and reads sessions.
+#[async_trait]
+pub trait Sessions: Send + Sync {
+    /// Makes a session and opens it. Its actor is a child of `owner`, and sends [`Logged`] from that scope.
+    /// Stopping that child writes out what is pending, and closes the session.
+    async fn create(&self, owner: &Ctx, header: Header) -> Result<Session, SessionError>;
+
+    /// Opens a stored session likewise, importing or salvaging it if need be. An open turn stays open.
+    async fn open(&self, owner: &Ctx, id: &SessionId) -> Result<Session, SessionError>;
+
+    /// Stores a new session, without opening it, that starts with the closed turns of `from` (up to
+    /// and including `turn`, if given) and an inherited `session/end-seed`, and has an empty inbox.
+    /// `from` may be open.
+    async fn fork(&self, from: &SessionId, turn: Option<u32>, header: Header) -> Result<(), SessionError>;
+
+    /// A session's header alone.
+    async fn header(&self, id: &SessionId) -> Result<Header, SessionError>;
+
+    /// The stored events from `from` on. It takes no lock, so the session may be open anywhere.
+    async fn read(&self, id: &SessionId, from: Seq) -> Result<Vec<Event>, SessionError>;
+
+    /// The state that the stored events give, up to and including `through` if given. It takes no lock.
+    async fn inspect(&self, id: &SessionId, through: Option<Seq>) -> Result<State, SessionError>;
+
+    /// Sessions, newest first.
+    async fn list(&self, query: Query) -> Result<Vec<Summary>, SessionError>;
+
+    /// Deletes a session that is not open. Its forks stay whole.
+    async fn remove(&self, id: &SessionId) -> Result<(), SessionError>;
+}
+
+impl Service for dyn Sessions {
+    const KEY: &'static str = "sessions";
+}
