@@ -25,6 +25,9 @@ pub struct Host {
     /// The patch and settings files in use, which agents must not reach.
     #[new(default)]
     pub config_files: Vec<PathBuf>,
+    /// The `--patch` files, absolute: what a command that resumes this work must repeat.
+    #[new(default)]
+    pub patches: Vec<PathBuf>,
     /// `--model`: `provider/model`, over the profile's default.
     #[new(default)]
     pub model: Option<String>,
