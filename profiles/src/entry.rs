@@ -1,0 +1,131 @@
+//! Rows with their expressions evaluated, ready to become plugins.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use crate::js::Evaluator;
+use crate::problem::{Problem, suggest};
+use crate::row::{self, Row};
+use crate::yaml::{Kind, Node};
+use crate::{dsh, schema};
+
+/// An enabled row.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Entry<'a> {
+    /// What patches call it.
+    pub id: &'a str,
+    /// The plugin's name, without dsh's prefix.
+    pub plugin: &'a str,
+    /// The plugin's config; null if it has none.
+    pub config: Value,
+    /// The value of its `supervision` key; null if it has none.
+    pub supervision: Value,
+    /// Services that it waits for, besides those of its plugin.
+    pub inject: Vec<String>,
+    /// Services that it and its members keep to themselves.
+    pub isolate: Vec<String>,
+    /// The enabled members, if it is a group.
+    pub members: Option<Vec<Entry<'a>>>,
+    row: &'a Row,
+}
+
+impl Entry<'_> {
+    /// Whether it comes from a bundle or preset built into troupe.
+    pub fn is_shipped(&self) -> bool {
+        self.row.shipped
+    }
+
+    /// Whether its plugin is a part of dsh that troupe can run without.
+    pub fn is_spare(&self) -> bool {
+        dsh::is_spare_plugin(self.plugin)
+    }
+
+    /// A message about this row, under its file and line.
+    pub fn problem(&self, message: &str) -> Problem {
+        self.row.at.problem(format_args!("row `{}`: {message}", self.id))
+    }
+
+    /// Says that none of the `known` plugins is the one that it names.
+    pub fn unknown_plugin<'a>(&self, known: impl IntoIterator<Item = &'a str>) -> Problem {
+        let remedy = if self.plugin.starts_with(['.', '/', '@']) || self.plugin.ends_with("js") {
+            format!(
+                "; troupe cannot load JavaScript plugins. To run without it, patch `{}` with `disabled: true`",
+                self.id
+            )
+        } else {
+            suggest(self.plugin, known)
+        };
+        self.problem(&format!("no plugin is named `{}`{remedy}", self.plugin))
+    }
+
+    /// Places a complaint about the value at `path` (such as `models[0].id`) under the row's `key`,
+    /// and adds the nearest name that `schema` allows there.
+    pub fn misfit(&self, key: &str, path: &str, message: &str, schema: &Value) -> Problem {
+        let mut steps = Vec::new();
+        let mut node = self.row.setting(key);
+        let mut at = node.map_or(&self.row.at, |node| &node.at);
+        let mut rest = path.trim_start_matches('.');
+        while !rest.is_empty() {
+            let step = first_step(rest, node);
+            rest = rest.trim_start_matches('[')[step.len()..].trim_start_matches([']', '.']);
+            node = node.and_then(|node| node.get(step));
+            at = node.map_or(at, |node| &node.at);
+            steps.push(step);
+        }
+        let word = match node {
+            Some(Node { kind: Kind::Scalar(Value::String(word)), .. }) => Some(word.as_str()),
+            _ => None,
+        };
+        let message = schema::misspelling(schema, &steps, word).unwrap_or_else(|| message.to_owned());
+        let dot = if steps.is_empty() { "" } else { "." };
+        at.problem(format_args!("row `{}`, {key}{dot}{}: {message}", self.id, path.trim_start_matches('.')))
+    }
+}
+
+/// Keys such as `gpt-4.1` hold dots themselves, so the keys that are really there decide where a step ends.
+fn first_step<'a>(path: &'a str, node: Option<&Node>) -> &'a str {
+    let path = path.trim_start_matches('[');
+    let ends = || path.match_indices(['.', '[', ']']).map(|(end, _)| end).chain([path.len()]).filter(|end| *end > 0);
+    let present = ends().rfind(|end| node.is_some_and(|node| node.get(&path[..*end]).is_some()));
+    &path[..present.or_else(|| ends().next()).unwrap_or(0)]
+}
+
+pub(crate) fn evaluate<'a>(rows: &'a [Row], js: &mut Evaluator<'_>) -> Result<Vec<Entry<'a>>, Problem> {
+    evaluate_level(rows, js, &mut HashSet::new())
+}
+
+fn evaluate_level<'a>(
+    rows: &'a [Row],
+    js: &mut Evaluator<'_>,
+    labels: &mut HashSet<(String, String)>,
+) -> Result<Vec<Entry<'a>>, Problem> {
+    let mut entries = Vec::with_capacity(rows.len());
+    for row in rows {
+        if row.setting("disabled").map(|node| js.condition(node)).transpose()? == Some(true) {
+            continue;
+        }
+        let mut isolate = Vec::new();
+        for (service, label) in row.setting("isolate").map(row::isolated).transpose()?.unwrap_or_default() {
+            if label.is_some_and(|label| !labels.insert((service.clone(), label))) {
+                return Err(row.at.problem(format_args!(
+                    "rows cannot share a `{service}` through a label; put them in one group that isolates it"
+                )));
+            }
+            isolate.push(service);
+        }
+        let mut value = |key| row.setting(key).map_or(Ok(None), |node| js.value(node)).map(Option::unwrap_or_default);
+        entries.push(Entry {
+            id: &row.id,
+            plugin: &row.plugin,
+            config: value("config")?,
+            supervision: value("supervision")?,
+            inject: row.setting("inject").map(row::injected).transpose()?.unwrap_or_default(),
+            isolate,
+            members: row.is_group().then(|| evaluate_level(&row.rows, js, labels)).transpose()?,
+            row,
+        });
+    }
+    Ok(entries)
+}

@@ -1,0 +1,155 @@
+//! Finding profiles, their bundles and presets among the user's files.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use crate::problem::{Place, suggest};
+use crate::yaml::Node;
+use crate::{Environment, Problem, dsh, shipped};
+
+const PATCH: &str = "cordis.patch.yml";
+const ROWS: &str = "cordis.yml";
+const MANIFEST: &str = "package.json";
+
+/// What a profile consists of before any patch of the user's.
+pub(crate) struct Foundation {
+    pub(crate) rows: Option<Node>,
+    /// Each file, and whether it is shipped.
+    pub(crate) bundles: Vec<(Node, bool)>,
+}
+
+impl Environment {
+    /// Ours first.
+    fn homes(&self) -> impl DoubleEndedIterator<Item = &Path> {
+        [Some(self.home()), self.dsh_home().filter(|dsh| *dsh != self.home())].into_iter().flatten()
+    }
+
+    /// The profile's and the home's patches that exist, in the order that they apply: dsh's beneath ours.
+    pub(crate) fn patches(&self, profile: &str) -> Result<Vec<Node>, Problem> {
+        let paths = self.homes().rev().flat_map(|home| [directory(home, profile).join(PATCH), home.join(PATCH)]);
+        paths.filter_map(|path| Node::read_if_present(&path).transpose()).collect()
+    }
+
+    pub(crate) fn foundation(&self, profile: &str) -> Result<Foundation, Problem> {
+        check_name("profile", profile)?;
+        let own = directory(self.home(), profile);
+        let rows = Node::read_if_present(&own.join(ROWS))?.filter(|rows| !matches!(rows.items(""), Ok([])));
+        for directory in self.homes().map(|home| directory(home, profile)) {
+            if let Some(manifest) = Node::read_if_present(&directory.join(MANIFEST))? {
+                let listed = ["dsh", "profile", "bundles"].iter().try_fold(&manifest, |node, key| node.get(key));
+                let listed =
+                    listed.ok_or_else(|| manifest.at.problem("no list of bundles at `dsh.profile.bundles`"))?;
+                let bundles = listed.items("`bundles`")?.iter().map(|name| read_bundle(name, &directory));
+                return Ok(Foundation { rows, bundles: bundles.collect::<Result<Vec<_>, _>>()?.concat() });
+            }
+            if rows.is_some() {
+                return Ok(Foundation { rows, bundles: Vec::new() });
+            }
+        }
+        let names = shipped::bundles_of(profile).or(own.is_dir().then_some(&["base"])).ok_or_else(|| {
+            let hint = suggest(profile, self.profiles().iter().map(String::as_str));
+            Problem(format!("no profile is named `{profile}`{hint}"))
+        })?;
+        let files = names.iter().filter_map(|name| shipped::bundle(name)).flatten();
+        Ok(Foundation { rows, bundles: files.map(parse_shipped).collect::<Result<_, _>>()? })
+    }
+
+    /// The rows of a preset, and whether it is shipped. The user's own file wins.
+    pub(crate) fn preset(&self, name: &str) -> Result<(Node, bool), Problem> {
+        check_name("preset", name)?;
+        if let Some(own) = Node::read_if_present(&self.home().join("presets").join(format!("{name}.yml")))? {
+            return Ok((own, false));
+        }
+        let file = shipped::PRESETS.iter().find(|(preset, _)| *preset == name).and_then(|(_, files)| files.first());
+        file.map(parse_shipped).unwrap_or_else(|| {
+            let hint = suggest(name, self.presets().iter().map(String::as_str));
+            Err(Problem(format!("no preset is named `{name}`{hint}")))
+        })
+    }
+
+    /// The names of the shipped profiles and the user's own, sorted.
+    pub fn profiles(&self) -> Vec<String> {
+        let own = self.homes().flat_map(|home| list(&home.join("profiles"))).filter(|name| name != "node_modules");
+        sorted(own.chain(shipped::PROFILES.iter().map(|(name, _)| (*name).to_owned())))
+    }
+
+    /// The names of the shipped presets and the user's own, sorted.
+    pub fn presets(&self) -> Vec<String> {
+        let own = list(&self.home().join("presets")).filter_map(|file| file.strip_suffix(".yml").map(str::to_owned));
+        sorted(own.chain(shipped::PRESETS.iter().map(|(name, _)| (*name).to_owned())))
+    }
+
+    /// Makes `profile` a fresh copy of a shipped one. What was there is moved aside, to the path returned.
+    pub fn copy_profile(&self, template: &str, profile: &str) -> Result<Option<PathBuf>, Problem> {
+        check_name("profile", profile)?;
+        let bundles = shipped::bundles_of(template).ok_or_else(|| {
+            let hint = suggest(template, shipped::PROFILES.iter().map(|(name, _)| *name));
+            Problem(format!("no shipped profile is named `{template}`{hint}"))
+        })?;
+        let target = directory(self.home(), profile);
+        let backups = (1..).map(|number| directory(self.home(), &format!(".{profile}.{number}")));
+        let backup = backups.take_while(|_| target.exists()).find(|path| !path.exists());
+        let write = || {
+            backup.as_ref().map_or(Ok(()), |backup| fs::rename(&target, backup))?;
+            fs::create_dir_all(&target)?;
+            fs::write(
+                target.join(MANIFEST),
+                format!("{:#}\n", json!({ "dsh": { "profile": { "bundles": bundles } } })),
+            )?;
+            fs::write(target.join(PATCH), "# Patches for this profile alone, applied after its bundles.\n")
+        };
+        write().map_err(|error| {
+            Place::whole(target.display().to_string()).problem(format_args!("cannot write: {error}"))
+        })?;
+        Ok(backup)
+    }
+}
+
+fn directory(home: &Path, profile: &str) -> PathBuf {
+    home.join("profiles").join(profile)
+}
+
+/// A name becomes part of a path, and a model may choose a preset's.
+fn check_name(what: &str, name: &str) -> Result<(), Problem> {
+    let plain = name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    if plain && name.starts_with(char::is_alphanumeric) && name.len() <= 100 {
+        return Ok(());
+    }
+    Err(Problem(format!("{:?} is not a {what} name; use letters, digits, `-`, `_` and `.`", format!("{name:.60}"))))
+}
+
+fn parse_shipped((source, text): &(&str, &str)) -> Result<(Node, bool), Problem> {
+    Ok((Node::parse(source, text)?, true))
+}
+
+/// A bundle is shipped, or a patch file, or a package that dsh installed and whose manifest names one.
+fn read_bundle(listed: &Node, directory: &Path) -> Result<Vec<(Node, bool)>, Problem> {
+    let name = listed.text("a bundle")?;
+    if let Some(files) = shipped::bundle(dsh::short_name(name)) {
+        return files.iter().map(parse_shipped).collect();
+    }
+    if name.ends_with(".yml") || name.ends_with(".yaml") {
+        return Ok(vec![(Node::read(&directory.join(name))?, false)]);
+    }
+    let package = directory.join("node_modules").join(name);
+    let manifest = Node::read_if_present(&package.join(MANIFEST))?;
+    match manifest.as_ref().and_then(|manifest| manifest.get("dsh")?.get("bundle")?.get("patch")) {
+        Some(patch) => Ok(vec![(Node::read(&package.join(patch.text("`patch`")?))?, false)]),
+        None => {
+            let hint = suggest(dsh::short_name(name), shipped::PROFILES.iter().map(|(name, _)| *name));
+            Err(listed.at.problem(format_args!("troupe has no bundle `{name}`{hint}")))
+        }
+    }
+}
+
+fn list(directory: &Path) -> impl Iterator<Item = String> + use<> {
+    let names = fs::read_dir(directory).into_iter().flatten().flatten();
+    names.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| !name.starts_with('.'))
+}
+
+fn sorted(names: impl Iterator<Item = String>) -> Vec<String> {
+    names.collect::<BTreeSet<_>>().into_iter().collect()
+}

@@ -1,0 +1,104 @@
+//! A profile: layers of patches, composed into rows.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::js::Evaluator;
+use crate::problem::Place;
+use crate::row::Row;
+use crate::tree::Tree;
+use crate::yaml::{Kind, Node};
+use crate::{Entry, Environment, Problem, Schemas, dump, entry, schema};
+
+/// The rows of a profile or a preset, with their origins. Expressions in them are not yet evaluated.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    name: String,
+    tree: Tree,
+}
+
+impl Profile {
+    /// The profile's bundles, then its own patch, then the home's.
+    pub fn load(name: &str, environment: &Environment) -> Result<Self, Problem> {
+        let mut profile = Self::unpatched(name, environment)?;
+        for file in environment.patches(name)? {
+            profile.tree.patch(&file, false)?;
+        }
+        Ok(profile)
+    }
+
+    /// The profile's bundles alone.
+    pub fn unpatched(name: &str, environment: &Environment) -> Result<Self, Problem> {
+        let foundation = environment.foundation(name)?;
+        let mut profile = Self::empty(name);
+        if let Some(rows) = &foundation.rows {
+            profile.tree.append(Row::parse_list(rows, "a file of rows", false)?)?;
+        }
+        for (file, shipped) in &foundation.bundles {
+            profile.tree.patch(file, *shipped)?;
+        }
+        Ok(profile)
+    }
+
+    /// The rows of an agent preset. Its expressions see `profile` as the name of the running profile.
+    pub fn preset(name: &str, profile: &str, environment: &Environment) -> Result<Self, Problem> {
+        let (file, shipped) = environment.preset(name)?;
+        let mut preset = Self::empty(profile);
+        preset.tree.append(Row::parse_list(&file, "a preset", shipped)?)?;
+        Ok(preset)
+    }
+
+    /// A profile without rows.
+    pub fn empty(name: &str) -> Self {
+        Self { name: name.to_owned(), tree: Tree::default() }
+    }
+
+    /// Applies a patch file, which must exist. After an error, some of its items may have been applied.
+    pub fn patch_file(&mut self, path: &Path) -> Result<(), Problem> {
+        self.tree.patch(&Node::read(path)?, false)
+    }
+
+    /// Applies a patch that messages and dumps call `source`.
+    pub fn patch(&mut self, source: &str, yaml: &str) -> Result<(), Problem> {
+        self.tree.patch(&Node::parse(source, yaml)?, false)
+    }
+
+    /// Sets one key of a row's config and, unlike a patch, keeps the others. For flags such as `--model`.
+    pub fn set(&mut self, source: &str, id: &str, key: &str, value: impl Into<Value>) -> Result<(), Problem> {
+        let at = Place::whole(source);
+        let row = self.tree.find(id).ok_or_else(|| at.problem(format_args!("this profile has no row `{id}`")))?;
+        let what = format!("for {source} to apply, the config of `{id}`");
+        let mut fields = row.setting("config").map_or(Ok(&[][..]), |config| config.fields(&what))?.to_vec();
+        fields.retain(|(name, _)| name != key);
+        fields.push((key.to_owned(), Node { at: at.clone(), kind: Kind::Scalar(value.into()) }));
+        row.note_patch(&at.source);
+        row.set("config", Node { at, kind: Kind::Map(fields) });
+        Ok(())
+    }
+
+    /// Whether a row has this id.
+    pub fn has(&self, id: &str) -> bool {
+        self.tree.all().iter().any(|row| row.id == id)
+    }
+
+    /// Patch items that were skipped.
+    pub fn warnings(&self) -> &[Problem] {
+        &self.tree.warnings
+    }
+
+    /// The rows as YAML, under comments that name the files they come from.
+    pub fn dump(&self) -> String {
+        dump::rows(&self.tree.rows)
+    }
+
+    /// A JSON Schema for [`Profile::dump`], with one for patch files at `#/$defs/patchList`.
+    pub fn schema(&self, schemas: Schemas) -> Value {
+        schema::describe(&self.name, &self.tree.all(), schemas)
+    }
+
+    /// The enabled rows. Expressions may block for up to 2 s in all; those of a disabled row never run.
+    pub fn evaluate(&self, environment: &Environment) -> Result<Vec<Entry<'_>>, Problem> {
+        entry::evaluate(&self.tree.rows, &mut Evaluator::new(environment, &self.name))
+    }
+}

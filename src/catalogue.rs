@@ -1,0 +1,26 @@
+//! The plugins that a profile can name.
+
+use troupe_kernel::Definition;
+
+/// Whether no family was left out by a cargo feature.
+pub(crate) const COMPLETE: bool = cfg!(all(feature = "files", feature = "frontend", feature = "workflow"));
+
+pub(crate) fn plugins() -> Vec<Definition> {
+    [
+        troupe_session::plugins(),
+        troupe_llm::plugins(),
+        troupe_agent::plugins(),
+        troupe_context::plugins(),
+        #[cfg(feature = "exec")]
+        troupe_exec::plugins(),
+        #[cfg(feature = "files")]
+        troupe_files::plugins(),
+        #[cfg(feature = "orchestration")]
+        troupe_orchestration::plugins(),
+        #[cfg(feature = "workflow")]
+        troupe_workflow::plugins(),
+        #[cfg(feature = "frontend")]
+        troupe_frontend::plugins(),
+    ]
+    .concat()
+}

@@ -1,0 +1,143 @@
+//! dsh's grammar: `troupe [--profile] <name> [launcher flags] [app arguments]`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+use super::Command;
+
+/// Kept for commands, so that no profile takes one of these names first.
+const RESERVED: &[&str] = &["plugin", "cluster", "completions"];
+
+const USAGE: &str = "troupe [--profile] <PROFILE> [OPTIONS] [APP ARGUMENTS]...\n       troupe <COMMAND> [OPTIONS]";
+const EXAMPLES: &str = "\
+Profiles:
+  headless     Run one task and print the answer
+  sdk          Serve JSON-RPC on standard input and output
+  sdk-minimal  The same, with a shell and little else
+
+Examples:
+  troupe demo                                  See it work, without a key
+  troupe headless \"run the tests\"              Do one task
+  troupe headless --model ollama/qwen3 \"hi\"    Use another provider
+  troupe headless --help                       The profile's own arguments";
+
+/// A supervised agent harness: many agents, durable logs, and everything a plugin
+#[derive(Parser)]
+#[command(name = "troupe", version, override_usage = USAGE, after_help = EXAMPLES)]
+#[command(disable_help_subcommand = true, arg_required_else_help = true)]
+struct Arguments {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    boot: Boot,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+// Flags for profiles and commands alike.
+#[derive(clap::Args)]
+pub(super) struct Flags {
+    /// The profile to boot
+    #[arg(long, global = true, value_name = "NAME")]
+    pub(super) profile: Option<String>,
+    /// A patch to apply after the profile's and the home's (repeatable)
+    #[arg(long, global = true, value_name = "FILE")]
+    pub(super) patch: Vec<PathBuf>,
+    /// The model, such as anthropic/claude-sonnet-4-5 or ollama/qwen3
+    #[arg(long, global = true, value_name = "PROVIDER/MODEL", overrides_with = "model")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub(super) model: Option<String>,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+pub(super) struct Boot {
+    /// Print the profile's rows, with the file that each comes from, and exit
+    #[arg(long, group = "dump")]
+    pub(super) dump_config: bool,
+    /// Print a JSON Schema for rows and patches, and exit
+    #[arg(long, group = "dump")]
+    pub(super) dump_config_schema: bool,
+    /// Print the profile's rows without your patches, and exit
+    #[arg(long, group = "dump", conflicts_with = "patch")]
+    pub(super) dump_default_config: bool,
+    /// Make the profile a fresh copy of this shipped one first; its old files are kept aside
+    #[arg(long, value_name = "NAME")]
+    pub(super) from_default_profile: Option<String>,
+    #[arg(skip)]
+    pub(super) app_arguments: Vec<String>,
+}
+
+pub(super) enum Invocation {
+    Command(Command),
+    Profile(Boot),
+}
+
+pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Invocation), clap::Error> {
+    let mut grammar = Arguments::command();
+    let (launcher, app) = split(&grammar, words.collect());
+    let matches = grammar.try_get_matches_from_mut(std::iter::once("troupe".into()).chain(launcher))?;
+    let Arguments { flags, mut boot, command } = Arguments::from_arg_matches(&matches)?;
+    let mut refuse = |message: String| Err(grammar.error(ErrorKind::InvalidValue, message));
+    let invocation = match (command, flags.profile.as_deref()) {
+        (Some(_), _) if boot != Boot::default() => {
+            return refuse("that flag goes with a profile, not a command".into());
+        }
+        (Some(command), _) => Invocation::Command(command),
+        (None, None) => return refuse("name a profile, as in `troupe headless \"run the tests\"`".into()),
+        (None, Some(word)) if RESERVED.contains(&word) => {
+            return refuse(format!("this version has no `{word}` command"));
+        }
+        (None, _) if !app.is_empty() && (boot.dump_config || boot.dump_config_schema || boot.dump_default_config) => {
+            return refuse(format!("a dump runs no app, so it cannot take {:?}", app[0]));
+        }
+        (None, _) => match app.into_iter().map(OsString::into_string).collect() {
+            Ok(app_arguments) => {
+                boot.app_arguments = app_arguments;
+                Invocation::Profile(boot)
+            }
+            Err(word) => return refuse(format!("the argument {word:?} is not valid UTF-8")),
+        },
+    };
+    Ok((flags, invocation))
+}
+
+/// The launcher's words and the app's. The launcher's end at the first that it does not know.
+fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
+    let (mut launcher, mut app) = (Vec::new(), Vec::new());
+    let mut words = words.into_iter();
+    let mut has_profile = false;
+    while let Some(word) = words.next() {
+        let text = word.to_string_lossy().into_owned();
+        let name = text.strip_prefix("--").and_then(|flag| flag.split('=').next());
+        let flag = grammar.get_arguments().find(|flag| name.is_some() && flag.get_long() == name);
+        // `--model` is ours wherever it stands, so that it can follow the task or `--json`.
+        match flag.filter(|_| app.is_empty() || name == Some("model")) {
+            Some(flag) => {
+                has_profile |= name == Some("profile");
+                launcher.push(word);
+                if flag.get_action().takes_values() && !text.contains('=') {
+                    launcher.extend(words.next());
+                }
+            }
+            None if app.is_empty() && matches!(text.as_str(), "-V" | "--version") => launcher.push(word),
+            None if has_profile && text == "--" => {
+                // As in dsh, the launcher takes one `--` for itself.
+                app.extend((!app.is_empty()).then_some(word));
+                app.extend(words.by_ref());
+            }
+            None if has_profile => app.push(word),
+            None if text.starts_with('-') || grammar.find_subcommand(&text).is_some() => {
+                launcher.push(word);
+                launcher.extend(words.by_ref());
+            }
+            None => {
+                has_profile = true;
+                launcher.extend(["--profile".into(), word]);
+            }
+        }
+    }
+    (launcher, app)
+}

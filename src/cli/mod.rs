@@ -1,0 +1,66 @@
+//! The command line: a profile to boot, or one of a few commands.
+//!
+//! A command is a module with a clap `Args` and an `async fn run(Args, &Launch) -> anyhow::Result<u8>`
+//! that gives the exit code, a variant of [`Command`], and an arm in [`Command::run`].
+
+mod arguments;
+mod boot;
+mod doctor;
+mod launch;
+mod process;
+mod settings;
+
+use std::io::{self, Write};
+
+use anyhow::Context;
+
+use self::arguments::Invocation;
+use self::launch::Launch;
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Check the key, the sandbox and the home directory
+    Doctor,
+}
+
+impl Command {
+    async fn run(self, launch: &Launch) -> anyhow::Result<u8> {
+        match self {
+            Self::Doctor => doctor::run(launch).await,
+        }
+    }
+}
+
+pub(crate) fn main() -> anyhow::Result<u8> {
+    let (flags, invocation) = match arguments::parse(std::env::args_os().skip(1)) {
+        Ok(parsed) => parsed,
+        Err(usage) => {
+            let _ = usage.print();
+            return Ok(usage.use_stderr().into());
+        }
+    };
+    let launch = Launch::prepare(flags)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+    let code = runtime.block_on(async {
+        match invocation {
+            Invocation::Command(command) => command.run(&launch).await,
+            Invocation::Profile(boot) => boot::run(boot, &launch).await,
+        }
+    });
+    // A read of standard input cannot be cancelled, and must not hold up the exit.
+    runtime.shutdown_background();
+    code
+}
+
+pub(crate) fn report(error: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "troupe: {error:#}");
+}
+
+/// Writes to standard output. A reader that has had enough, such as `head`, is no error.
+fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}

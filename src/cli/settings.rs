@@ -1,0 +1,83 @@
+//! Settings of the process, as opposed to those of plugins: `settings.toml` in the home, under the environment.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use config::{Config, File, FileFormat, Source};
+use serde::Deserialize;
+use tracing::level_filters::LevelFilter;
+use troupe::kernel::KernelBuilder;
+use troupe_profiles::{Environment, suggest};
+
+const KEYS: [&str; 5] = ["model", "log", "arbiters", "undo_deadline_ms", "policy_deadline_ms"];
+const MAX_ARBITERS: usize = 1024;
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Deserialize)]
+pub(super) struct Settings {
+    pub(super) model: Option<String>,
+    #[serde(default)]
+    pub(super) log: Log,
+    arbiters: Option<NonZeroUsize>,
+    undo_deadline_ms: Option<NonZeroU32>,
+    policy_deadline_ms: Option<NonZeroU32>,
+}
+
+/// The least grave diagnostics that are shown.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Log(LevelFilter);
+
+impl Settings {
+    pub(super) fn read(environment: &Environment) -> anyhow::Result<Self> {
+        let path = environment.home().join("settings.toml");
+        let mut layers = Config::builder();
+        if let Ok(metadata) = path.metadata() {
+            ensure!(metadata.len() <= MAX_BYTES, "{}: larger than the limit of 1 MiB", path.display());
+            let file = Config::builder().add_source(File::from(path.as_path()).format(FileFormat::Toml)).build();
+            let file = file.with_context(|| format!("cannot read {}", path.display()))?;
+            if let Some(key) = file.collect()?.into_keys().filter(|key| !KEYS.contains(&key.as_str())).min() {
+                bail!("{}: unknown key `{key}`{}", path.display(), suggest(&key, KEYS));
+            }
+            layers = layers.add_source(file);
+        }
+        for key in KEYS {
+            let variable = environment.variables().get(&format!("TROUPE_{}", key.to_uppercase()));
+            layers = layers.set_override_option(key, variable.filter(|value| !value.is_empty()).cloned())?;
+        }
+        let whence = || format!("a setting in {} or its TROUPE_ variable is wrong", path.display());
+        let settings: Self = layers.build()?.try_deserialize().with_context(whence)?;
+        if settings.arbiters.is_some_and(|count| count.get() > MAX_ARBITERS) {
+            bail!("{}: `arbiters` may be at most {MAX_ARBITERS}", whence());
+        }
+        Ok(settings)
+    }
+
+    pub(super) fn apply(&self, kernel: KernelBuilder) -> KernelBuilder {
+        let millis = |count: NonZeroU32| Duration::from_millis(count.get().into());
+        let kernel = self.arbiters.into_iter().fold(kernel, KernelBuilder::arbiters);
+        let kernel = self.undo_deadline_ms.map(millis).into_iter().fold(kernel, KernelBuilder::undo_deadline);
+        self.policy_deadline_ms.map(millis).into_iter().fold(kernel, KernelBuilder::policy_deadline)
+    }
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self(LevelFilter::WARN)
+    }
+}
+
+impl TryFrom<String> for Log {
+    type Error = <LevelFilter as std::str::FromStr>::Err;
+
+    fn try_from(level: String) -> Result<Self, Self::Error> {
+        level.parse().map(Self)
+    }
+}
+
+impl From<Log> for LevelFilter {
+    fn from(log: Log) -> Self {
+        log.0
+    }
+}

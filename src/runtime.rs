@@ -1,0 +1,109 @@
+//! The handle on a running profile.
+
+use std::sync::Arc;
+
+use troupe_kernel::{Ctx, Kernel, Mounted, Service, Tree};
+use troupe_messages::agent::Agents;
+use troupe_messages::host::Host;
+use troupe_messages::session::{Query, Sessions, Summary};
+
+use crate::events::Hub;
+use crate::{AgentBuilder, Builder, Events, Result};
+
+/// A running harness. Clones share it, and any thread or async runtime may use one.
+///
+/// Dropping the last handle stops it in the background; [`Troupe::shutdown`] also waits.
+#[derive(Clone)]
+pub struct Troupe(Arc<Running>);
+
+struct Running {
+    kernel: Kernel,
+    host: Arc<Host>,
+    rows: Vec<Mounted>,
+    hub: Arc<Hub>,
+}
+
+impl Troupe {
+    /// The default settings: the `base` profile, with the process's environment and working directory.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    pub(crate) fn new(kernel: Kernel, host: Arc<Host>, rows: Vec<Mounted>) -> Self {
+        Self(Arc::new(Running { kernel, host, rows, hub: Arc::default() }))
+    }
+
+    /// Describes an agent, to be created, forked or resumed.
+    pub fn agent(&self) -> AgentBuilder {
+        AgentBuilder::new(self.clone())
+    }
+
+    /// The log events of every agent from now on, subagents included.
+    pub fn events(&self) -> Events {
+        self.hub().subscribe(self.ctx(), None)
+    }
+
+    /// Stored sessions, newest first.
+    pub async fn sessions(&self, query: Query) -> Result<Vec<Summary>> {
+        Ok(self.service::<dyn Sessions>().await?.list(query).await?)
+    }
+
+    /// Waits until no agent is running or has work under way.
+    pub async fn quiet(&self) -> Result<()> {
+        let agents = self.service::<dyn Agents>().await?;
+        loop {
+            for agent in agents.loaded() {
+                agent.quiet().await;
+            }
+            // One agent may have woken another that was already passed.
+            if !agents.loaded().iter().any(|agent| agent.is_running()) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A snapshot of every actor: its state, restarts and mailbox depth.
+    pub fn tree(&self) -> Tree {
+        self.ctx().cell().tree()
+    }
+
+    /// The home, workspace and variables that plugins see.
+    pub fn host(&self) -> &Host {
+        &self.0.host
+    }
+
+    /// The rows that were mounted at the start, in order. Each can be watched or unloaded.
+    pub fn rows(&self) -> &[Mounted] {
+        &self.0.rows
+    }
+
+    /// The global scope, for whatever this handle has no method for. What is registered here stays until shutdown.
+    pub fn ctx(&self) -> &Ctx {
+        self.0.kernel.root()
+    }
+
+    /// A plugin's service. If its provider is restarting, this waits for it.
+    pub async fn service<S: Service + ?Sized>(&self) -> Result<Arc<S>> {
+        if let Ok(service) = self.ctx().service() {
+            return Ok(service);
+        }
+        // The wait needs a timer, which the caller's runtime may lack.
+        Ok(self.ctx().run("await-service", |ctx| async move { ctx.await_service::<S>().await }).await??)
+    }
+
+    /// Stops every agent and plugin, and waits until their threads, processes and files are gone.
+    /// Turns that were under way stay open in their logs, to be continued. Never await it from a tool or listener.
+    pub async fn shutdown(&self) {
+        self.0.kernel.shutdown().await;
+    }
+
+    pub(crate) fn hub(&self) -> &Arc<Hub> {
+        &self.0.hub
+    }
+}
+
+impl std::fmt::Debug for Troupe {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Troupe").field("profile", &self.host().profile).finish_non_exhaustive()
+    }
+}

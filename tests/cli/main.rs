@@ -1,0 +1,1 @@
+//! Tests through the real binary. Only the model is scripted.
