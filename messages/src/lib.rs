@@ -4,7 +4,9 @@
 
 pub mod agent;
 pub mod command;
+pub mod compaction;
 pub mod content;
+pub mod fs;
 pub mod host;
 pub mod ids;
 pub mod llm;

@@ -45,6 +45,9 @@ pub struct Confinement {
     /// Trees that may not even be read, such as troupe's home.
     #[new(default)]
     pub hidden: Vec<PathBuf>,
+    /// Trees within those that may be read after all, such as the agent's spilled output.
+    #[new(default)]
+    pub readable: Vec<PathBuf>,
     #[new(default)]
     pub network: bool,
 }
@@ -56,15 +59,16 @@ impl Confinement {
         let within = |trees: &[PathBuf], outer: &Path| {
             trees.iter().any(|tree| path.starts_with(tree) && tree.starts_with(outer))
         };
+        let excepted = |hidden: &Path| within(&self.writable, hidden) || within(&self.readable, hidden);
         self.mode == Mode::DangerFullAccess
-            || self.hidden.iter().all(|hidden| !path.starts_with(hidden) || within(&self.writable, hidden))
+            || self.hidden.iter().all(|hidden| !path.starts_with(hidden) || excepted(hidden))
     }
 
     /// Whether a resolved path may be changed.
     pub fn may_write(&self, path: &Path) -> bool {
         let within = |trees: &[PathBuf]| trees.iter().any(|tree| path.starts_with(tree));
-        self.mode == Mode::DangerFullAccess
-            || (within(&self.writable) && !within(&self.protected) && self.may_read(path))
+        let barred = within(&self.protected) || within(&self.readable);
+        self.mode == Mode::DangerFullAccess || (within(&self.writable) && !barred && self.may_read(path))
     }
 }
 
@@ -111,6 +115,9 @@ impl troupe_kernel::Entry for Ceiling {
 pub trait SandboxPolicy: Send + Sync {
     /// The agent's own mode, but no more than that of any agent above it or any [`Ceiling`].
     fn mode(&self, agent: &Agent) -> Mode;
+
+    /// The agent's limits without any escalation, for what is done on its behalf outside a call.
+    async fn limits(&self, agent: &Agent) -> Result<Confinement, ToolError>;
 
     /// The limits of `call`. If `escalation` asks for more than it has, a person must approve.
     async fn confine(&self, call: &Call, escalation: &Escalation) -> Result<Confinement, ToolError>;
