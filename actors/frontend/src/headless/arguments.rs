@@ -1,0 +1,149 @@
+//! The command lines of `troupe headless` and `troupe resume`.
+
+use std::io::{self, IsTerminal, Read};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser};
+use troupe_kernel::Fault;
+use troupe_messages::subagent::Budget;
+
+/// Several times what the largest context window holds.
+const TASK_LIMIT: u64 = 32 << 20;
+
+const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 3 a budget ran out, 130 Ctrl-C, 143 SIGTERM";
+
+/// Do one task and exit. The answer goes to stdout, and everything else to stderr.
+#[derive(Parser)]
+#[command(name = "troupe headless", no_binary_name = true, after_help = EXIT_CODES)]
+pub(super) struct Start {
+    /// The task. Without one, or with `-`, it is read from stdin
+    pub(super) task: Vec<String>,
+    /// Give the task to this stored session instead of a new one
+    #[arg(long, value_name = "ID")]
+    pub(super) session_id: Option<String>,
+    /// The agent preset, such as `standard` or `minimal`
+    #[arg(long, value_name = "NAME")]
+    pub(super) preset: Option<String>,
+    /// Answer with JSON that fits the JSON Schema in this file
+    #[arg(long, value_name = "FILE")]
+    pub(super) output_schema: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) common: Common,
+}
+
+/// Continue a session that was stopped, killed or out of budget, with its subagents and workflows.
+#[derive(Parser)]
+#[command(name = "troupe resume", no_binary_name = true, after_help = EXIT_CODES)]
+pub(super) struct Continue {
+    /// The session. Default: the one with unfinished work in this directory
+    pub(super) id: Option<String>,
+    /// Take the newest session of this directory
+    #[arg(long, conflicts_with = "id")]
+    pub(super) last: bool,
+    #[command(flatten)]
+    pub(super) common: Common,
+}
+
+#[derive(Args)]
+pub(super) struct Common {
+    /// Write events to stdout, one JSON object a line, instead of the answer
+    #[arg(long)]
+    pub(super) json: bool,
+    /// The most that the session and its subagents may cost, in US dollars
+    #[arg(long, value_name = "USD", value_parser = dollars)]
+    max_cost: Option<f64>,
+    /// The most tokens that they may use, input and output together
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    max_tokens_total: Option<u64>,
+    /// The most model requests that they may make
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    max_steps: Option<u64>,
+    /// The longest that they may work, such as `90s` or `1h 30m`. A bare number is seconds
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    max_time: Option<Duration>,
+}
+
+impl Common {
+    /// Whether any limit is given.
+    pub(super) fn has_limits(&self) -> bool {
+        self.budget(Budget::default()) != Budget::default()
+    }
+
+    /// `stored`, with the limits that are given in the place of its own.
+    pub(super) fn budget(&self, mut stored: Budget) -> Budget {
+        let max_time_ms = self.max_time.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
+        stored.max_cost = self.max_cost.or(stored.max_cost);
+        stored.max_tokens = self.max_tokens_total.or(stored.max_tokens);
+        stored.max_steps = self.max_steps.or(stored.max_steps);
+        stored.max_time_ms = max_time_ms.or(stored.max_time_ms);
+        stored
+    }
+}
+
+fn dollars(text: &str) -> Result<f64, &'static str> {
+    let amount = text.strip_prefix('$').unwrap_or(text).parse::<f64>().ok();
+    amount.filter(|amount| amount.is_finite() && *amount > 0.0).ok_or("give an amount above zero, such as 2.50")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let time = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    time.filter(|time| time.as_millis() > 0).ok_or("give a time above zero, such as 90s, 10m or 2h")
+}
+
+/// The task: the words, or else standard input.
+pub(super) async fn read_task(words: &[String]) -> Result<String, Fault> {
+    let task = match words {
+        [] if io::stdin().is_terminal() => String::new(),
+        [] => read_stdin().await?,
+        [word] if word == "-" => read_stdin().await?,
+        words => words.join(" "),
+    };
+    if task.trim().is_empty() {
+        return Err("no task was given; pass one as in `troupe headless \"run the tests\"`, or on stdin".into());
+    }
+    Ok(task)
+}
+
+async fn read_stdin() -> Result<String, Fault> {
+    // A thread of its own, since a pooled one that waits for input would hold up the exit after a signal.
+    let (done, input) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().name("troupe-input".into()).spawn(move || {
+        let mut bytes = Vec::new();
+        let _ = done.send(io::stdin().take(TASK_LIMIT + 1).read_to_end(&mut bytes).map(|_| bytes));
+    })?;
+    let bytes = input.await?.map_err(|error| format!("cannot read the task from stdin: {error}"))?;
+    if bytes.len() as u64 > TASK_LIMIT {
+        return Err("the task on stdin is over 32 MiB; save it as a file, and name the file in the task".into());
+    }
+    let text = String::from_utf8(bytes).map_err(|_| "the task on stdin is not UTF-8; convert it, as with `iconv`")?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_limit_leaves_the_others_in_force() {
+        let first = Start::parse_from(["--max-cost", "$2.5", "--max-steps=3", "--max-time", "1m 30s"]);
+        let second = Continue::parse_from(["--max-steps", "9"]);
+
+        let budget = second.common.budget(first.common.budget(Budget::default()));
+
+        let expected = serde_json::json!({"maxCost": 2.5, "maxSteps": 9, "maxTimeMs": 90_000});
+        assert_eq!(serde_json::to_value(budget).unwrap(), expected);
+    }
+
+    #[test]
+    fn limits_that_limit_nothing_are_refused() {
+        for flag in
+            ["--max-cost=NaN", "--max-cost=inf", "--max-cost=-1", "--max-time=0", "--max-time=-2", "--max-steps=0"]
+        {
+            assert!(Start::try_parse_from([flag]).is_err(), "{flag}");
+        }
+    }
+}

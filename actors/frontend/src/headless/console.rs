@@ -1,0 +1,214 @@
+//! What a run prints, and where.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal};
+use std::mem;
+use std::path::Path;
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use troupe_messages::content::Block;
+use troupe_messages::ids::SessionId;
+use troupe_messages::llm::{Chunk, Usage};
+use troupe_messages::log::{Event, Header};
+use troupe_messages::records::{
+    AssistantAttempt, AssistantChunk, AssistantMessage, StepEnd, StepStart, ToolCalled, ToolResult, TurnEnd, TurnStart,
+};
+use troupe_messages::session::Logged;
+
+use super::progress;
+use crate::outbox::{BACKLOG_LIMIT, Outbox};
+use crate::terminal::plain;
+
+/// The two output streams of a run.
+pub(super) struct Console {
+    stdout: Outbox,
+    stderr: Outbox,
+    json: bool,
+    /// Whether a person is watching stderr.
+    watched: bool,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Default)]
+struct Seen {
+    root: Option<SessionId>,
+    /// The text of the reply that is streaming.
+    partial: String,
+    /// What the open step has used.
+    usage: Option<Usage>,
+    /// While reasoning is being printed: whether its last line is complete.
+    reasoning: Option<bool>,
+}
+
+impl Console {
+    pub(super) fn new(home: &Path, json: bool) -> io::Result<Self> {
+        Ok(Self {
+            stdout: Outbox::new(io::stdout(), home.to_owned(), BACKLOG_LIMIT)?,
+            stderr: Outbox::new(io::stderr(), home.to_owned(), BACKLOG_LIMIT)?,
+            json,
+            watched: io::stderr().is_terminal(),
+            seen: Mutex::default(),
+        })
+    }
+
+    /// From here on, reports the events of this session.
+    pub(super) fn follow(&self, header: &Header) {
+        self.seen.lock().root = Some(header.id.clone());
+        if self.json {
+            self.stdout
+                .push_json(&json!({"type": "session", "sessionId": header.id, "cwd": header.cwd.to_string_lossy()}));
+        }
+        self.progress(format_args!("session {}", header.id));
+    }
+
+    pub(super) fn hear(&self, logged: &Logged) {
+        let seen = &mut *self.seen.lock();
+        if seen.root.as_ref() != Some(&logged.session) {
+            return;
+        }
+        for event in logged.events.iter() {
+            if let Some(AssistantChunk { chunk, .. }) = event.parse() {
+                self.stream(seen, chunk);
+                continue;
+            }
+            if event.is::<AssistantMessage>() || event.is::<AssistantAttempt>() {
+                seen.partial.clear();
+                self.end_reasoning(seen);
+            }
+            if self.json {
+                json_lines(seen, event).iter().flatten().for_each(|line| self.stdout.push_json(line));
+            }
+            if let Some(line) = self.watched.then(|| progress::describe(event)).flatten() {
+                self.bullet(seen, &line);
+            }
+        }
+    }
+
+    fn stream(&self, seen: &mut Seen, chunk: Chunk) {
+        match chunk {
+            Chunk::TextDelta { text, .. } => seen.partial.push_str(&text),
+            Chunk::ReasoningDelta { text, .. } if !self.json && !text.is_empty() => {
+                if seen.reasoning.replace(text.ends_with('\n')).is_none() {
+                    self.stderr.push(b"troupe: reasoning:\n");
+                }
+                self.stderr.push(plain(&text).as_bytes());
+            }
+            _ => {}
+        }
+    }
+
+    fn end_reasoning(&self, seen: &mut Seen) {
+        if seen.reasoning.take() == Some(false) {
+            self.stderr.push(b"\n");
+        }
+    }
+
+    fn bullet(&self, seen: &mut Seen, line: &str) {
+        self.end_reasoning(seen);
+        self.stderr.push(format!("· {}\n", plain(line)).as_bytes());
+    }
+
+    /// A line for a person who is watching.
+    pub(super) fn progress(&self, line: impl Display) {
+        if self.watched {
+            self.bullet(&mut self.seen.lock(), &line.to_string());
+        }
+    }
+
+    /// A line on stderr.
+    pub(super) fn note(&self, line: impl Display) {
+        self.end_reasoning(&mut self.seen.lock());
+        self.stderr.push(format!("troupe: {}\n", plain(&line.to_string())).as_bytes());
+    }
+
+    /// Reports a failure outside any turn.
+    pub(super) fn refuse(&self, message: &str) {
+        if self.json {
+            self.stdout.push_json(&json!({"type": "error", "message": message}));
+        }
+        self.note(message);
+    }
+
+    /// The text of a reply that was still streaming.
+    pub(super) fn partial(&self) -> String {
+        mem::take(&mut self.seen.lock().partial)
+    }
+
+    /// Prints the answer, and nothing of the session after it. `value` is the answer as data, if it is that.
+    pub(super) async fn answer(&self, text: &str, value: Option<&Value>) {
+        {
+            let seen = &mut *self.seen.lock();
+            seen.root = None;
+            self.end_reasoning(seen);
+        }
+        // On a shared terminal, the progress must come first.
+        if self.watched {
+            let _ = self.stderr.flush().await;
+        }
+        match value {
+            Some(value) if self.json => self.stdout.push_json(&json!({"type": "final", "text": text, "value": value})),
+            None if self.json => self.stdout.push_json(&json!({"type": "final", "text": text})),
+            _ if io::stdout().is_terminal() => self.print(&plain(text)),
+            _ => self.print(text),
+        }
+        if self.watched {
+            let _ = self.stdout.flush().await;
+        }
+    }
+
+    /// A line on stdout, as it is.
+    pub(super) fn print(&self, text: &str) {
+        self.stdout.push(format!("{text}\n").as_bytes());
+    }
+
+    /// Waits until stdout can no longer be written, and says why.
+    pub(super) async fn failed(&self) -> String {
+        self.stdout.failed().await
+    }
+
+    /// Waits until all is written, and says whether stdout took it.
+    pub(super) async fn flush(&self) -> bool {
+        let written = self.stdout.flush().await.inspect_err(|reason| self.note(reason));
+        let _ = self.stderr.flush().await;
+        written.is_ok()
+    }
+}
+
+/// The `--json` lines for one event.
+fn json_lines(seen: &mut Seen, event: &Event) -> Option<Vec<Value>> {
+    let line = if let Some(TurnStart { turn, .. }) = event.parse() {
+        json!({"type": "status", "phase": "turn_start", "turn": turn})
+    } else if let Some(StepStart(at)) = event.parse() {
+        json!({"type": "status", "phase": "step_start", "turn": at.turn, "step": at.step})
+    } else if let Some(StepEnd(at)) = event.parse() {
+        let mut line = json!({"type": "status", "phase": "step_end", "turn": at.turn, "step": at.step});
+        if let Some(usage) = seen.usage.take() {
+            line["usage"] = json!(usage);
+        }
+        line
+    } else if let Some(TurnEnd { turn, reason, .. }) = event.parse() {
+        json!({"type": "status", "phase": "turn_end", "turn": turn, "reason": reason})
+    } else if let Some(ToolCalled { call_id, name, arguments, .. }) = event.parse() {
+        let input = serde_json::from_str(&arguments).unwrap_or(Value::String(arguments));
+        json!({"type": "tool_call", "callId": call_id, "tool": name, "input": input})
+    } else if let Some(ToolResult { message, .. }) = progress::fresh(event) {
+        let status = if message.is_error == Some(true) { "error" } else { "completed" };
+        json!({"type": "tool_result", "callId": message.tool_call_id, "status": status, "result": message.text()})
+    } else if let Some(AssistantAttempt { usage, .. }) = event.parse() {
+        *seen.usage.get_or_insert_default() += usage?;
+        return None;
+    } else {
+        let AssistantMessage { message, usage, .. } = progress::fresh(event)?;
+        if let Some(usage) = usage {
+            *seen.usage.get_or_insert_default() += usage;
+        }
+        let blocks = message.content.iter().filter_map(|block| match block {
+            Block::Text { text } => Some(json!({"type": "text", "text": text})),
+            Block::Reasoning { text } => Some(json!({"type": "thinking", "text": text})),
+            _ => None,
+        });
+        return Some(blocks.collect());
+    };
+    Some(vec![line])
+}

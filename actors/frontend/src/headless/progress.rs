@@ -1,0 +1,38 @@
+//! Log events, in words for a person who is watching.
+
+use serde_json::Value;
+use troupe_messages::log::{Event, Record, SurfaceOp};
+use troupe_messages::records::{ActorRestarted, AssistantAttempt, AssistantMessage, ToolCalled, ToolResult};
+
+use crate::terminal::glimpse;
+
+/// The arguments that say most about a call, best first.
+const TELLING: [&str; 7] = ["command", "file_path", "pattern", "path", "description", "objective", "question"];
+
+/// The record in `event`, unless it is compaction's stand-in for an earlier one.
+pub(super) fn fresh<R: Record>(event: &Event) -> Option<R> {
+    (event.surface_op == Some(SurfaceOp::Append)).then(|| event.parse())?
+}
+
+/// A line about `event`, if it deserves one.
+pub(super) fn describe(event: &Event) -> Option<String> {
+    if let Some(ToolCalled { name, arguments, .. }) = event.parse() {
+        let arguments: Value = serde_json::from_str(&arguments).unwrap_or_default();
+        let subject = TELLING.iter().find_map(|key| arguments[key].as_str());
+        return Some(glimpse(&format!("{name} {}", subject.unwrap_or_default())));
+    }
+    if let Some(ToolResult { message, .. }) = fresh(event) {
+        return (message.is_error == Some(true)).then(|| format!("  {}", glimpse(&message.text())));
+    }
+    if let Some(AssistantMessage { message, .. }) = fresh(event) {
+        // A reply without calls is the answer, which goes to stdout.
+        return message.calls().next().map(|_| glimpse(&message.text())).filter(|text| !text.is_empty());
+    }
+    if let Some(AssistantAttempt { failure, .. }) = event.parse() {
+        return Some(glimpse(&format!("the request failed: {}", failure?)));
+    }
+    if let Some(ActorRestarted { actor, cause, .. }) = event.parse() {
+        return Some(format!("restarted {actor}: {}", glimpse(&cause)));
+    }
+    (event.kind == "compaction/start").then(|| "summarising the conversation".to_owned())
+}

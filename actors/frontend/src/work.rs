@@ -1,0 +1,43 @@
+//! What both front ends ask about a tree of agents.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use troupe_messages::content::Role;
+use troupe_messages::ids::{Seq, SessionId};
+use troupe_messages::log::Header;
+use troupe_messages::session::{Query, SessionError, Sessions, State};
+
+/// The stored session at the top of the tree that `header` is in.
+pub(crate) async fn root_of(sessions: &dyn Sessions, mut header: Header) -> Result<Header, SessionError> {
+    // Bounded by the depth, so that damaged headers that name each other cannot loop.
+    for _ in 0..header.delegation_depth {
+        let Some(owner) = header.owner() else { break };
+        header = sessions.header(owner).await?;
+    }
+    Ok(header)
+}
+
+/// The roots of the trees that have unfinished work anywhere in them, newest first.
+pub(crate) async fn unfinished_roots(
+    sessions: &dyn Sessions,
+    workspace: Option<&Path>,
+) -> Result<Vec<SessionId>, SessionError> {
+    let mut query = Query::default();
+    (query.children, query.unfinished) = (true, true);
+    let (mut roots, mut seen) = (Vec::new(), HashSet::new());
+    // dsh may still be running its own sessions. A child's workspace need not be its root's.
+    for summary in sessions.list(query).await?.into_iter().filter(|summary| !summary.foreign) {
+        let Ok(root) = root_of(sessions, summary.header).await else { continue };
+        if workspace.is_none_or(|workspace| root.cwd == workspace) && seen.insert(root.id.clone()) {
+            roots.push(root.id);
+        }
+    }
+    Ok(roots)
+}
+
+/// The last thing that the model said from event `from` on.
+pub(crate) fn last_words(state: &State, from: Seq) -> String {
+    let replies = state.history.iter().rev().filter(|node| node.seq >= from && node.message.role == Role::Assistant);
+    replies.map(|node| node.message.text()).find(|text| !text.is_empty()).unwrap_or_default()
+}
