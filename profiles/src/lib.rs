@@ -25,6 +25,8 @@ mod profile;
 mod row;
 mod schema;
 mod shipped;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod yaml;
 

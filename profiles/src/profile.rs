@@ -5,10 +5,9 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::js::Evaluator;
-use crate::problem::Place;
 use crate::row::Row;
 use crate::tree::Tree;
-use crate::yaml::{Kind, Node};
+use crate::yaml::Node;
 use crate::{Entry, Environment, Problem, Schemas, dump, entry, schema};
 
 /// The rows of a profile or a preset, with their origins. Expressions in them are not yet evaluated.
@@ -62,24 +61,6 @@ impl Profile {
     /// Applies a patch that messages and dumps call `source`.
     pub fn patch(&mut self, source: &str, yaml: &str) -> Result<(), Problem> {
         self.tree.patch(&Node::parse(source, yaml)?, false)
-    }
-
-    /// Sets one key of a row's config and, unlike a patch, keeps the others. For flags such as `--model`.
-    pub fn set(&mut self, source: &str, id: &str, key: &str, value: impl Into<Value>) -> Result<(), Problem> {
-        let at = Place::whole(source);
-        let row = self.tree.find(id).ok_or_else(|| at.problem(format_args!("this profile has no row `{id}`")))?;
-        let what = format!("for {source} to apply, the config of `{id}`");
-        let mut fields = row.setting("config").map_or(Ok(&[][..]), |config| config.fields(&what))?.to_vec();
-        fields.retain(|(name, _)| name != key);
-        fields.push((key.to_owned(), Node { at: at.clone(), kind: Kind::Scalar(value.into()) }));
-        row.note_patch(&at.source);
-        row.set("config", Node { at, kind: Kind::Map(fields) });
-        Ok(())
-    }
-
-    /// Whether a row has this id.
-    pub fn has(&self, id: &str) -> bool {
-        self.tree.all().iter().any(|row| row.id == id)
     }
 
     /// Patch items that were skipped.

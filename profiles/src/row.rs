@@ -29,11 +29,6 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    pub(crate) fn new(id: &str, plugin: &str, at: Place) -> Self {
-        let (id, plugin) = (id.to_owned(), plugin.to_owned());
-        Self { id, plugin, at, shipped: false, patched_by: Vec::new(), rows: Vec::new(), settings: Default::default() }
-    }
-
     pub(crate) fn parse_list(list: &Node, what: &str, shipped: bool) -> Result<Vec<Self>, Problem> {
         list.items(what)?.iter().map(|node| Self::parse(node, shipped)).collect()
     }
@@ -50,7 +45,15 @@ impl Row {
             return Err(node.at.problem(format_args!("a group's `name` must be `{GROUP}`, not `{plugin}`")));
         }
         let id = node.get("id").map(|id| id.text("`id`")).transpose()?;
-        let mut row = Self { shipped, ..Self::new(id.unwrap_or_default(), plugin, node.at.clone()) };
+        let mut row = Self {
+            id: id.unwrap_or_default().to_owned(),
+            plugin: plugin.to_owned(),
+            at: node.at.clone(),
+            shipped,
+            patched_by: Vec::new(),
+            rows: Vec::new(),
+            settings: Default::default(),
+        };
         row.replace_settings(node, shipped)?;
         Ok(row)
     }
@@ -61,22 +64,16 @@ impl Row {
 
     /// Takes each setting that `node` has, and keeps the others.
     pub(crate) fn replace_settings(&mut self, node: &Node, shipped: bool) -> Result<(), Problem> {
-        for key in SETTINGS {
+        for (index, key) in SETTINGS.into_iter().enumerate() {
             match node.get(key) {
                 Some(members) if key == "config" && self.is_group() => {
                     self.rows = Self::parse_list(members, "a group's `config`", shipped)?;
                 }
-                Some(value) => self.set(key, value.clone()),
+                Some(value) => self.settings[index] = (!value.is_null()).then(|| value.clone()),
                 None => {}
             }
         }
         Ok(())
-    }
-
-    pub(crate) fn set(&mut self, key: &str, value: Node) {
-        if let Some((_, slot)) = SETTINGS.iter().zip(&mut self.settings).find(|(name, _)| **name == key) {
-            *slot = Some(value).filter(|value| !value.is_null());
-        }
     }
 
     pub(crate) fn setting(&self, key: &str) -> Option<&Node> {

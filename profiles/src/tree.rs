@@ -70,7 +70,7 @@ impl Tree {
         self.settle()
     }
 
-    pub(crate) fn find(&mut self, id: &str) -> Option<&mut Row> {
+    fn find(&mut self, id: &str) -> Option<&mut Row> {
         fn search<'a>(rows: &'a mut [Row], id: &str) -> Option<&'a mut Row> {
             rows.iter_mut().find_map(|row| if row.id == id { Some(row) } else { search(&mut row.rows, id) })
         }
@@ -112,7 +112,11 @@ impl Tree {
     /// Names the rows that came without an id, so that later patches can reach them, and refuses duplicates.
     fn settle(&mut self) -> Result<(), Problem> {
         let mut taken: HashMap<String, Place> = HashMap::new();
-        for row in self.all().into_iter().filter(|row| !row.id.is_empty()) {
+        let all = self.all();
+        if let Some(row) = all.get(MAX_ROWS) {
+            return Err(row.at.problem(format_args!("more than the limit of {MAX_ROWS} rows in one profile")));
+        }
+        for row in all.into_iter().filter(|row| !row.id.is_empty()) {
             if let Some(first) = taken.insert(row.id.clone(), row.at.clone()) {
                 return Err(row.at.problem(format_args!(
                     "the id `{}` is already used at {first}; choose another, or patch that row without `insert`",
@@ -126,9 +130,8 @@ impl Tree {
 
 fn name_rows(rows: &mut [Row], taken: &mut HashMap<String, Place>, depth: usize) -> Result<(), Problem> {
     for row in rows {
-        if taken.len() > MAX_ROWS || depth > MAX_GROUP_DEPTH {
-            let limit = format_args!("{MAX_ROWS} rows in groups {MAX_GROUP_DEPTH} deep");
-            return Err(row.at.problem(format_args!("a profile may hold at most {limit}")));
+        if depth > MAX_GROUP_DEPTH {
+            return Err(row.at.problem(format_args!("groups are nested deeper than the limit of {MAX_GROUP_DEPTH}")));
         }
         if row.id.is_empty() {
             row.id = row.plugin.clone();

@@ -79,10 +79,11 @@ impl Node {
                 return Err(at.problem(format_args!("unknown tag `{tag}`; write an expression as `!!js '…'`")));
             }
             (Some(Ok("js")), Shape::Scalar(Value::String(code))) => Kind::Js(code),
+            (Some(Ok("js")), Shape::Scalar(literal)) => Kind::Js(literal.to_string()),
             (Some(Ok("js")), Shape::List(_) | Shape::Map(_)) => {
                 return Err(at.problem("`!!js` takes text; put the expression in quotes"));
             }
-            (Some(Ok(tag)), _) if !matches!(tag, "js" | "str" | "int" | "float" | "bool" | "null" | "seq" | "map") => {
+            (Some(Ok(tag)), _) if !matches!(tag, "str" | "int" | "float" | "bool" | "null" | "seq" | "map") => {
                 return Err(at.problem(format_args!("unknown tag `!!{tag}`; write an expression as `!!js '…'`")));
             }
             (_, Shape::Scalar(value)) => Kind::Scalar(value),

@@ -79,12 +79,17 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
     let mut grammar = Arguments::command();
     let (launcher, app) = split(&grammar, words.collect());
     let matches = grammar.try_get_matches_from_mut(std::iter::once("troupe".into()).chain(launcher))?;
-    let Arguments { flags, mut boot, command } = Arguments::from_arg_matches(&matches)?;
+    let Arguments { flags, boot, command } = Arguments::from_arg_matches(&matches)?;
     let mut refuse = |message: String| Err(grammar.error(ErrorKind::InvalidValue, message));
+    let app = match app.into_iter().map(OsString::into_string).collect::<Result<Vec<_>, _>>() {
+        Ok(app) => app,
+        Err(word) => return refuse(format!("the argument {word:?} is not valid UTF-8")),
+    };
     let invocation = match (command, flags.profile.as_deref()) {
         (Some(_), _) if boot != Boot::default() => {
             return refuse("that flag goes with a profile, not a command".into());
         }
+        (Some(Command::Resume { .. }), _) => Invocation::Command(Command::Resume { arguments: app }),
         (Some(command), _) => Invocation::Command(command),
         (None, None) => return refuse("name a profile, as in `troupe headless \"run the tests\"`".into()),
         (None, Some(word)) if RESERVED.contains(&word) => {
@@ -93,13 +98,7 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
         (None, _) if !app.is_empty() && (boot.dump_config || boot.dump_config_schema || boot.dump_default_config) => {
             return refuse(format!("a dump runs no app, so it cannot take {:?}", app[0]));
         }
-        (None, _) => match app.into_iter().map(OsString::into_string).collect() {
-            Ok(app_arguments) => {
-                boot.app_arguments = app_arguments;
-                Invocation::Profile(boot)
-            }
-            Err(word) => return refuse(format!("the argument {word:?} is not valid UTF-8")),
-        },
+        (None, _) => Invocation::Profile(Boot { app_arguments: app, ..boot }),
     };
     Ok((flags, invocation))
 }
@@ -108,13 +107,13 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
 fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
     let (mut launcher, mut app) = (Vec::new(), Vec::new());
     let mut words = words.into_iter();
-    let mut has_profile = false;
+    let (mut has_profile, mut resuming) = (false, false);
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
         let name = text.strip_prefix("--").and_then(|flag| flag.split('=').next());
         let flag = grammar.get_arguments().find(|flag| name.is_some() && flag.get_long() == name);
         // `--model` is ours wherever it stands, so that it can follow the task or `--json`.
-        match flag.filter(|_| app.is_empty() || name == Some("model")) {
+        match flag.filter(|_| app.is_empty() || resuming || name == Some("model")) {
             Some(flag) => {
                 has_profile |= name == Some("profile");
                 launcher.push(word);
@@ -129,6 +128,7 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
                 app.extend(words.by_ref());
             }
             None if has_profile => app.push(word),
+            None if text == "resume" => (has_profile, resuming) = (true, true),
             None if text.starts_with('-') || grammar.find_subcommand(&text).is_some() => {
                 launcher.push(word);
                 launcher.extend(words.by_ref());
@@ -139,5 +139,7 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
             }
         }
     }
+    // The headless app does the resuming, so it reads that command's arguments.
+    launcher.extend(resuming.then(|| "resume".into()));
     (launcher, app)
 }

@@ -21,12 +21,20 @@ use self::launch::Launch;
 enum Command {
     /// Check the key, the sandbox and the home directory
     Doctor,
+    /// Continue work that was cut short
+    Resume {
+        #[arg(skip)]
+        arguments: Vec<String>,
+    },
 }
 
 impl Command {
     async fn run(self, launch: &Launch) -> anyhow::Result<u8> {
         match self {
             Self::Doctor => doctor::run(launch).await,
+            Self::Resume { arguments } => {
+                boot::run_app(launch, "headless", [vec!["--resume".to_owned()], arguments].concat()).await
+            }
         }
     }
 }
