@@ -34,9 +34,9 @@ impl Environment {
     }
 
     pub(crate) fn foundation(&self, profile: &str) -> Result<Foundation, Problem> {
-        check_name("profile", profile)?;
-        let own = directory(self.home(), profile);
-        let rows = Node::read_if_present(&own.join(ROWS))?.filter(|rows| !matches!(rows.items(""), Ok([])));
+        self.check_profile(profile, Vec::new)?;
+        let rows = Node::read_if_present(&directory(self.home(), profile).join(ROWS))?
+            .filter(|rows| !matches!(rows.items(""), Ok([])));
         for directory in self.homes().map(|home| directory(home, profile)) {
             if let Some(manifest) = Node::read_if_present(&directory.join(MANIFEST))? {
                 let listed = ["dsh", "profile", "bundles"].iter().try_fold(&manifest, |node, key| node.get(key));
@@ -49,10 +49,7 @@ impl Environment {
                 return Ok(Foundation { rows, bundles: Vec::new() });
             }
         }
-        let names = shipped::bundles_of(profile).or(own.is_dir().then_some(&["base"])).ok_or_else(|| {
-            let hint = suggest(profile, self.profiles().iter().map(String::as_str));
-            Problem(format!("no profile is named `{profile}`{hint}"))
-        })?;
+        let names = shipped::bundles_of(profile).unwrap_or(&["base"]);
         let files = names.iter().filter_map(|name| shipped::bundle(name)).flatten();
         Ok(Foundation { rows, bundles: files.map(parse_shipped).collect::<Result<_, _>>()? })
     }
@@ -70,14 +67,22 @@ impl Environment {
         })
     }
 
-    /// The names of the shipped profiles and the user's own, sorted.
-    pub fn profiles(&self) -> Vec<String> {
+    /// Fails unless the profile exists. A near miss may also be one of the `other` words that can stand in its place.
+    pub fn check_profile(&self, profile: &str, other: impl FnOnce() -> Vec<String>) -> Result<(), Problem> {
+        check_name("profile", profile)?;
+        if shipped::bundles_of(profile).is_some() || self.homes().any(|home| directory(home, profile).is_dir()) {
+            return Ok(());
+        }
+        let hint = suggest(profile, [self.profiles(), other()].concat().iter().map(String::as_str));
+        Err(Problem(format!("no profile is named `{profile}`{hint}")))
+    }
+
+    fn profiles(&self) -> Vec<String> {
         let own = self.homes().flat_map(|home| list(&home.join("profiles"))).filter(|name| name != "node_modules");
         sorted(own.chain(shipped::PROFILES.iter().map(|(name, _)| (*name).to_owned())))
     }
 
-    /// The names of the shipped presets and the user's own, sorted.
-    pub fn presets(&self) -> Vec<String> {
+    fn presets(&self) -> Vec<String> {
         let own = list(&self.home().join("presets")).filter_map(|file| file.strip_suffix(".yml").map(str::to_owned));
         sorted(own.chain(shipped::PRESETS.iter().map(|(name, _)| (*name).to_owned())))
     }

@@ -75,6 +75,11 @@ pub(super) enum Invocation {
     Profile(Boot),
 }
 
+/// The words that name a command, and so no profile.
+pub(super) fn commands() -> Vec<String> {
+    Arguments::command().get_subcommands().map(|command| command.get_name().to_owned()).collect()
+}
+
 pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Invocation), clap::Error> {
     let mut grammar = Arguments::command();
     let (launcher, app) = split(&grammar, words.collect());

@@ -5,7 +5,7 @@ use troupe::Troupe;
 use troupe::messages::host::App;
 use troupe_profiles::Profile;
 
-use super::arguments::Boot;
+use super::arguments::{self, Boot};
 use super::{Launch, print};
 
 pub(super) async fn run(boot: Boot, launch: &Launch) -> anyhow::Result<u8> {
@@ -15,6 +15,7 @@ pub(super) async fn run(boot: Boot, launch: &Launch) -> anyhow::Result<u8> {
     {
         tracing::warn!("the old files of `{profile}` are now in {}", backup.display());
     }
+    launch.environment.check_profile(profile, arguments::commands)?;
     if boot.dump_default_config {
         print(Profile::unpatched(profile, &launch.environment)?.dump())?;
     } else if boot.dump_config {

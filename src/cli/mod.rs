@@ -42,6 +42,10 @@ impl Command {
 pub(crate) fn main() -> anyhow::Result<u8> {
     let (flags, invocation) = match arguments::parse(std::env::args_os().skip(1)) {
         Ok(parsed) => parsed,
+        // Scripts written for dsh read a bare version.
+        Err(usage) if usage.kind() == clap::error::ErrorKind::DisplayVersion => {
+            return print(concat!(env!("CARGO_PKG_VERSION"), "\n")).map(|()| 0);
+        }
         Err(usage) => {
             let _ = usage.print();
             return Ok(usage.use_stderr().into());
