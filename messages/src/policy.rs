@@ -50,6 +50,9 @@ pub struct Confinement {
     pub readable: Vec<PathBuf>,
     #[new(default)]
     pub network: bool,
+    /// Where commands keep temporary files: private to the agent's tree, and maybe not made yet.
+    #[new(default)]
+    pub temp: Option<PathBuf>,
 }
 
 impl Confinement {

@@ -1,0 +1,117 @@
+//! Running programs. Tools start processes only here, so one provider swap moves them all elsewhere.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::process::{ExitStatus, Output};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use derive_new::new;
+use tokio::io::{AsyncRead, AsyncWrite};
+use troupe_kernel::Service;
+
+use crate::policy::Confinement;
+
+/// A program to run. No shell reads its arguments.
+#[derive(Debug, Clone, new)]
+#[non_exhaustive]
+pub struct Command {
+    /// A path, or a name to find on `PATH`.
+    #[new(into)]
+    pub program: PathBuf,
+    #[new(into)]
+    pub cwd: PathBuf,
+    #[new(default)]
+    pub args: Vec<OsString>,
+    /// Laid over the host's environment, from which everything key-like has been removed.
+    #[new(default)]
+    pub env: BTreeMap<String, OsString>,
+    /// Whether [`Child::stdin`] is a pipe. Otherwise the program reads an end of file at once.
+    #[new(default)]
+    pub interactive: bool,
+    /// The provider enforces it, or refuses to run the program.
+    #[new(default)]
+    pub confinement: Option<Confinement>,
+}
+
+impl Command {
+    /// Adds arguments.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets a variable.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<OsString>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// Gives it a pipe for input.
+    pub fn interactive(self) -> Self {
+        Self { interactive: true, ..self }
+    }
+
+    /// Runs it within these limits.
+    pub fn confined(self, confinement: Confinement) -> Self {
+        Self { confinement: Some(confinement), ..self }
+    }
+}
+
+/// Why a program did not run, or gave no result. A non-zero exit is not among these.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ProcessError {
+    #[error("cannot enter the working directory {}", path.display())]
+    Directory { path: PathBuf, source: io::Error },
+    #[error("cannot run `{}`", program.display())]
+    Program { program: PathBuf, source: io::Error },
+    /// The confinement cannot be enforced, so nothing ran. The text gives the cause and a remedy.
+    #[error("{0}")]
+    Sandbox(String),
+    #[error("`{}` was stopped after {limit:?}", program.display())]
+    TimedOut { program: PathBuf, limit: Duration },
+    #[error("`{}` was stopped for printing more than {limit} bytes", program.display())]
+    TooMuchOutput { program: PathBuf, limit: u64 },
+}
+
+/// A program and all that it starts, however they fork. Dropping it kills them, and so does the
+/// end of the harness.
+#[async_trait]
+pub trait ProcessTree: Send + Sync {
+    /// Waits for the program itself. What it started may live on.
+    async fn exit(&self) -> ExitStatus;
+
+    /// Waits until no process is left.
+    async fn gone(&self);
+
+    /// Asks the processes to end, kills those that are left after `grace`, and waits.
+    async fn terminate(&self, grace: Duration);
+}
+
+/// A running program. It blocks once a pipe that nobody reads is full.
+#[derive(new)]
+#[non_exhaustive]
+pub struct Child {
+    pub stdin: Option<Box<dyn AsyncWrite + Send + Unpin>>,
+    pub stdout: Box<dyn AsyncRead + Send + Unpin>,
+    pub stderr: Box<dyn AsyncRead + Send + Unpin>,
+    pub tree: Box<dyn ProcessTree>,
+}
+
+/// Starts programs.
+#[async_trait]
+pub trait Subprocess: Send + Sync {
+    /// Starts a program. While descriptors or processes have run out, it waits its turn.
+    async fn spawn(&self, command: Command) -> Result<Child, ProcessError>;
+
+    /// Runs a program to its end, stops whatever it left behind, and gives what it printed: at most
+    /// 64 MiB a stream. Dropping the future kills it.
+    async fn output(&self, command: Command, limit: Duration) -> Result<Output, ProcessError>;
+}
+
+impl Service for dyn Subprocess {
+    const KEY: &'static str = "subprocess";
+}
