@@ -51,7 +51,7 @@ impl<T> Clone for Entries<T> {
 pub struct Scope(Arc<Layer>);
 
 struct Layer {
-    parent: Option<Scope>,
+    parent: RwLock<Option<Scope>>,
     shelves: RwLock<BTreeMap<TypeId, Box<dyn AnyShelf>>>,
 }
 
@@ -88,12 +88,17 @@ impl Drop for Registration {
 
 impl Scope {
     pub(crate) fn global() -> Self {
-        Self(Arc::new(Layer { parent: None, shelves: RwLock::default() }))
+        Self(Arc::new(Layer { parent: RwLock::default(), shelves: RwLock::default() }))
     }
 
     /// A new, empty layer below this one. Use it through [`Ctx::in_scope`].
     pub fn child(&self) -> Self {
-        Self(Arc::new(Layer { parent: Some(self.clone()), shelves: RwLock::default() }))
+        Self(Arc::new(Layer { parent: RwLock::new(Some(self.clone())), shelves: RwLock::default() }))
+    }
+
+    /// Moves this layer below `parent`, which must not itself be below this one.
+    pub fn join(&self, parent: &Scope) {
+        *self.0.parent.write() = Some(parent.clone());
     }
 
     /// How many entries, listeners and restrictions this layer itself holds.
@@ -103,7 +108,7 @@ impl Scope {
 
     /// The entries of one type that are visible here. The cost does not depend on other scopes.
     pub fn entries<T: Entry>(&self) -> Entries<T> {
-        let inherited = self.0.parent.as_ref().map_or(Entries(None), Scope::entries);
+        let inherited = self.0.parent.read_recursive().as_ref().map_or(Entries(None), Scope::entries);
         let shelves = self.0.shelves.read();
         let shelf = shelves.get(&TypeId::of::<T>()).and_then(|shelf| (&**shelf as &dyn Any).downcast_ref::<Shelf<T>>());
         match shelf.map(|shelf| &shelf.merged) {

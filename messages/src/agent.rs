@@ -271,6 +271,8 @@ impl Service for dyn Agents {
 pub struct Turn {
     pub agent: Agent,
     pub number: u32,
+    /// The actor that runs the turn, in the agent's scope. It owns the turn's tool executions.
+    pub ctx: Ctx,
     /// Fires on a cancel. The loop then returns soon; what it returns is replaced by `aborted`.
     pub cancel: CancellationToken,
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use troupe_kernel::{Ctx, Emit, Fault, Service};
 
 use crate::content::{History, Message, Node, ToolCall};
-use crate::ids::{MessageId, Seq, SessionId};
+use crate::ids::{CallId, MessageId, Seq, SessionId};
 use crate::llm::Usage;
 use crate::log::{Draft, Event, Header, Record};
 use crate::records::{At, Ending, RequestPrefix};
@@ -57,6 +57,8 @@ pub struct State {
     pub next_step: Vec<Queued>,
     /// Every message that has ever been in the inbox.
     pub seen: HashSet<MessageId>,
+    /// The id of every call that a reply has ever made.
+    pub call_ids: HashSet<CallId>,
     /// The latest turn and, within it, the latest step; 0 before the first.
     pub at: At,
     /// The turn that is open, if one is.

@@ -139,7 +139,7 @@ pub struct Call {
     /// Fires on a cancel or a timeout. A tool that has not returned 5 s later is abandoned.
     pub cancel: CancellationToken,
     /// For the tool's function, the call's own actor: what it defers is undone however the call
-    /// ends. For listeners, the agent's scope.
+    /// ends. For listeners, the actor that will own that one. Both are in the agent's scope.
     pub ctx: Ctx,
 }
 

@@ -1,0 +1,2 @@
+# Every tool of the profile, under its persona: nothing to add.
+[]

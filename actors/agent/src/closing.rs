@@ -1,0 +1,54 @@
+//! Closing a turn from any point, so that every call has its one result whatever happened.
+
+use troupe_messages::content::{Message, ToolCall};
+use troupe_messages::log::Draft;
+use troupe_messages::records::{At, Ending, ErrorCode, StepEnd, ToolCalled, ToolResult, TurnEnd};
+use troupe_messages::session::State;
+use troupe_messages::tools::{Output, ToolError};
+
+/// The events that close the open turn, if there is one.
+pub(crate) fn close_turn(state: &State, ending: Ending) -> Vec<Draft> {
+    let Some(open) = &state.open else { return Vec::new() };
+    let mut events = Vec::new();
+    for owed in &open.unanswered {
+        let error = match (&ending, owed.started) {
+            (_, Some(_)) => outcome_unknown(),
+            (Ending::Aborted { .. }, None) => {
+                events.push(called(state.at, &owed.call));
+                aborted_before_dispatch()
+            }
+            (_, None) => {
+                ToolError::new("TOOL_NOT_STARTED", "the turn ended before this call started; it had no effect")
+            }
+        };
+        events.push(result(state.at, &owed.call, &error.into()));
+    }
+    if open.in_step {
+        events.push(StepEnd(state.at).into());
+    }
+    events.push(TurnEnd::new(state.at.turn, ending).into());
+    events
+}
+
+pub(crate) fn called(at: At, call: &ToolCall) -> Draft {
+    ToolCalled::new(at.turn, at.step, call.id.clone(), call.name.clone(), call.arguments.clone()).into()
+}
+
+pub(crate) fn result(at: At, call: &ToolCall, output: &Output) -> Draft {
+    let message = Message::tool_result(&call.id, output.content.clone(), output.error.is_some());
+    let mut result = ToolResult::new(at.turn, at.step, message.into());
+    result.error = output.error.clone().map(ErrorCode::new);
+    result.meta = output.meta.clone();
+    result.concludes_turn = output.concludes_turn;
+    result.into()
+}
+
+pub(crate) fn outcome_unknown() -> ToolError {
+    let text = "this call was interrupted and its outcome is unknown: it may have run fully, partly or not at all. \
+                It was not repeated. Check its effects before you try it again.";
+    ToolError::new("TOOL_OUTCOME_UNKNOWN", text)
+}
+
+pub(crate) fn aborted_before_dispatch() -> ToolError {
+    ToolError::new("ABORTED_BEFORE_DISPATCH", "the turn was cancelled before this call started; it had no effect")
+}

@@ -1,0 +1,201 @@
+//! The `tools` service: policy, then the call in an actor of its own, then post-processing.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use troupe_kernel::{Ctx, Error, Fault, Plugin};
+use troupe_messages::content::Block;
+use troupe_messages::host::Host;
+use troupe_messages::policy::{Approval, Verdict};
+use troupe_messages::records::ActorRestarted;
+use troupe_messages::tools::{
+    Call, CheckCall, Effects, Execute, Executed, Output, Permission, PostExecute, PreExecute, ToolError, Tools,
+};
+
+use crate::closing::aborted_before_dispatch;
+
+/// The most text that one result may put in the log, whatever the listeners left.
+const MAX_RESULT_BYTES: usize = 1 << 20;
+/// How often a call that is safe to repeat is run again after its actor crashed.
+const RERUNS: u32 = 2;
+
+/// How tool calls are run.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct ToolPipeline {
+    /// Only `native` is supported. Default: `TROUPE_TOOLS_MODE`.
+    mode: Option<String>,
+    /// Accepted for dsh's sake; it has no effect in `native` mode.
+    #[serde(rename = "maxParallelSubCalls")]
+    _max_parallel_sub_calls: Option<u32>,
+    /// How long a cancelled call may take to return before it is abandoned. Default: 5000.
+    cancel_grace_ms: Option<u64>,
+}
+
+impl Plugin for ToolPipeline {
+    const NAME: &'static str = "tools";
+    const INJECT: &'static [&'static str] = &["host"];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let host = ctx.service::<Host>()?;
+        if let Some(mode) = self.mode.as_deref().or(host.setting("TOOLS_MODE")).filter(|mode| *mode != "native") {
+            return Err(format!(
+                "tools mode `{mode}` is not supported; unset DSH_TOOLS_MODE and `mode`, or use `native`"
+            )
+            .into());
+        }
+        let grace = Duration::from_millis(self.cancel_grace_ms.unwrap_or(5000));
+        Ok(ctx.provide::<dyn Tools>(Arc::new(Pipeline { grace }))?)
+    }
+}
+
+struct Pipeline {
+    grace: Duration,
+}
+
+#[async_trait]
+impl Tools for Pipeline {
+    async fn execute(&self, call: Call) -> Arc<Output> {
+        let ctx = &call.ctx;
+        let permitted = permit(&call).await.unwrap_or_else(|fault| {
+            Err(ToolError::new("POLICY_UNAVAILABLE", format!("the call was not run: {fault}")))
+        });
+        let output = match permitted {
+            Err(error) => error.into(),
+            Ok(()) => {
+                let (checked, grace) = (call.clone(), self.grace);
+                let last = move |wrapped: Execute| {
+                    // Only what policy has seen may run, whatever the wrappers did to their copy.
+                    let mut call = checked.clone();
+                    call.cancel = wrapped.call.cancel;
+                    async move { Ok(run(call, grace).await) }
+                };
+                ctx.waterfall(Execute::new(call.clone()), last).await.unwrap_or_else(|fault| crashed(&fault).into())
+            }
+        };
+        let processed = ctx.waterfall(PostExecute::new(call.clone(), output), |post| async { Ok(post.output) }).await;
+        // The listener that failed may have been there to redact.
+        let withheld = |fault| {
+            ToolError::new("RESULT_WITHHELD", format!("the call ended, but its result could not be processed: {fault}"))
+        };
+        let output = Arc::new(finalize(processed.unwrap_or_else(|fault| withheld(fault).into())));
+        ctx.emit(Executed::new(call.clone(), output.clone()));
+        output
+    }
+}
+
+/// The inner error is a refusal; the outer one means that policy could not be asked.
+async fn permit(call: &Call) -> Result<Result<(), ToolError>, Fault> {
+    let ctx = &call.ctx;
+    let cancelled = || Ok(Err(aborted_before_dispatch()));
+    let decided = ctx.waterfall(PreExecute::new(call.clone()), |_| async { Ok(Permission::Allow) });
+    let Some(permission) = call.cancel.run_until_cancelled(decided).await else { return cancelled() };
+    match permission? {
+        Permission::Allow => {}
+        Permission::Ask(reason) => {
+            let verdict = match ctx.service::<dyn Approval>() {
+                Ok(approval) => approval.request(call, &reason).await,
+                Err(_) => Verdict::Unavailable,
+            };
+            let answer = match verdict {
+                Verdict::AllowedOnce => None,
+                Verdict::Cancelled => return cancelled(),
+                Verdict::Rejected => Some("was refused"),
+                _ => Some("nobody is there to give it"),
+            };
+            if let Some(answer) = answer {
+                return Ok(Err(ToolError::new(
+                    "APPROVAL_DENIED",
+                    format!("this call needs approval ({reason}), and {answer}"),
+                )));
+            }
+        }
+        Permission::Deny(reason) => return Ok(Err(ToolError::new("DENIED", reason))),
+        unknown => return Err(format!("unknown permission {unknown:?}").into()),
+    }
+    let Some(denial) = call.cancel.run_until_cancelled(ctx.serial(CheckCall::new(call.clone()))).await else {
+        return cancelled();
+    };
+    if call.cancel.is_cancelled() {
+        return cancelled();
+    }
+    Ok(denial?.map_or(Ok(()), Err))
+}
+
+/// Runs the call, and ends it within `grace` of a cancel or its timeout.
+async fn run(mut call: Call, grace: Duration) -> Output {
+    call.cancel = call.cancel.child_token();
+    let mut running = pin!(run_in_actor(&call));
+    let time_up = async {
+        match call.tool.timeout {
+            Some(limit) => tokio::time::sleep(limit).await,
+            None => std::future::pending().await,
+        }
+    };
+    let (code, what) = tokio::select! {
+        biased;
+        output = &mut running => return output,
+        () = call.cancel.cancelled() => ("ABORTED", "was cancelled"),
+        () = time_up => ("TOOL_TIMEOUT", "ran out of time"),
+    };
+    call.cancel.cancel();
+    if call.tool.effects == Effects::None {
+        return ToolError::new(code, format!("the call {what}")).into();
+    }
+    match tokio::time::timeout(grace, running).await {
+        Ok(output) if output.error.is_none() || code == "ABORTED" => output,
+        Ok(output) => ToolError::new(code, format!("the call {what}. {}", output.text())).into(),
+        Err(_) => ToolError::new(
+            code,
+            format!("the call {what} and did not stop, so it was abandoned; its outcome is unknown"),
+        )
+        .into(),
+    }
+}
+
+async fn run_in_actor(call: &Call) -> Output {
+    let mut reruns = if call.tool.effects == Effects::Once { 0 } else { RERUNS };
+    loop {
+        let mut own = call.clone();
+        let body = move |ctx| {
+            own.ctx = ctx;
+            own.tool.clone().body(own)
+        };
+        match call.ctx.run(format!("tool:{}", call.name()), body).await {
+            Ok(result) => return result.unwrap_or_else(Output::from),
+            Err(Error::Crashed { actor, cause }) if reruns > 0 && !call.cancel.is_cancelled() => {
+                reruns -= 1;
+                let actor = format!("{}/{actor}", call.ctx.cell().path());
+                drop(call.agent.session().append(ActorRestarted::new(actor, cause)));
+            }
+            Err(error) => return crashed(&error).into(),
+        }
+    }
+}
+
+fn crashed(cause: &dyn std::fmt::Display) -> ToolError {
+    ToolError::new("TOOL_CRASHED", format!("{cause}. The outcome is unknown; check its effects before you try again."))
+}
+
+/// Makes a result fit for any provider and for the log.
+fn finalize(mut output: Output) -> Output {
+    let mut room = MAX_RESULT_BYTES;
+    for block in &mut output.content {
+        if let Block::Text { text } = block {
+            if text.len() > room {
+                let kept = text.floor_char_boundary(room);
+                *text = format!("{}\n[cut: {} more bytes]", &text[..kept], text.len() - kept);
+            }
+            room = room.saturating_sub(text.len());
+        }
+    }
+    output.content.retain(|block| !matches!(block, Block::Text { text } if text.is_empty()));
+    if output.content.is_empty() {
+        output.content.push(Block::text("(no output)"));
+    }
+    output
+}

@@ -1,0 +1,151 @@
+//! The `systemPrompt` service: sections, variables, runtime context and tools, as one agent sees them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use troupe_kernel::{Ctx, Entries, Fault, Plugin};
+use troupe_messages::agent::Agent;
+use troupe_messages::host::Host;
+use troupe_messages::llm::ToolSet;
+use troupe_messages::prompt::{Assembly, Context, Section, SystemPrompt, Variable};
+use troupe_messages::tools::Tool;
+
+const IDENTITY: &str = "You are an AI agent running in troupe.";
+const CONTEXT_HEADING: &str = "Runtime context as of now. It replaces any earlier runtime context.";
+/// In `toolOrder`, the place of all tools that it does not name.
+const OTHER_TOOLS: &str = "<unlisted-tools>";
+const CACHED_TOOL_SETS: usize = 16;
+
+/// The profile's part of the system prompt.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct SystemPromptConfig {
+    /// Default: true.
+    include_harness_identity: Option<bool>,
+    /// Default: true.
+    include_runtime_context: Option<bool>,
+    /// Opens the prompt, after the identity. `{{model}}`, `{{provider}}` and `{{cwd}}` are filled in.
+    persona_prefix: Option<String>,
+    /// A variable, such as `SYSTEM_PROMPT` for `TROUPE_SYSTEM_PROMPT`, that replaces the prefix if set.
+    persona_setting: Option<String>,
+    /// Closes the prompt.
+    persona_suffix: Option<String>,
+    /// The order in which the model is told of tools. Default: by name.
+    tool_order: Option<Vec<String>>,
+}
+
+impl Plugin for SystemPromptConfig {
+    const NAME: &'static str = "system-prompt";
+    const INJECT: &'static [&'static str] = &["host"];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        if self.include_harness_identity != Some(false) {
+            ctx.register(Section::new("harness:identity", -100, IDENTITY))?;
+        }
+        let host = ctx.service::<Host>()?;
+        let prefix =
+            self.persona_setting.and_then(|name| host.setting(&name).map(str::to_owned)).or(self.persona_prefix);
+        for section in crate::persona::sections(prefix.unwrap_or_default(), self.persona_suffix.unwrap_or_default()) {
+            ctx.register(section)?;
+        }
+        ctx.register(Variable::new("provider", |agent| Some(agent.options().model?.provider)))?;
+        ctx.register(Variable::new("model", |agent| Some(agent.options().model?.model)))?;
+        ctx.register(Variable::new("cwd", |agent| Some(agent.header().cwd.display().to_string())))?;
+        Ok(ctx.provide::<dyn SystemPrompt>(Arc::new(Assembler {
+            runtime_context: self.include_runtime_context != Some(false),
+            tool_order: self.tool_order.unwrap_or_default(),
+            tool_sets: Mutex::default(),
+        }))?)
+    }
+}
+
+struct Assembler {
+    runtime_context: bool,
+    tool_order: Vec<String>,
+    /// Most recently used first. Agents that see the same tools share a set, and its wire form.
+    tool_sets: Mutex<VecDeque<(Entries<Tool>, Arc<ToolSet>)>>,
+}
+
+#[async_trait]
+impl SystemPrompt for Assembler {
+    async fn assemble(&self, agent: &Agent) -> Result<Assembly, Fault> {
+        let ctx = agent.ctx();
+        loop {
+            let (tools, sections, variables) = (ctx.entries::<Tool>(), ctx.entries::<Section>(), ctx.entries());
+            let applies =
+                |section: &&Arc<Section>| section.tool.as_ref().is_none_or(|name| tools.named(name).is_some());
+            let mut sections: Vec<_> = sections.iter().filter(applies).collect();
+            sections.sort_by_key(|section| section.order);
+            let render =
+                |section: &&Arc<Section>| fill_in(section.text.trim(), |name| variable(&variables, agent, name));
+            let complete = sections.iter().find(|section| section.complete).map(render);
+            let system = complete.clone().unwrap_or_else(|| paragraphs(sections.iter().map(render)));
+
+            let assembly = Assembly::new(agent.clone(), system, self.context(&ctx, agent), self.tool_set(&tools));
+            let mut assembly = ctx.waterfall(assembly, |assembly| async { Ok(assembly) }).await?;
+            assembly.system = complete.unwrap_or(assembly.system);
+            // A listener may have registered a tool for this very step.
+            if ctx.entries::<Tool>().same_as(&tools) {
+                return Ok(assembly);
+            }
+        }
+    }
+}
+
+impl Assembler {
+    fn context(&self, ctx: &Ctx, agent: &Agent) -> String {
+        let entries = ctx.entries::<Context>();
+        let facts = paragraphs(entries.iter().filter(|_| self.runtime_context).filter_map(|fact| fact.text(agent)));
+        if facts.is_empty() { facts } else { format!("{CONTEXT_HEADING}\n\n{facts}") }
+    }
+
+    fn tool_set(&self, tools: &Entries<Tool>) -> Arc<ToolSet> {
+        let mut cache = self.tool_sets.lock();
+        let known = cache.iter().position(|(seen, _)| seen.same_as(tools)).and_then(|index| cache.remove(index));
+        let (tools, set) = known.unwrap_or_else(|| {
+            let place = |name: &str| self.tool_order.iter().position(|listed| listed == name);
+            let mut specs: Vec<_> = tools.iter().map(|tool| tool.spec.clone()).collect();
+            specs.sort_by_key(|spec| place(&spec.name).or_else(|| place(OTHER_TOOLS)).unwrap_or(usize::MAX));
+            (tools.clone(), Arc::new(ToolSet::new(specs)))
+        });
+        cache.truncate(CACHED_TOOL_SETS - 1);
+        cache.push_front((tools, set.clone()));
+        set
+    }
+}
+
+fn variable(variables: &Entries<Variable>, agent: &Agent, name: &str) -> Option<String> {
+    variables.named(name).map(|variable| variable.value(agent).unwrap_or_default())
+}
+
+fn paragraphs(parts: impl Iterator<Item = String>) -> String {
+    parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+/// Replaces each `{{name}}` that has a value. Values are not searched again, and other braces stay.
+fn fill_in(template: &str, value: impl Fn(&str) -> Option<String>) -> String {
+    let mut pieces = template.split("{{");
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        match piece.split_once("}}").and_then(|(name, rest)| Some((value(name.trim())?, rest))) {
+            Some((value, rest)) => text.extend([&value, rest]),
+            None => text.extend(["{{", piece]),
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fill_in;
+
+    #[test]
+    fn only_known_names_are_filled_in_and_values_stay_text() {
+        let value = |name: &str| (name == "cwd").then(|| "/{{cwd}}".to_owned());
+        assert_eq!(fill_in("in {{ cwd }}, {{other}} {{", value), "in /{{cwd}}, {{other}} {{");
+    }
+}
