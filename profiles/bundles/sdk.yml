@@ -1,0 +1,4 @@
+# JSON-RPC on standard input and output.
+- insert:
+    - id: sdk-jsonrpc-server
+      name: sdk-jsonrpc-server

@@ -2,6 +2,7 @@
 
 mod headless;
 mod outbox;
+mod sdk;
 mod terminal;
 mod work;
 
@@ -18,7 +19,7 @@ use crate::terminal::{plain, quoted};
 
 /// The plugins of this family.
 pub fn plugins() -> Vec<Definition> {
-    vec![Definition::of::<headless::Headless>()]
+    vec![Definition::of::<headless::Headless>(), Definition::of::<sdk::SdkServer>()]
 }
 
 const FAILED: u8 = 1;
@@ -38,6 +39,13 @@ where
         complain(&describe(&*fault));
         FAILED
     })
+}
+
+/// Completes, with the exit code, when a signal has left no more time for output to be read.
+async fn impatience(stop: Stop) -> u8 {
+    let signal = stop.await;
+    tokio::time::sleep(LAST_WORDS).await;
+    signalled(signal)
 }
 
 /// A line on stderr, which may be closed.

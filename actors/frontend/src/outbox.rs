@@ -6,8 +6,9 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, thread};
@@ -62,8 +63,18 @@ struct Segment {
 }
 
 impl Outbox {
-    /// Starts writing to `sink`. A reader that falls more than `limit` bytes behind fails the outbox.
-    pub(crate) fn new(sink: impl Write + Send + 'static, spill_directory: PathBuf, limit: u64) -> io::Result<Self> {
+    /// Standard output. A reader that falls more than `limit` bytes behind fails the outbox.
+    pub(crate) fn stdout(home: &Path, limit: u64) -> io::Result<Self> {
+        // A descriptor of our own, since the standard handle's lock would hold up the exit while the reader stalls.
+        Self::new(File::from(io::stdout().as_fd().try_clone_to_owned()?), home.to_owned(), limit)
+    }
+
+    /// Standard error.
+    pub(crate) fn stderr(home: &Path) -> io::Result<Self> {
+        Self::new(File::from(io::stderr().as_fd().try_clone_to_owned()?), home.to_owned(), BACKLOG_LIMIT)
+    }
+
+    fn new(sink: impl Write + Send + 'static, spill_directory: PathBuf, limit: u64) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             queue: Mutex::default(),
             wake_writer: Condvar::new(),

@@ -44,8 +44,8 @@ struct Seen {
 impl Console {
     pub(super) fn new(home: &Path, json: bool) -> io::Result<Self> {
         Ok(Self {
-            stdout: Outbox::new(io::stdout(), home.to_owned(), BACKLOG_LIMIT)?,
-            stderr: Outbox::new(io::stderr(), home.to_owned(), BACKLOG_LIMIT)?,
+            stdout: Outbox::stdout(home, BACKLOG_LIMIT)?,
+            stderr: Outbox::stderr(home)?,
             json,
             watched: io::stderr().is_terminal(),
             seen: Mutex::default(),

@@ -25,7 +25,7 @@ use self::open::Opened;
 use self::verdict::{Problem, Verdict};
 use crate::terminal::glimpse;
 use crate::work::last_words;
-use crate::{FAILED, LAST_WORDS, Stop, resume_command, run_app, signalled};
+use crate::{FAILED, Stop, impatience, resume_command, run_app, signalled};
 
 const OUT_OF_BUDGET: u8 = 3;
 /// How often a run reloads an agent that was unloaded under it with work left.
@@ -111,14 +111,9 @@ async fn run(ctx: Ctx, defaults: Headless, arguments: Vec<String>, stop: Stop) -
         console.refuse(&describe(&*fault));
         FAILED
     });
-    let impatience = async {
-        let signal = stop.await;
-        tokio::time::sleep(LAST_WORDS).await;
-        signalled(signal)
-    };
     Ok(tokio::select! {
         written = console.flush() => if written || code != 0 { code } else { FAILED },
-        code = impatience => code,
+        code = impatience(stop) => code,
     })
 }
 

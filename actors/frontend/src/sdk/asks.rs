@@ -1,0 +1,110 @@
+//! Approvals and questions, as requests to a client that has opted in.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+use troupe_kernel::Ctx;
+use troupe_messages::ids::MessageId;
+use troupe_messages::policy::{Answer, ApprovalRequest, QuestionRequest, Verdict};
+use troupe_messages::tools::Call;
+
+use super::feed::Feed;
+
+/// What a client says that it can answer.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Capabilities {
+    approvals: bool,
+    questions: bool,
+}
+
+pub(super) struct Asks {
+    feed: Arc<Feed>,
+    capabilities: Mutex<Capabilities>,
+    pending: Mutex<HashMap<String, oneshot::Sender<Value>>>,
+}
+
+#[derive(Deserialize)]
+struct Decision {
+    outcome: Verdict,
+}
+
+#[derive(Deserialize)]
+struct Answers {
+    answers: Vec<Answer>,
+}
+
+impl Asks {
+    pub(super) fn start(ctx: &Ctx, feed: Arc<Feed>) -> Arc<Self> {
+        let asks = Arc::new(Self { feed, capabilities: Mutex::default(), pending: Mutex::default() });
+        let (approvals, questions) = (asks.clone(), asks.clone());
+        ctx.on_serial(move |request: Arc<ApprovalRequest>| {
+            let asks = approvals.clone();
+            async move { Ok(asks.approval(&request).await) }
+        });
+        ctx.on_serial(move |request: Arc<QuestionRequest>| {
+            let asks = questions.clone();
+            async move { Ok(asks.questions(&request).await) }
+        });
+        asks
+    }
+
+    pub(super) fn offer(&self, capabilities: Capabilities) {
+        *self.capabilities.lock() = capabilities;
+    }
+
+    /// Takes the client's response. One to a request that was withdrawn is dropped.
+    pub(super) fn answered(&self, id: &Value, result: Option<Value>) {
+        let waiting = id.as_str().and_then(|id| self.pending.lock().remove(id));
+        if let (Some(waiting), Some(result)) = (waiting, result) {
+            let _ = waiting.send(result);
+        }
+    }
+
+    async fn approval(&self, request: &ApprovalRequest) -> Option<Verdict> {
+        self.capabilities.lock().approvals.then_some(())?;
+        let ApprovalRequest { id, call, reason, .. } = request;
+        let params = json!({"approvalId": id, "toolName": call.name(), "arguments": call.arguments, "reason": reason});
+        self.ask("approval/request", call, params).await.map(|Decision { outcome }| outcome)
+    }
+
+    async fn questions(&self, request: &QuestionRequest) -> Option<Vec<Answer>> {
+        self.capabilities.lock().questions.then_some(())?;
+        let params = json!({"questions": request.questions});
+        self.ask("question/request", &request.call, params).await.map(|Answers { answers }| answers)
+    }
+
+    /// Gives nothing for an error or a malformed result, which therefore denies.
+    async fn ask<T: DeserializeOwned>(&self, method: &str, call: &Call, mut params: Value) -> Option<T> {
+        params["sessionId"] = json!(call.agent.root().id());
+        params["agentId"] = json!(call.agent.id());
+        params["agentLabel"] = json!(call.agent.options().label);
+        params["callId"] = json!(call.id);
+        let (reply, result) = oneshot::channel();
+        let pending = Pending { asks: self, id: MessageId::random().to_string() };
+        self.pending.lock().insert(pending.id.clone(), reply);
+        self.feed.outbox.push_json(&json!({"jsonrpc": "2.0", "id": pending.id, "method": method, "params": params}));
+        let parsed = serde_json::from_value(result.await.ok()?);
+        parsed.inspect_err(|error| tracing::warn!("the client's answer to {method} counts as none: {error}")).ok()
+    }
+}
+
+/// Tells the client if its answer is no longer wanted.
+struct Pending<'a> {
+    asks: &'a Asks,
+    id: String,
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        if self.asks.pending.lock().remove(&self.id).is_some() {
+            let withdrawn = json!({"jsonrpc": "2.0", "method": "request.withdrawn", "params": {"id": self.id}});
+            self.asks.feed.outbox.push_json(&withdrawn);
+        }
+    }
+}

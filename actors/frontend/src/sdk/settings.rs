@@ -1,0 +1,75 @@
+//! The settings that a client can give a session.
+
+use serde::Deserialize;
+use serde_json::Value;
+use troupe_messages::agent::{Agent, NewAgent, OutputSchema};
+use troupe_messages::llm::{CallConfig, Llm};
+use troupe_messages::log::Draft;
+use troupe_messages::session::Durability;
+use troupe_messages::subagent::Budget;
+
+use super::error::Result;
+use super::server::Server;
+use super::wire::Params;
+
+#[derive(Default, PartialEq)]
+pub(super) struct Settings {
+    pub(super) model: Option<CallConfig>,
+    pub(super) preset: Option<String>,
+    pub(super) budget: Option<Budget>,
+    /// The inner `None` takes the schema away.
+    output_schema: Option<Option<Value>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`provider/model`, or an object with `provider` and `model`")]
+enum Model {
+    Name(String),
+    Config(CallConfig),
+}
+
+impl Settings {
+    pub(super) async fn take(server: &Server, params: &mut Params) -> Result<Self> {
+        let model = match params.optional("model")? {
+            Some(Model::Name(name)) => {
+                let llm = server.ctx.await_service::<dyn Llm>().await?;
+                Some(llm.parse_model(&server.ctx, &name, &server.defaults()?.model))
+            }
+            Some(Model::Config(config)) => Some(config),
+            None => None,
+        };
+        if let Some(model) = &model {
+            server.check_model(model).await?;
+        }
+        let (preset, budget) = (params.optional("preset")?, params.optional("budget")?);
+        Ok(Self { model, preset, budget, output_schema: params.nullable("outputSchema")? })
+    }
+
+    /// The settings that are events of their own.
+    pub(super) fn records(&mut self) -> Vec<Draft> {
+        let schema = self.output_schema.take().map(|schema| OutputSchema::new(schema).into());
+        self.budget.take().map(Draft::from).into_iter().chain(schema).collect()
+    }
+
+    /// Gives them to an agent that is yet to be made.
+    pub(super) fn fill(mut self, mut new: NewAgent) -> NewAgent {
+        new.records = self.records();
+        (new.options.model, new.options.preset) = (self.model, self.preset);
+        new
+    }
+
+    /// Gives them to an agent that exists, and returns once they are on disk.
+    pub(super) async fn apply(mut self, server: &Server, mut agent: Agent) -> Result<()> {
+        if let Some(preset) = self.preset.take().filter(|preset| agent.options().preset.as_ref() != Some(preset)) {
+            agent = server.agents().await?.switch_preset(agent.id(), &preset).await?;
+        }
+        let _loaded = agent.pin();
+        let (mut records, mut options) = (self.records(), agent.options());
+        if self.model.is_some() && self.model != options.model {
+            options.model = self.model;
+            records.push(options.into());
+        }
+        agent.session().append_all(Durability::Synced, records).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! The methods that give an agent work, stop it, and wait for it.
+
+use futures::FutureExt;
+use serde_json::json;
+use troupe_messages::agent::{Delivery, StructuredOutput};
+use troupe_messages::command::Commands;
+use troupe_messages::content::{Block, Message, Role, Source};
+use troupe_messages::ids::SessionId;
+use troupe_messages::records::Cause;
+
+use super::error::{Code, Result, refused};
+use super::server::{Answer, Server, encode, not_open};
+use super::sessions::{make, open_or_make};
+use super::settings::Settings;
+use super::wire::Params;
+use crate::work::last_words;
+
+const KEY_LIMIT: usize = 256;
+
+pub(super) async fn prompt(server: &Server, mut params: Params) -> Result<Answer> {
+    let (id, message): (SessionId, _) = (params.required("sessionId")?, message(&mut params)?);
+    let settings = Settings::take(server, &mut params).await?;
+    if !server.open.contains(&id) {
+        make(server, id.clone(), None, settings).await?;
+    } else if settings != Settings::default() {
+        let agent = server.agent(&id).await?;
+        // A resend must not put back settings that have changed since.
+        if !agent.session().state().seen.contains(&message.id) {
+            settings.apply(server, agent).await?;
+        }
+    }
+    deliver(server, &id, Delivery::Followup, message).await
+}
+
+pub(super) async fn steer(server: &Server, params: Params) -> Result<Answer> {
+    interject(server, Delivery::Steer, params).await
+}
+
+pub(super) async fn inject(server: &Server, params: Params) -> Result<Answer> {
+    interject(server, Delivery::Inject, params).await
+}
+
+async fn interject(server: &Server, delivery: Delivery, mut params: Params) -> Result<Answer> {
+    let (id, message): (SessionId, _) = (params.required("sessionId")?, message(&mut params)?);
+    params.finish()?;
+    if !server.open.contains(&id) {
+        return Err(not_open(&id));
+    }
+    deliver(server, &id, delivery, message).await
+}
+
+async fn deliver(server: &Server, id: &SessionId, delivery: Delivery, message: Message) -> Result<Answer> {
+    let agents = server.agents().await?;
+    let duplicate = agents.wake(id).await?.session().state().seen.contains(&message.id);
+    let message_id = agents.send(id, delivery, message).await?;
+    Answer::of(if duplicate {
+        json!({"messageId": message_id, "duplicate": true})
+    } else {
+        json!({"messageId": message_id})
+    })
+}
+
+/// The message of a request. Its id comes from the idempotency key, which the inbox then takes only once.
+fn message(params: &mut Params) -> Result<Message> {
+    let blocks: Vec<Block> = params.required("contentBlocks")?;
+    if blocks.is_empty() || !blocks.iter().all(|block| matches!(block, Block::Text { .. })) {
+        let expected = r#"`contentBlocks` must be one or more of {"type": "text", "text": "…"}"#;
+        return Err(Code::InvalidParams.because(expected));
+    }
+    let message = Message::new(Role::User, blocks, Source::new("user"));
+    match params.optional::<String>("idempotencyKey")? {
+        Some(key) if key.is_empty() || key.len() > KEY_LIMIT => {
+            Err(Code::InvalidParams.because(format!("`idempotencyKey` must have 1 to {KEY_LIMIT} bytes")))
+        }
+        Some(key) => Ok(message.with_id(format!("key-{key}"))),
+        None => Ok(message),
+    }
+}
+
+pub(super) async fn cancel(server: &Server, mut params: Params) -> Result<Answer> {
+    let id = params.required("sessionId")?;
+    params.finish()?;
+    server.agent(&id).await?.cancel(Cause::user());
+    Answer::done()
+}
+
+/// Answers once the session and all below it are quiet.
+pub(super) async fn wait(server: &Server, mut params: Params) -> Result<Answer> {
+    let id = params.required("sessionId")?;
+    params.finish()?;
+    let (agent, ctx) = (server.agent(&id).await?, server.ctx.clone());
+    let loaded = agent.pin();
+    let outcome = async move {
+        agent.quiet().await;
+        ctx.drain().await;
+        drop(loaded);
+        let session = agent.session();
+        let state = session.state();
+        if state.open.is_some() {
+            return Err(Code::NotOpen.because(format!("session {id} was closed in the middle of a turn")));
+        }
+        let mut result = json!({"reason": state.ending, "text": last_words(&state, 0), "usage": state.usage});
+        if let Some(output) = state.latest::<StructuredOutput>().filter(|output| output.turn == state.at.turn) {
+            result["value"] = output.value;
+        }
+        encode(result)
+    };
+    Ok(Answer::Later(outcome.boxed()))
+}
+
+pub(super) async fn command(server: &Server, mut params: Params) -> Result<Answer> {
+    let (id, line): (SessionId, String) = (params.required("sessionId")?, params.required("line")?);
+    params.finish()?;
+    let commands = server.ctx.service::<dyn Commands>()?;
+    let agent = open_or_make(server, id.clone()).await?;
+    let _loaded = agent.pin();
+    server.commanding.lock().insert(id.clone());
+    let outcome = commands.run(&agent, &line).await;
+    server.commanding.lock().remove(&id);
+    let unknown = || Code::InvalidParams.because("`line` names no command; `session/commands` lists them");
+    let text = outcome.ok_or_else(unknown)?.map_err(refused)?;
+    agent.session().sync().await?;
+    Answer::of(json!({"text": text}))
+}
