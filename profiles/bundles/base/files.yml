@@ -1,0 +1,17 @@
+- insert:
+    - id: fs-sandbox
+      name: fs-sandbox
+    - id: fs-observation-policy
+      name: fs-observation-policy
+    - id: tool-fs
+      name: tool-fs
+    - id: tool-fs-search
+      name: tool-fs-search
+    - id: tool-str-replace-editor
+      name: tool-str-replace-editor
+    - id: spill-local
+      name: spill-local
+    - id: spill-policy
+      name: spill-policy
+    - id: agent-instructions
+      name: agent-instructions

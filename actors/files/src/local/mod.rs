@@ -1,0 +1,125 @@
+//! The `fs` seam on this machine's own file system. Each operation is one job on the blocking pool.
+
+mod change;
+mod place;
+mod problem;
+mod read;
+mod search;
+mod splice;
+mod store;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::sync::Semaphore;
+use troupe_kernel::{Ctx, Fault, Plugin};
+use troupe_messages::fs::{Access, Change, Changed, Expect, Found, Fs, Listed, Matches, Page, Walk, Window};
+use troupe_messages::tools::ToolError;
+
+pub(crate) use self::place::resolve;
+use self::problem::Problem;
+
+/// Searches take long and hold a thread each, so only this many run at once; reads never wait for them.
+const SEARCHES: usize = 8;
+
+/// Provides the local file system, confined by the limits that come with each operation.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub(crate) struct FsSandbox {
+    /// Has no effect: relative paths start at each agent's own working directory.
+    cwd: Option<PathBuf>,
+    /// A change that spans more bytes than this is logged without a diff.
+    diff_basis_max_bytes: usize,
+}
+
+impl Default for FsSandbox {
+    fn default() -> Self {
+        Self { cwd: None, diff_basis_max_bytes: 10 << 20 }
+    }
+}
+
+impl FsSandbox {
+    fn provider(&self) -> Local {
+        Local { diff_basis: self.diff_basis_max_bytes, searches: Semaphore::new(SEARCHES) }
+    }
+}
+
+impl Plugin for FsSandbox {
+    const NAME: &'static str = "fs-sandbox";
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        Ok(ctx.provide::<dyn Fs>(Arc::new(self.provider()))?)
+    }
+}
+
+/// `fs-sandbox` under dsh's other name for it. It confines just the same.
+#[derive(Clone, Deserialize, JsonSchema)]
+pub(crate) struct FsLocal(FsSandbox);
+
+impl Plugin for FsLocal {
+    const NAME: &'static str = "fs-local";
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        self.0.start(ctx).await
+    }
+}
+
+struct Local {
+    diff_basis: usize,
+    searches: Semaphore,
+}
+
+/// Runs `work` on the pool with the absolute path. Dropping the future cancels it.
+async fn pooled<T: Send + 'static>(
+    verb: &'static str,
+    access: &Access,
+    path: &Path,
+    work: impl FnOnce(&Access, &Path) -> Result<T, Problem> + Send + 'static,
+) -> Result<T, ToolError> {
+    let (mut access, path) = (access.clone(), access.cwd.join(path));
+    access.cancel = access.cancel.child_token();
+    let _abandoned = access.cancel.clone().drop_guard();
+    tokio::task::spawn_blocking(move || work(&access, &path).map_err(|problem| problem.report(verb, &path))).await?
+}
+
+#[async_trait]
+impl Fs for Local {
+    async fn resolve(&self, access: &Access, path: &Path) -> Result<PathBuf, ToolError> {
+        pooled("reach", access, path, |_, path| Ok(resolve(path)?)).await
+    }
+
+    async fn existing(&self, paths: Vec<PathBuf>) -> Result<Vec<PathBuf>, ToolError> {
+        Ok(tokio::task::spawn_blocking(|| paths.into_iter().filter(|path| path.exists()).collect()).await?)
+    }
+
+    async fn read(&self, access: &Access, path: &Path, window: Window) -> Result<Page, ToolError> {
+        pooled("read", access, path, move |access, path| read::read(access, path, window)).await
+    }
+
+    async fn change(&self, access: &Access, path: &Path, change: Change, expect: Expect) -> Result<Changed, ToolError> {
+        let (verb, basis) = (if matches!(change, Change::Write(_)) { "write" } else { "edit" }, self.diff_basis);
+        pooled(verb, access, path, move |access, path| change::change(access, path, change, &expect, basis)).await
+    }
+
+    async fn list(&self, access: &Access, walk: Walk) -> Result<Found<Listed>, ToolError> {
+        let (_turn, root) = (self.searches.acquire().await?, walk.root.clone());
+        pooled("search", access, &root, move |access, _| search::list(access, &walk)).await
+    }
+
+    async fn grep(
+        &self,
+        access: &Access,
+        walk: Walk,
+        pattern: &str,
+        max_line_bytes: usize,
+    ) -> Result<Found<Matches>, ToolError> {
+        let (_turn, root, pattern) = (self.searches.acquire().await?, walk.root.clone(), pattern.to_owned());
+        pooled("search", access, &root, move |access, _| search::grep(access, &walk, &pattern, max_line_bytes)).await
+    }
+}
