@@ -1,0 +1,144 @@
+//! A job's life in the log.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use troupe_kernel::describe;
+use troupe_messages::agent::Agent;
+use troupe_messages::ids::{CallId, MessageId, SessionId};
+use troupe_messages::log::{Record, now};
+use troupe_messages::tools::{Call, ToolError};
+
+/// The most of a label that is kept. The whole command is in the call.
+const LABEL_BYTES: usize = 300;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Status {
+    /// It ran to its end, whatever its exit code.
+    Completed,
+    Killed,
+    Failed,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How a job ended.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub(super) status: Status,
+    #[serde(default)]
+    pub(super) detail: String,
+}
+
+impl Outcome {
+    pub(crate) fn new(status: Status, detail: impl Into<String>) -> Self {
+        Self { status, detail: detail.into() }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let separator = if self.detail.is_empty() { "" } else { ", " };
+        write!(f, "[status: {}{separator}{}]", self.status, self.detail)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Registered {
+    pub(super) job_id: String,
+    owner: SessionId,
+    pub(super) kind: String,
+    pub(super) label: String,
+    started_at: u64,
+    tool_call: Origin,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Origin {
+    call_id: CallId,
+    root_call_id: CallId,
+}
+
+/// The job goes on after its call.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Detached {
+    pub(super) job_id: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Settled {
+    #[serde(flatten)]
+    pub(super) job: Registered,
+    finished_at: u64,
+    #[serde(flatten)]
+    pub(super) outcome: Outcome,
+    /// `producer`, `kill` or `restart`.
+    cause: String,
+    producer_reported: bool,
+}
+
+impl Settled {
+    /// A job that was still running when its agent stopped.
+    pub(super) fn lost(job: Registered) -> Self {
+        let outcome = Outcome::new(Status::Killed, "the harness or the agent stopped while it ran");
+        Self { job, finished_at: now(), outcome, cause: "restart".into(), producer_reported: false }
+    }
+}
+
+impl Record for Registered {
+    const TYPE: &'static str = "job/registered";
+}
+
+impl Record for Detached {
+    const TYPE: &'static str = "job/detached";
+}
+
+impl Record for Settled {
+    const TYPE: &'static str = "job/settled";
+}
+
+/// A job whose start is in the log, and whose end is not.
+pub(crate) struct Opened {
+    pub(super) agent: Agent,
+    pub(super) job: Registered,
+}
+
+impl Opened {
+    pub(crate) async fn log(call: &Call, kind: &str, label: &str) -> Result<Self, ToolError> {
+        let random: String = MessageId::random().as_str().chars().filter(char::is_ascii_hexdigit).take(16).collect();
+        let kept = &label[..label.floor_char_boundary(LABEL_BYTES)];
+        let job = Registered {
+            job_id: format!("{kind}-{random}"),
+            owner: call.agent.id().clone(),
+            kind: kind.to_owned(),
+            label: if kept.len() < label.len() { format!("{kept}…") } else { kept.to_owned() },
+            started_at: now(),
+            tool_call: Origin { call_id: call.id.clone(), root_call_id: call.id.clone() },
+        };
+        call.agent.session().append(job.clone()).await?;
+        Ok(Self { agent: call.agent.clone(), job })
+    }
+
+    pub(crate) fn id(&self) -> &str {
+        &self.job.job_id
+    }
+
+    /// Logs the end. If that fails, the job is closed when its agent next starts.
+    pub(crate) async fn settle(self, outcome: &Outcome) {
+        let cause = if outcome.status == Status::Killed { "kill" } else { "producer" }.to_owned();
+        let settled =
+            Settled { job: self.job, finished_at: now(), outcome: outcome.clone(), cause, producer_reported: true };
+        if let Err(error) = self.agent.session().append(settled).await {
+            tracing::warn!("the end of a job was not logged: {}", describe(&error));
+        }
+    }
+}

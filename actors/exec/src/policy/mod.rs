@@ -1,0 +1,151 @@
+//! What an agent may do: its mode, approvals, presets of the two, and questions for its user.
+
+pub(crate) mod approval;
+mod limits;
+pub(crate) mod presets;
+pub(crate) mod questions;
+mod records;
+mod workspace;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::IntoDeserializer;
+use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::agent::{Agent, Setup};
+use troupe_messages::host::Host;
+use troupe_messages::log::Draft;
+use troupe_messages::policy::{Mode, SandboxPolicy};
+use troupe_messages::prompt::Context;
+use troupe_messages::session::Durability;
+
+use self::approval::Approvals;
+use self::limits::{Limits, Settings};
+use self::presets::Presets;
+use self::records::{Asking, AskingSet, ModeSet, Origin, PresetChosen};
+
+/// Decides what each call may touch.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", default)]
+pub(crate) struct Policy {
+    /// The mode of sessions. Default: `TROUPE_PERMISSION_MODE`, or else workspace-write.
+    mode: Option<Mode>,
+    /// Whether commands have a network in workspace-write. Default: true.
+    network: Option<bool>,
+    /// More trees that workspace-write opens, such as a package cache. `~` is the user's home.
+    writable_roots: Vec<PathBuf>,
+    /// More paths that agents may not read, such as `~/.ssh`.
+    hidden_paths: Vec<PathBuf>,
+    /// Has no effect: each session has a workspace of its own.
+    #[serde(rename = "workspaceRoot")]
+    _workspace_root: Option<PathBuf>,
+}
+
+impl Plugin for Policy {
+    const NAME: &'static str = "sandbox-policy";
+    const INJECT: &'static [&'static str] = &[Host::KEY];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let host = ctx.service::<Host>()?;
+        let chosen = match self.mode {
+            Some(mode) => Some(mode),
+            None => host.setting("PERMISSION_MODE").map(parse_mode).transpose()?,
+        };
+        let limits = Arc::new(Limits::new(ctx.clone(), self.settings(&host, chosen)?));
+        ctx.defer(limits.clone().close());
+        ctx.provide::<dyn SandboxPolicy>(limits.clone())?;
+
+        let described = limits.clone();
+        ctx.register(Context::new("sandbox:policy", move |agent| Some(describe(&described, agent))))?;
+        let services = ctx.clone();
+        ctx.on_parallel(move |setup: Arc<Setup>| {
+            let events = opening_events(&services, &limits, chosen, &setup.agent);
+            let logged = (!events.is_empty()).then(|| setup.agent.session().append_all(Durability::Buffered, events));
+            async move { Ok(futures::future::OptionFuture::from(logged).await.transpose().map(drop)?) }
+        });
+        Ok(())
+    }
+}
+
+impl Policy {
+    fn settings(&self, host: &Host, chosen: Option<Mode>) -> Result<Settings, Fault> {
+        let user_home = host.var("HOME").map(Path::new);
+        let absolute = |path: &PathBuf| match (path.strip_prefix("~"), user_home) {
+            (Ok(rest), Some(home)) => Ok(home.join(rest)),
+            (Ok(_), None) => Err(format!("{} starts with `~`, but HOME is not set", path.display())),
+            (Err(_), _) => Ok(host.cwd.join(path)),
+        };
+        // Homes that this run does not use may hold keys all the same.
+        let usual_homes = user_home.iter().flat_map(|home| [home.join(".troupe"), home.join(".dsh")]);
+        let usual_homes: Vec<_> = usual_homes.filter(|home| home.exists()).collect();
+        let hidden = [&host.home].into_iter().chain(&host.dsh_home).chain(&usual_homes).chain(&host.config_files);
+        Ok(Settings {
+            mode: chosen.unwrap_or(Mode::WorkspaceWrite),
+            network: self.network.unwrap_or(true),
+            writable: self.writable_roots.iter().map(absolute).collect::<Result<_, _>>()?,
+            hidden: hidden.chain(&self.hidden_paths).map(absolute).collect::<Result<_, _>>()?,
+            temp_parent: host.cwd.join(host.var("TMPDIR").unwrap_or("/tmp")),
+        })
+    }
+}
+
+fn parse_mode(text: &str) -> Result<Mode, String> {
+    Mode::deserialize(text.trim().to_ascii_lowercase().into_deserializer())
+        .map_err(|error: serde::de::value::Error| format!("TROUPE_PERMISSION_MODE or DSH_PERMISSION_MODE: {error}"))
+}
+
+/// An agent and those above it.
+fn lineage(agent: &Agent) -> impl Iterator<Item = &Agent> {
+    std::iter::successors(Some(agent), |agent| agent.parent())
+}
+
+/// The events that bring a session's log into line with its parent or its profile, in one batch.
+///
+/// A resumed session keeps what it had, unless this run names a mode and no person has chosen one.
+fn opening_events(ctx: &Ctx, limits: &Limits, chosen: Option<Mode>, agent: &Agent) -> Vec<Draft> {
+    let session = agent.session();
+    let approvals = ctx.service::<Approvals>().ok();
+    if let Some(parent) = agent.parent() {
+        if session.state().own::<ModeSet>().next().is_some() {
+            return Vec::new();
+        }
+        let source = Some(Origin::Delegation);
+        let asking = approvals.map(|approvals| AskingSet { policy: approvals.asking(parent), source }.into());
+        return [ModeSet { mode: limits.mode(parent), source }.into()].into_iter().chain(asking).collect();
+    }
+    let presets = ctx.service::<Presets>().ok();
+    let preset = presets.as_ref().and_then(|presets| presets.default());
+    let chosen = preset.map(|preset| preset.sandbox).or(chosen);
+    let logged = session.state().latest::<ModeSet>();
+    if logged.is_some_and(|logged| logged.source == Some(Origin::User) || chosen.is_none_or(|mode| mode == logged.mode))
+    {
+        return Vec::new();
+    }
+    let mode = chosen.unwrap_or(limits.settings.mode);
+    let configured =
+        preset.map(|preset| preset.approval).or(approvals.as_ref().and_then(|approvals| approvals.configured));
+    let policy = configured.unwrap_or(Asking::usual_for(mode));
+    let name = presets.as_ref().and_then(|presets| presets.name_of(mode, policy));
+    let events = [
+        name.map(|name| PresetChosen { preset: name.to_owned() }.into()),
+        Some(ModeSet { mode, source: None }.into()),
+        approvals.map(|_| AskingSet { policy, source: None }.into()),
+    ];
+    events.into_iter().flatten().collect()
+}
+
+/// The model's line on the sandbox.
+fn describe(limits: &Limits, agent: &Agent) -> String {
+    let mode = limits.mode(agent);
+    let network = if limits.has_network(mode) { "" } else { " Commands have no network." };
+    match mode {
+        Mode::DangerFullAccess => format!("Sandbox mode: {mode}. Nothing is confined."),
+        Mode::WorkspaceWrite => format!(
+            "Sandbox mode: {mode}. You can change files under {:?} and under $TMPDIR, which you must use in place of /tmp.{network}",
+            agent.header().cwd
+        ),
+        _ => format!("Sandbox mode: {mode}. You cannot change files.{network}"),
+    }
+}

@@ -1,0 +1,106 @@
+//! Keeping keys away from commands.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+
+/// A name is key-like if one of its words ends like this.
+const SECRET_ENDINGS: [&str; 8] =
+    ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "CREDENTIAL", "COOKIE"];
+/// Or is one of these, which are too short to match as endings.
+const SECRET_WORDS: [&str; 5] = ["PAT", "PASS", "AUTH", "AUTHORIZATION", "JWT"];
+/// A shorter value is too likely to occur by chance in another variable.
+const TRACEABLE_LENGTH: usize = 8;
+
+fn is_secret(name: &str, value: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    let secret_word = |word: &str| {
+        let singular = word.trim_end_matches(|letter: char| letter.is_ascii_digit() || letter == 'S');
+        SECRET_WORDS.contains(&word) || SECRET_ENDINGS.iter().any(|ending| singular.ends_with(ending))
+    };
+    // Git fails outright without the first; the second is a path.
+    let harmless = name.starts_with("GIT_CONFIG_KEY_") || name == "SSH_AUTH_SOCK";
+    value.starts_with("sk-") || (!harmless && name.split(['_', '-', '.', ':']).any(secret_word))
+}
+
+/// The names of the variables that are key-like, or hold a copy of one that is.
+fn secrets(env: &BTreeMap<String, String>) -> impl Iterator<Item = &String> {
+    let traceable = |value: &&String| value.len() >= TRACEABLE_LENGTH && !value.starts_with('/');
+    let keys: Vec<_> =
+        env.iter().filter(|(name, value)| is_secret(name, value)).map(|(_, value)| value).filter(traceable).collect();
+    let copies = move |value: &str| keys.iter().any(|key| value.contains(*key));
+    // A weak password may well be a user's name, and so be part of these.
+    let essential = |name: &str| matches!(name, "PATH" | "HOME" | "USER");
+    env.iter()
+        .filter(move |(name, value)| is_secret(name, value) || (copies(value) && !essential(name)))
+        .map(|(name, _)| name)
+}
+
+/// What commands inherit of the host's environment: no secret, and no setting of the harness, except
+/// the variables named in `passed`.
+pub(super) fn inherited(env: &BTreeMap<String, String>, passed: &[String]) -> BTreeMap<String, OsString> {
+    let secrets: Vec<_> = secrets(env).collect();
+    let withheld = |name: &String| secrets.contains(&name) || name.starts_with("DSH_") || name.starts_with("TROUPE_");
+    let kept = env.iter().filter(|(name, _)| passed.contains(name) || !withheld(name));
+    kept.map(|(name, value)| (name.clone(), value.into())).collect()
+}
+
+/// Blanks key-like variables in `/proc/PID/environ`, where a command with full access could read
+/// them. The process itself still sees their values.
+///
+/// Call it first in `main`: once there is a second thread, it does nothing.
+#[allow(unsafe_code)]
+pub fn conceal_environment() {
+    // The directory has a link for each thread, and two more.
+    if !std::fs::metadata("/proc/self/task").is_ok_and(|threads| threads.nlink() == 3) {
+        return;
+    }
+    let env =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let env: BTreeMap<_, _> = env.collect();
+    for name in secrets(&env).filter(|name| !name.is_empty() && !name.contains('=')) {
+        let Ok(key) = super::c_string(name) else { continue };
+        // SAFETY: no other thread exists to read the environment. `getenv` points into the writable
+        // block that the kernel shows, and once the variable is set anew nothing else does.
+        unsafe {
+            let original = libc::getenv(key.as_ptr());
+            std::env::set_var(name, &env[name]);
+            if !original.is_null() && original != libc::getenv(key.as_ptr()) {
+                original.write_bytes(0, libc::strlen(original));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_and_their_copies_are_withheld_and_the_rest_is_kept() {
+        let env = [
+            ("DEEPSEEK_API_KEY", "a-long-key"),
+            ("MY_HEADER", "Bearer a-long-key"),
+            ("ODD_NAME", "sk-123"),
+            ("npm_config__authToken", "x"),
+            ("PGPASSWORD", "x"),
+            ("GITHUB_PAT", "x"),
+            ("API_KEYS", "x"),
+            ("OPENAI_KEY2", "x"),
+            ("DSH_PERMISSION_MODE", "read-only"),
+            ("CARGO_REGISTRY_TOKEN", "x"),
+            ("GIT_AUTHOR_NAME", "x"),
+            ("GIT_CONFIG_KEY_0", "core.pager"),
+            ("PATH", "/bin"),
+            ("TOKENIZERS_PARALLELISM", "false"),
+        ];
+        let env = env.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+
+        let kept: Vec<_> = inherited(&env, &["CARGO_REGISTRY_TOKEN".into()]).into_keys().collect();
+
+        assert_eq!(
+            kept,
+            ["CARGO_REGISTRY_TOKEN", "GIT_AUTHOR_NAME", "GIT_CONFIG_KEY_0", "PATH", "TOKENIZERS_PARALLELISM"]
+        );
+    }
+}

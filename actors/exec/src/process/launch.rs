@@ -1,0 +1,190 @@
+//! One attempt to start a command. It has a thread of its own, which lasts as long as the keeper:
+//! all that blocks happens there, and never on an arbiter.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
+use tokio::sync::{oneshot, watch};
+use troupe_messages::subprocess::Command;
+
+use super::keeper::{self, Plan};
+use super::program::{Program, Strings};
+use super::report::{Report, Stage};
+use super::tree::Progress;
+use crate::sandbox::{Backend, Jail};
+
+/// Where programs are looked for when the environment has no `PATH`.
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Which part of a launch failed, and why.
+pub(super) struct Failure(pub(super) Stage, pub(super) io::Error);
+
+impl Failure {
+    /// Whether waiting may help, because descriptors or processes have run out.
+    pub(super) fn is_shortage(&self) -> bool {
+        matches!(Errno::from_io_error(&self.1), Some(Errno::MFILE | Errno::NFILE | Errno::AGAIN))
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self(Stage::Process, error)
+    }
+}
+
+/// Ends of a command's standard streams.
+pub(super) struct Pipes {
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) stdout: OwnedFd,
+    pub(super) stderr: OwnedFd,
+}
+
+pub(super) struct Launch {
+    /// With its whole environment.
+    pub(super) command: Arc<Command>,
+    pub(super) backend: Option<Backend>,
+    /// Our end of the keeper's socket.
+    pub(super) lifeline: Arc<UnixStream>,
+    pub(super) progress: watch::Sender<Progress>,
+}
+
+impl Launch {
+    /// Starts the command, answers on `started`, and returns once no process is left.
+    pub(super) fn run(self, keepers_end: UnixStream, started: oneshot::Sender<Result<Pipes, Failure>>) {
+        let mut started = Some(started);
+        let mut answer = |outcome| drop(started.take().map(|started| started.send(outcome)));
+        if let Err(failure) = self.keep(keepers_end, |pipes| answer(Ok(pipes))) {
+            answer(Err(failure));
+        }
+    }
+
+    fn keep(&self, keepers_end: UnixStream, started: impl FnOnce(Pipes)) -> Result<(), Failure> {
+        let (jail, words) = self.command_line()?;
+        let variables = self
+            .command
+            .env
+            .iter()
+            .map(|(name, value)| c_string([name.as_ref(), value.as_os_str()].join(OsStr::new("="))));
+        let variables = variables.collect::<io::Result<Vec<_>>>()?;
+        let directory = c_string(&self.command.cwd)?;
+
+        let pipe = || pipe_with(PipeFlags::CLOEXEC).map_err(io::Error::from);
+        let (input, stdin) = match self.command.interactive {
+            true => pipe().map(|(read, write)| (read, Some(write)))?,
+            false => (File::open("/dev/null")?.into(), None),
+        };
+        let ((stdout, output), (stderr, errors)) = (pipe()?, pipe()?);
+        let wrapped = self.backend.as_ref().is_some_and(Backend::wraps);
+        let (ready, announcement) = wrapped.then(pipe).transpose()?.unzip();
+        let theirs = [Some(input), Some(output), Some(errors), announcement];
+
+        let program = Program {
+            path: &words[0],
+            arguments: Strings::new(&words),
+            environment: Strings::new(&variables),
+            directory: &directory,
+            streams: theirs.each_ref().map(|stream| stream.as_ref().map(AsRawFd::as_raw_fd)),
+            jail: jail.as_ref(),
+        };
+        let lifeline = keepers_end.as_raw_fd();
+        let others = [Some(lifeline), jail.as_ref().and_then(Jail::descriptor)];
+        let mut inherited: Vec<_> = program.streams.into_iter().chain(others).flatten().collect();
+        inherited.sort_unstable();
+
+        let plan = Plan { program: &program, lifeline, inherited: &inherited };
+        let outcome = keeper::run(&plan, || {
+            drop((theirs, keepers_end));
+            self.await_start(ready, &stderr)?;
+            started(Pipes { stdin, stdout, stderr });
+            self.follow();
+            Ok(())
+        });
+        outcome.map_err(io::Error::from)?
+    }
+
+    /// The restrictions to enter, and the program with its arguments, wrapper included.
+    fn command_line(&self) -> Result<(Option<Jail>, Vec<CString>), Failure> {
+        let Command { program, args, cwd, env, confinement, .. } = &*self.command;
+        let in_sandbox = |error| Failure(Stage::Sandbox, error);
+        let mut words = Vec::new();
+        let mut jail = None;
+        if let Some((backend, confinement)) = self.backend.as_ref().zip(confinement.as_ref()) {
+            jail = Some(backend.jail(confinement).map_err(in_sandbox)?);
+            words = backend.wrapper(confinement, cwd);
+            if let Some(wrapper) = words.first_mut() {
+                // The wrapper runs unconfined, so it must not be one that a command has planted.
+                *wrapper = find(wrapper.as_ref(), env, |path| !confinement.may_write(path)).map_err(in_sandbox)?.into();
+            }
+        }
+        words.push(find(program, env, |_| true).map_err(|error| Failure(Stage::Program, error))?.into());
+        Ok((jail, words.iter().chain(args).map(c_string).collect::<io::Result<_>>()?))
+    }
+
+    fn await_start(&self, ready: Option<OwnedFd>, stderr: &OwnedFd) -> Result<(), Failure> {
+        match self.report() {
+            Some(Report::Started) => {}
+            Some(Report::Failed(stage, errno)) => return Err(Failure(stage, errno.into())),
+            _ => return Err(io::Error::other("its keeper process was killed").into()),
+        }
+        if ready.is_none_or(|ready| rustix::io::read(ready, &mut [0]) == Ok(1)) {
+            return Ok(());
+        }
+        let _ = self.lifeline.shutdown(std::net::Shutdown::Write);
+        let mut said = Vec::new();
+        File::from(stderr.try_clone()?).take(2000).read_to_end(&mut said)?;
+        Err(Failure(Stage::Sandbox, io::Error::other(String::from_utf8_lossy(&said).trim().to_owned())))
+    }
+
+    fn follow(&self) {
+        while let Some(report) = self.report() {
+            self.progress.send_replace(match report {
+                Report::Exited(status) => Progress::Exited(ExitStatus::from_raw(status)),
+                Report::Ended(status) => Progress::Ended(ExitStatus::from_raw(status)),
+                Report::Started | Report::Failed(..) => continue,
+            });
+        }
+    }
+
+    /// The keeper's next report. This leaves `errno` alone, which the keeper may be using.
+    fn report(&self) -> Option<Report> {
+        let mut bytes = [0; Report::BYTES];
+        let length = rustix::io::retry_on_intr(|| rustix::io::read(&*self.lifeline, &mut bytes));
+        (length == Ok(Report::BYTES)).then(|| Report::decode(bytes))
+    }
+}
+
+/// Finds a program as a shell would, except in relative directories and those that are not `trusted`.
+fn find(program: &Path, env: &BTreeMap<String, OsString>, trusted: impl Fn(&Path) -> bool) -> io::Result<PathBuf> {
+    if program.as_os_str().as_bytes().contains(&b'/') {
+        return Ok(program.to_owned());
+    }
+    let runnable =
+        |path: &Path| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    std::env::split_paths(env.get("PATH").map_or(DEFAULT_PATH.as_ref(), OsString::as_os_str))
+        .map(|directory| directory.join(program))
+        .find(|path| {
+            path.is_absolute()
+                && runnable(path)
+                && trusted(path)
+                && path.canonicalize().is_ok_and(|real| trusted(&real))
+        })
+        .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, format!("there is no `{}` on PATH", program.display())))
+}
+
+/// Text for a system call. A NUL byte in it is an error.
+pub(crate) fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
+    CString::new(text.as_ref().as_bytes())
+        .map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, "it holds a NUL byte"))
+}

@@ -1,0 +1,205 @@
+//! The local provider of the `subprocess` seam.
+
+mod environment;
+mod keeper;
+mod launch;
+mod program;
+mod report;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::process::Output;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::unix::pipe;
+use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::time::{Instant, sleep, timeout};
+use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::host::Host;
+use troupe_messages::policy::Mode;
+use troupe_messages::subprocess::{Child, Command, ProcessError, Subprocess};
+
+pub use self::environment::conceal_environment;
+pub(crate) use self::keeper::last_errno;
+pub(crate) use self::launch::c_string;
+use self::launch::{Failure, Launch};
+use self::report::Stage;
+use self::tree::{Progress, Tree};
+use crate::sandbox::{Backend, Sandbox};
+
+/// Launches in progress at once. Few, so that they cannot starve one another of descriptors.
+const LAUNCHES: usize = 8;
+/// How long a launch waits for descriptors or processes before it fails.
+const SHORTAGE_PATIENCE: Duration = Duration::from_secs(600);
+/// The most that [`Subprocess::output`] collects of a stream.
+const OUTPUT_BYTES: u64 = 64 << 20;
+/// How long what a collected program left behind gets to end by itself.
+const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
+
+/// Runs programs on this machine.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", default)]
+pub(crate) struct SubprocessLocal {
+    /// Variables that commands inherit although they look like keys.
+    pass_env: Vec<String>,
+}
+
+impl Plugin for SubprocessLocal {
+    const NAME: &'static str = "subprocess-local";
+    const INJECT: &'static [&'static str] = &[Host::KEY];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let local = Arc::new(Local {
+            ctx: ctx.clone(),
+            inherited: environment::inherited(&ctx.service::<Host>()?.env, &self.pass_env),
+            launches: Semaphore::new(LAUNCHES),
+            keepers: Mutex::new(Some(Vec::new())),
+        });
+        ctx.defer(local.clone().close());
+        Ok(ctx.provide::<dyn Subprocess>(local)?)
+    }
+}
+
+struct Local {
+    ctx: Ctx,
+    inherited: BTreeMap<String, OsString>,
+    launches: Semaphore,
+    /// Those that may still run; nothing once the plugin has unloaded.
+    keepers: Mutex<Option<Vec<Keeper>>>,
+}
+
+struct Keeper {
+    lifeline: Weak<UnixStream>,
+    thread: JoinHandle<()>,
+}
+
+impl Local {
+    /// Kills every tree, and waits until its processes and its thread are gone.
+    async fn close(self: Arc<Self>) {
+        let keepers = self.keepers.lock().take().unwrap_or_default();
+        keepers.iter().filter_map(|keeper| keeper.lifeline.upgrade()).for_each(|lifeline| tree::kill(&lifeline));
+        if keepers.iter().any(|keeper| !keeper.thread.is_finished()) {
+            let _ =
+                tokio::task::spawn_blocking(|| keepers.into_iter().for_each(|keeper| drop(keeper.thread.join()))).await;
+        }
+    }
+
+    /// Tries each backend that the sandbox offers. A command that none can confine does not run.
+    async fn confined(&self, command: &Arc<Command>) -> Result<Child, ProcessError> {
+        let sandbox =
+            self.ctx.await_service::<Sandbox>().await.map_err(|error| ProcessError::Sandbox(error.to_string()))?;
+        let mut causes = Vec::new();
+        for backend in sandbox.candidates() {
+            match self.queued(command, Some(&backend), sandbox.start_limit()).await {
+                Ok(child) => {
+                    sandbox.settle_on(backend);
+                    return Ok(child);
+                }
+                Err(Failure(Stage::Sandbox, cause)) => causes.push(format!("{backend}: {cause}")),
+                Err(failure) => return Err(explain(command, failure)),
+            }
+        }
+        Err(ProcessError::Sandbox(sandbox.refusal(&causes)))
+    }
+
+    /// Launches in turn, and waits out a shortage.
+    async fn queued(
+        &self,
+        command: &Arc<Command>,
+        backend: Option<&Backend>,
+        limit: Duration,
+    ) -> Result<Child, Failure> {
+        let _turn = self.launches.acquire().await;
+        let deadline = Instant::now() + SHORTAGE_PATIENCE;
+        let mut pause = Duration::from_millis(2);
+        loop {
+            let stage = if backend.is_some() { Stage::Sandbox } else { Stage::Process };
+            let late = |_| Err(Failure(stage, io::Error::other(format!("it did not start within {limit:?}"))));
+            match timeout(limit, self.launch(command, backend)).await.unwrap_or_else(late) {
+                Err(failure) if failure.is_shortage() && Instant::now() < deadline => sleep(pause).await,
+                outcome => return outcome,
+            }
+            pause = (pause * 2).min(Duration::from_millis(200));
+        }
+    }
+
+    async fn launch(&self, command: &Arc<Command>, backend: Option<&Backend>) -> Result<Child, Failure> {
+        let (lifeline, keepers_end) = UnixStream::pair()?;
+        let (progress, watched) = watch::channel(Progress::Running);
+        // From here on, dropping this future kills whatever has been started.
+        let tree = Tree { lifeline: Arc::new(lifeline), progress: watched };
+        let launch =
+            Launch { command: command.clone(), backend: backend.cloned(), lifeline: tree.lifeline.clone(), progress };
+        let (started, pipes) = oneshot::channel();
+        {
+            let mut keepers = self.keepers.lock();
+            let keepers = keepers.as_mut().ok_or_else(|| io::Error::other("the harness is stopping"))?;
+            keepers.retain(|keeper| !keeper.thread.is_finished());
+            let thread = std::thread::Builder::new().name("troupe-command".into()).stack_size(512 * 1024);
+            let thread = thread.spawn(|| launch.run(keepers_end, started))?;
+            keepers.push(Keeper { lifeline: Arc::downgrade(&tree.lifeline), thread });
+        }
+        let pipes = pipes.await.map_err(io::Error::other)??;
+        let stdin = pipes.stdin.map(pipe::Sender::from_owned_fd).transpose()?.map(|stdin| Box::new(stdin) as _);
+        let (stdout, stderr) =
+            (pipe::Receiver::from_owned_fd(pipes.stdout)?, pipe::Receiver::from_owned_fd(pipes.stderr)?);
+        Ok(Child::new(stdin, Box::new(stdout), Box::new(stderr), Box::new(tree)))
+    }
+}
+
+fn explain(command: &Command, Failure(stage, source): Failure) -> ProcessError {
+    match stage {
+        Stage::Directory => ProcessError::Directory { path: command.cwd.clone(), source },
+        _ => ProcessError::Program { program: command.program.clone(), source },
+    }
+}
+
+#[async_trait]
+impl Subprocess for Local {
+    async fn spawn(&self, mut command: Command) -> Result<Child, ProcessError> {
+        let own = std::mem::replace(&mut command.env, self.inherited.clone());
+        command.env.extend(own);
+        command.env.insert("PWD".into(), command.cwd.clone().into());
+        command.confinement.take_if(|confinement| confinement.mode == Mode::DangerFullAccess);
+        let command = Arc::new(command);
+        match command.confinement {
+            Some(_) => self.confined(&command).await,
+            None => self.queued(&command, None, SHORTAGE_PATIENCE).await.map_err(|failure| explain(&command, failure)),
+        }
+    }
+
+    async fn output(&self, command: Command, limit: Duration) -> Result<Output, ProcessError> {
+        let program = command.program.clone();
+        let Child { stdout, stderr, tree, .. } = self.spawn(command).await?;
+        let collect = async |stream: Box<dyn AsyncRead + Send + Unpin>| {
+            let mut bytes = Vec::new();
+            match stream.take(OUTPUT_BYTES + 1).read_to_end(&mut bytes).await {
+                Ok(length) if length as u64 <= OUTPUT_BYTES => Ok(bytes),
+                Ok(_) => Err(ProcessError::TooMuchOutput { program: program.clone(), limit: OUTPUT_BYTES }),
+                Err(source) => Err(ProcessError::Program { program: program.clone(), source }),
+            }
+        };
+        let end = async {
+            let status = tree.exit().await;
+            tree.terminate(LEFTOVER_GRACE).await;
+            Ok(status)
+        };
+        let outcome = timeout(limit, async { tokio::try_join!(end, collect(stdout), collect(stderr)) }).await;
+        tree.terminate(LEFTOVER_GRACE).await;
+        let (status, stdout, stderr) =
+            outcome.map_err(|_| ProcessError::TimedOut { program: program.clone(), limit })??;
+        Ok(Output { status, stdout, stderr })
+    }
+}

@@ -1,0 +1,43 @@
+//! A confinement as arguments for bubblewrap.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use troupe_messages::policy::Confinement;
+
+use super::layers::{Layer, layers};
+
+/// Runs inside the finished sandbox and says so on descriptor 3, which is how a failure of
+/// bubblewrap is told from a failure of the command.
+const ANNOUNCE: &str = r#"echo >&3 && exec "$@" 3>&-"#;
+
+/// What goes between `bwrap` and the command.
+pub(super) fn arguments(confinement: &Confinement, directory: &Path) -> Vec<OsString> {
+    let mut arguments = Vec::new();
+    let mut add = |words: &str, paths: &[&Path]| {
+        arguments.extend(words.split(' ').map(OsString::from));
+        arguments.extend(paths.iter().map(OsString::from));
+    };
+    // The network is left to the seccomp filter, which both backends share.
+    add("--unshare-pid --unshare-ipc --cap-drop ALL --ro-bind / / --dev /dev", &[]);
+    if rustix::process::geteuid().is_root() {
+        add("--cap-add CAP_CHOWN --cap-add CAP_DAC_OVERRIDE --cap-add CAP_FOWNER --cap-add CAP_FSETID", &[]);
+    }
+    let layers = layers(confinement);
+    for (&path, layer) in &layers {
+        match layer {
+            Layer::Writable if path.starts_with("/dev") => add("--dev-bind", &[path, path]),
+            Layer::Writable => add("--bind", &[path, path]),
+            Layer::ReadOnly => add("--ro-bind", &[path, path]),
+            Layer::HiddenDirectory => add("--tmpfs", &[path]),
+            Layer::HiddenFile => add("--ro-bind /dev/null", &[path]),
+        }
+    }
+    for (path, _) in layers.iter().filter(|(_, layer)| **layer == Layer::HiddenDirectory) {
+        add("--remount-ro", &[path]);
+    }
+    add("--proc /proc --remount-ro /proc --chdir", &[directory]);
+    add("-- /bin/sh -c", &[]);
+    arguments.extend([ANNOUNCE, "sandbox"].map(OsString::from));
+    arguments
+}

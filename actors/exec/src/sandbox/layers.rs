@@ -1,0 +1,82 @@
+//! A confinement as mounts laid over a read-only root. Both backends build the same stack.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use troupe_messages::policy::Confinement;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Layer {
+    Writable,
+    ReadOnly,
+    HiddenDirectory,
+    HiddenFile,
+}
+
+/// The mounts for the paths that exist, parents first. The deepest rule for a path decides it.
+pub(super) fn layers(confinement: &Confinement) -> BTreeMap<&Path, Layer> {
+    let mut layers = BTreeMap::new();
+    // A granted path was resolved. If it no longer is, someone has swapped in a link.
+    let unchanged = |path: &&PathBuf| path.canonicalize().is_ok_and(|resolved| resolved == **path);
+    let within_hidden = |path: &&PathBuf| confinement.hidden.iter().any(|hidden| path.starts_with(hidden));
+    for path in confinement.readable.iter().filter(within_hidden).filter(unchanged) {
+        layers.insert(path.as_path(), Layer::ReadOnly);
+    }
+    for path in confinement.writable.iter().filter(unchanged) {
+        layers.insert(path.as_path(), Layer::Writable);
+    }
+    let read_only = confinement.protected.iter().map(|path| (path.as_path(), false));
+    let hidden = confinement.hidden.iter().map(|path| (path.as_path(), true));
+    // Parents first, and of two rules for one path the stricter.
+    let restricted: BTreeMap<_, _> = read_only.chain(hidden).collect();
+    for (path, hide) in restricted {
+        let Ok(metadata) = path.metadata() else { continue };
+        let layer = match (hide, metadata.is_dir()) {
+            (false, _) => Layer::ReadOnly,
+            (true, true) => Layer::HiddenDirectory,
+            (true, false) => Layer::HiddenFile,
+        };
+        match path.ancestors().find_map(|ancestor| Some((ancestor, *layers.get(ancestor)?))) {
+            // A mount point cannot be renamed, so pinning the way down keeps the path in place.
+            Some((root, Layer::Writable)) => {
+                let way_down = path.ancestors().take_while(|ancestor| *ancestor != root);
+                layers.extend(way_down.map(|directory| (directory, Layer::Writable)));
+            }
+            Some((_, Layer::ReadOnly)) | None if hide => {}
+            _ => continue,
+        }
+        layers.insert(path, layer);
+    }
+    layers
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_way_to_a_protected_path_is_pinned_and_needless_mounts_are_left_out() -> std::io::Result<()> {
+        let scratch = tempfile::tempdir()?;
+        let at = |path: &str| scratch.path().join(path);
+        for directory in ["work/.git/hooks", "home/sessions", "other"] {
+            std::fs::create_dir_all(at(directory))?;
+        }
+        let mut confinement = Confinement::new(troupe_messages::policy::Mode::WorkspaceWrite);
+        confinement.writable = vec![at("work"), at("missing")];
+        confinement.protected = vec![at("work/.git/hooks"), at("work/.git/config"), at("other")];
+        confinement.hidden = vec![at("home/sessions"), at("home")];
+
+        let found: Vec<_> = layers(&confinement).into_iter().map(|(path, layer)| (path.to_owned(), layer)).collect();
+
+        assert_eq!(
+            found,
+            [
+                (at("home"), Layer::HiddenDirectory),
+                (at("work"), Layer::Writable),
+                (at("work/.git"), Layer::Writable),
+                (at("work/.git/hooks"), Layer::ReadOnly),
+            ]
+        );
+        Ok(())
+    }
+}

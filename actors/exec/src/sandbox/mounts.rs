@@ -1,0 +1,141 @@
+//! A private mount namespace, which does what Landlock cannot: it takes a path back out of a
+//! writable tree, and it stops `chmod`, `chown` and `touch` outside one.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::process::{getegid, geteuid};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+use troupe_messages::policy::Confinement;
+
+use super::layers::{Layer, layers};
+use crate::process::{c_string, last_errno};
+
+pub(super) struct Mounts {
+    root_is_writable: bool,
+    mounts: Vec<Mount>,
+    user_map: String,
+    group_map: String,
+}
+
+struct Mount {
+    path: CString,
+    layer: Layer,
+    /// In a hidden directory, the empty directories that lead to mounts inside it.
+    way_in: Vec<CString>,
+    /// A copy of the original, taken while it is still writable and in view. The descriptor
+    /// belongs to the new process, which always takes it out again.
+    original: Cell<Option<OwnedFd>>,
+}
+
+impl Mounts {
+    pub(super) fn new(confinement: &Confinement) -> io::Result<Self> {
+        let mut layers = layers(confinement);
+        let root_is_writable = layers.remove(Path::new("/")) == Some(Layer::Writable);
+        let mut mounts = Vec::new();
+        for (&path, &layer) in &layers {
+            let mut way_in = Vec::new();
+            if layer == Layer::HiddenDirectory {
+                for inner in layers.keys().filter(|inner| inner.starts_with(path)) {
+                    way_in.extend(inner.ancestors().take_while(|ancestor| *ancestor != path));
+                }
+                way_in.sort();
+                way_in.dedup();
+            }
+            let way_in = way_in.into_iter().map(c_string).collect::<io::Result<_>>()?;
+            mounts.push(Mount { path: c_string(path)?, layer, way_in, original: Cell::new(None) });
+        }
+        let identity = |id: u32| format!("{id} {id} 1");
+        let (user_map, group_map) = (identity(geteuid().as_raw()), identity(getegid().as_raw()));
+        Ok(Self { root_is_writable, mounts, user_map, group_map })
+    }
+
+    /// Moves the calling process into its own view of the files. It neither allocates nor locks.
+    pub(super) fn enter(&self) -> Result<(), Errno> {
+        let entered = self.lay();
+        for mount in &self.mounts {
+            mount.original.take();
+        }
+        entered
+    }
+
+    fn lay(&self) -> Result<(), Errno> {
+        self.unshare()?;
+        // Nothing mounted from here on may travel back to the host.
+        mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        for mount in &self.mounts {
+            mount.copy_original()?;
+        }
+        if !self.root_is_writable {
+            restrict(CWD, c"/", libc::MOUNT_ATTR_RDONLY)?;
+        }
+        self.mounts.iter().try_for_each(Mount::attach)
+    }
+
+    fn unshare(&self) -> Result<(), Errno> {
+        // SAFETY: neither call unshares the descriptor table, which is the only unsafe use.
+        unsafe {
+            // Root needs no user namespace, and in one would lose its hold on others' files.
+            if unshare_unsafe(UnshareFlags::NEWNS).is_ok() {
+                return Ok(());
+            }
+            unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)?;
+        }
+        write(c"/proc/self/setgroups", "deny")?;
+        write(c"/proc/self/uid_map", &self.user_map)?;
+        write(c"/proc/self/gid_map", &self.group_map)
+    }
+}
+
+impl Mount {
+    fn copy_original(&self) -> Result<(), Errno> {
+        let (source, restriction) = match self.layer {
+            Layer::Writable => (self.path.as_c_str(), 0),
+            Layer::ReadOnly => (self.path.as_c_str(), libc::MOUNT_ATTR_RDONLY),
+            // A device on a mount without devices cannot be opened.
+            Layer::HiddenFile => (c"/dev/null", libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV),
+            Layer::HiddenDirectory => return Ok(()),
+        };
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_RECURSIVE;
+        let original = mount::open_tree(CWD, source, flags)?;
+        restrict(original.as_fd(), c"", restriction)?;
+        self.original.set(Some(original));
+        Ok(())
+    }
+
+    fn attach(&self) -> Result<(), Errno> {
+        let path = self.path.as_c_str();
+        if let Some(original) = self.original.take() {
+            return mount::move_mount(original, c"", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
+        }
+        mount::mount(c"tmpfs", path, c"tmpfs", MountFlags::empty(), c"mode=0111")?;
+        for directory in &self.way_in {
+            rustix::fs::mkdir(directory.as_c_str(), Mode::XUSR)?;
+        }
+        restrict(CWD, path, libc::MOUNT_ATTR_RDONLY)
+    }
+}
+
+/// Sets attributes on a mount and on all the mounts beneath it.
+fn restrict(directory: BorrowedFd<'_>, path: &CStr, attributes: u64) -> Result<(), Errno> {
+    let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let flags = libc::AT_RECURSIVE | libc::AT_EMPTY_PATH;
+    // SAFETY: both pointers are valid for the call, and the size is that of `change`.
+    let result = unsafe {
+        let size = size_of_val(&change);
+        libc::syscall(libc::SYS_mount_setattr, directory.as_raw_fd(), path.as_ptr(), flags, &raw const change, size)
+    };
+    if result == 0 { Ok(()) } else { Err(last_errno()) }
+}
+
+fn write(path: &CStr, text: &str) -> Result<(), Errno> {
+    let file = rustix::fs::open(path, OFlags::WRONLY, Mode::empty())?;
+    rustix::io::write(file, text.as_bytes()).map(drop)
+}

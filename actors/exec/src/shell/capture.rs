@@ -1,0 +1,123 @@
+//! Collecting a stream: a window in memory, and a capped copy on disk once it outgrows that.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::fs::File;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use troupe_messages::agent::Agent;
+use troupe_messages::fs::Spill;
+
+use super::window::Window;
+
+/// The size of a pipe's buffer.
+pub(super) const READ_BYTES: usize = 64 * 1024;
+
+/// The reader's side of a stream.
+pub(super) struct Captured {
+    pub(super) window: Window,
+    /// The copy on disk, and how much it holds if that is not everything.
+    saved: Option<(PathBuf, Option<u64>)>,
+    ended: bool,
+}
+
+impl Captured {
+    /// What has come since the last time, with a line on where to find whatever was left out.
+    pub(super) fn take(&mut self) -> String {
+        let excerpt = self.window.take(self.ended);
+        let mut text = excerpt.text;
+        if excerpt.truncated {
+            let place = match &self.saved {
+                Some((path, None)) => format!("full output: {}", path.display()),
+                Some((path, Some(bytes))) => format!("first {bytes} bytes: {}", path.display()),
+                None => "full output: (unavailable)".to_owned(),
+            };
+            super::push_line(&mut text, &format!("[output truncated; {place}]"));
+        }
+        text
+    }
+}
+
+enum Copy {
+    /// All so far, while it still fits the window.
+    Held(Vec<u8>),
+    Writing {
+        file: File,
+        written: u64,
+    },
+    Stopped,
+}
+
+/// The writer's side of a stream.
+pub(super) struct Capture {
+    pub(super) captured: Arc<Mutex<Captured>>,
+    agent: Agent,
+    label: &'static str,
+    copy: Copy,
+    window_bytes: usize,
+    spill_bytes: u64,
+}
+
+impl Capture {
+    pub(super) fn new(agent: &Agent, label: &'static str, window_bytes: usize, spill_bytes: u64) -> Self {
+        let captured = Arc::new(Mutex::new(Captured { window: Window::new(window_bytes), saved: None, ended: false }));
+        Self { captured, agent: agent.clone(), label, copy: Copy::Held(Vec::new()), window_bytes, spill_bytes }
+    }
+
+    /// Collects `stream` until it ends.
+    pub(super) async fn drain(mut self, mut stream: impl AsyncRead + Unpin) {
+        let mut buffer = Vec::with_capacity(READ_BYTES);
+        while let Ok(1..) = stream.read_buf(&mut buffer).await {
+            self.push(&buffer).await;
+            buffer.clear();
+        }
+        self.end();
+    }
+
+    pub(super) fn end(&mut self) {
+        self.captured.lock().ended = true;
+    }
+
+    pub(super) async fn push(&mut self, bytes: &[u8]) {
+        self.captured.lock().window.push(bytes);
+        match &mut self.copy {
+            Copy::Held(held) => {
+                held.extend_from_slice(bytes);
+                if held.len() > self.window_bytes {
+                    let held = std::mem::take(held);
+                    self.copy = self.open().await.unwrap_or(Copy::Stopped);
+                    self.write(&held).await;
+                }
+            }
+            Copy::Writing { .. } => self.write(bytes).await,
+            // An endless stream is always ready, and would otherwise keep the arbiter to itself.
+            Copy::Stopped => tokio::task::yield_now().await,
+        }
+    }
+
+    async fn open(&self) -> Option<Copy> {
+        let spill = self.agent.ctx().service::<dyn Spill>().ok()?;
+        let created = spill.create(&self.agent, self.label).await;
+        let (path, file) =
+            created.inspect_err(|error| tracing::warn!("a command's output is not saved: {error}")).ok()?;
+        self.captured.lock().saved = Some((path, None));
+        Some(Copy::Writing { file: file.into(), written: 0 })
+    }
+
+    async fn write(&mut self, bytes: &[u8]) {
+        let Copy::Writing { file, written } = &mut self.copy else { return };
+        let room = usize::try_from(self.spill_bytes - *written).unwrap_or(usize::MAX);
+        let part = &bytes[..room.min(bytes.len())];
+        let stored = file.write_all(part).await.is_ok() && file.flush().await.is_ok();
+        if stored {
+            *written += part.len() as u64;
+        }
+        if !stored || part.len() < bytes.len() {
+            if let Some((_, length)) = &mut self.captured.lock().saved {
+                *length = Some(*written);
+            }
+            self.copy = Copy::Stopped;
+        }
+    }
+}

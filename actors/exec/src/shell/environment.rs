@@ -1,0 +1,88 @@
+//! The variables that the harness gives to shell commands.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::agent::Agent;
+use troupe_messages::host::Host;
+use troupe_messages::policy::Confinement;
+use troupe_messages::subprocess::Command;
+
+/// The caches that tools fail without and can refill, with their places in the private directory.
+const CACHES: [(&str, &str); 7] = [
+    ("npm_config_cache", "npm"),
+    ("YARN_CACHE_FOLDER", "yarn"),
+    ("PIP_CACHE_DIR", "pip"),
+    ("UV_CACHE_DIR", "uv"),
+    ("POETRY_CACHE_DIR", "poetry"),
+    ("GOCACHE", "go-build"),
+    ("CCACHE_DIR", "ccache"),
+];
+
+/// Tells commands where they run, and where their caches go.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", default)]
+pub(crate) struct ShellEnv {
+    /// What commands see as `DSH_HOME`. Default: dsh's home if there is one, or else troupe's.
+    dsh_home: Option<PathBuf>,
+    /// Whether package caches move to the private directory in workspace-write. Default: true.
+    private_caches: Option<bool>,
+}
+
+impl Plugin for ShellEnv {
+    const NAME: &'static str = "shell-env";
+    const INJECT: &'static [&'static str] = &[Host::KEY];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        Ok(ctx.provide(Arc::new(Variables { host: ctx.service()?, config: self }))?)
+    }
+}
+
+struct Variables {
+    host: Arc<Host>,
+    config: ShellEnv,
+}
+
+impl Service for Variables {
+    const KEY: &'static str = "shellEnv";
+}
+
+impl Variables {
+    fn add_to(&self, mut command: Command, agent: &Agent, confinement: &Confinement) -> Command {
+        let Self { host, config } = self;
+        let dsh_home = config.dsh_home.as_ref().or(host.dsh_home.as_ref()).unwrap_or(&host.home);
+        for (prefix, home) in [("DSH", dsh_home), ("TROUPE", &host.home)] {
+            command = command
+                .env(format!("{prefix}_HOME"), home)
+                .env(format!("{prefix}_PROFILE"), &host.profile)
+                .env(format!("{prefix}_PROFILE_DIR"), home.join("profiles").join(&host.profile))
+                .env(format!("{prefix}_SESSION_ID"), agent.id().as_str())
+                .env(format!("{prefix}_SHELL"), "1");
+        }
+        let Some(temp) = confinement.temp.as_ref().filter(|_| config.private_caches != Some(false)) else {
+            return command;
+        };
+        let granted = |name: &str| host.var(name).is_some_and(|path| confinement.may_write(path.as_ref()));
+        let moved = CACHES.into_iter().filter(|(name, _)| !granted(name));
+        moved.fold(command, |command, (name, place)| command.env(name, temp.join("cache").join(place)))
+    }
+}
+
+/// A shell for `agent`, confined, that nothing will make wait for a person.
+pub(super) async fn bash(ctx: &Ctx, agent: &Agent, cwd: PathBuf, confinement: Confinement) -> std::io::Result<Command> {
+    let unattended =
+        [("TERM", "dumb"), ("NO_COLOR", "1"), ("PAGER", "cat"), ("GIT_PAGER", "cat"), ("GIT_TERMINAL_PROMPT", "0")];
+    let mut command =
+        unattended.into_iter().fold(Command::new("bash", cwd), |command, (name, value)| command.env(name, value));
+    if let Some(temp) = &confinement.temp {
+        tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(temp).await?;
+        command = command.env("TMPDIR", temp);
+    }
+    if let Ok(variables) = ctx.service::<Variables>() {
+        command = variables.add_to(command, agent, &confinement);
+    }
+    Ok(command.confined(confinement))
+}
