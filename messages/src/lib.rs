@@ -16,6 +16,8 @@ pub mod policy;
 pub mod prompt;
 pub mod records;
 pub mod session;
+pub mod store;
 pub mod subagent;
 pub mod subprocess;
 pub mod tools;
+pub mod workflow;

@@ -1,6 +1,26 @@
-//! Session logs and their stores.
+//! Session logs: the actor that owns an open one, the fold that derives its state, and two stores.
 
-/// The plugins of this family, for a profile's catalogue.
-pub fn plugins() -> Vec<troupe_kernel::Definition> {
-    vec![]
+mod actor;
+mod file;
+mod fold;
+mod listing;
+mod memory;
+mod outbox;
+mod service;
+mod title;
+
+use troupe_kernel::Definition;
+
+#[doc(hidden)]
+pub use file::read_log;
+pub use memory::MemoryStore;
+
+/// The plugins of this family.
+pub fn plugins() -> Vec<Definition> {
+    vec![
+        Definition::of::<service::SessionPlugin>(),
+        Definition::of::<file::FileStorePlugin>(),
+        Definition::of::<MemoryStore>(),
+        Definition::of::<title::Titles>(),
+    ]
 }

@@ -1,0 +1,167 @@
+//! The store that keeps each log in a file. `docs/log-format.md` describes what is on disk.
+
+mod disk;
+mod format;
+mod index;
+mod layout;
+mod load;
+mod lock;
+mod reader;
+mod shelf;
+mod writer;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::host::{Check, Host};
+use troupe_messages::ids::{Seq, SessionId};
+use troupe_messages::log::Header;
+use troupe_messages::session::{Query, SessionError, Summary};
+use troupe_messages::store::{Batch, Detail, Store, Stored, Writer};
+
+use self::disk::Context;
+use self::format::{Compression, DSH_VERSION, VERSION};
+use self::index::Index;
+use self::lock::Locks;
+use self::reader::{Flaw, Wanted};
+use self::shelf::Shelf;
+use self::writer::Pool;
+
+/// How many sessions are created or read at once. The other blocking threads stay free for appends.
+const AT_ONCE: usize = 4;
+
+/// Keeps each session's log in a file.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct FileStorePlugin {
+    /// The folder for logs. Default: `sessions` in troupe's home.
+    root: Option<PathBuf>,
+    /// How new logs are stored: `zstd` (the default) or `none`. Both kinds are always read.
+    compression: Option<Compression>,
+    /// Accepted for dsh's sake. It has no effect, since listing reads an index.
+    #[expect(dead_code, reason = "only parsed")]
+    list_concurrency: Option<NonZeroUsize>,
+}
+
+impl Plugin for FileStorePlugin {
+    const NAME: &'static str = "session-persistence-jsonl";
+    const INJECT: &'static [&'static str] = &[Host::KEY];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let host = ctx.service::<Host>()?;
+        let root = self.root.map_or_else(|| host.home.join("sessions"), |root| host.cwd.join(root));
+        let default_dsh_home = || host.var("HOME").map(|home| Path::new(home).join(".dsh"));
+        let (runtime, index) = (Handle::current(), Arc::new(Index::new(&root)));
+        let shelf = Shelf {
+            dsh_root: host.dsh_home.clone().or_else(default_dsh_home).map(|home| home.join("sessions")),
+            default_cwd: host.cwd.clone(),
+            compression: self.compression.unwrap_or_default(),
+            locks: Locks::new(&root),
+            pool: Pool::new(runtime.clone(), index.clone()),
+            index,
+            root,
+        };
+        let store = Arc::new(FileStore { shelf: Arc::new(shelf), runtime, turns: Semaphore::new(AT_ONCE) });
+        ctx.provide::<dyn Store>(store.clone())?;
+        ctx.register(Check::new("home", move || {
+            let store = store.clone();
+            async move { store.run(probe).await.map_err(|error| format!("{error}; mend that, or set TROUPE_HOME")) }
+        }))?;
+        Ok(())
+    }
+}
+
+struct FileStore {
+    shelf: Arc<Shelf>,
+    runtime: Handle,
+    turns: Semaphore,
+}
+
+impl FileStore {
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shelf) -> Result<T, SessionError> + Send + 'static,
+    ) -> Result<T, SessionError> {
+        let (_turn, shelf) = (self.turns.acquire().await, self.shelf.clone());
+        self.runtime.spawn_blocking(move || work(&shelf)).await.map_err(|error| SessionError::Store(error.into()))?
+    }
+}
+
+#[async_trait]
+impl Store for FileStore {
+    async fn create(&self, header: Header) -> Result<Box<dyn Writer>, SessionError> {
+        self.run(|shelf| shelf.create(header)).await
+    }
+
+    async fn open(&self, id: &SessionId) -> Result<(Stored, Box<dyn Writer>), SessionError> {
+        let id = id.clone();
+        self.run(move |shelf| shelf.open(&id)).await
+    }
+
+    async fn fork(&self, from: &SessionId, inherited: Seq, header: Header, own: Batch) -> Result<(), SessionError> {
+        let from = from.clone();
+        self.run(move |shelf| shelf.fork(&from, inherited, &header, &own)).await
+    }
+
+    async fn header(&self, id: &SessionId) -> Result<Header, SessionError> {
+        let id = id.clone();
+        self.run(move |shelf| shelf.header(&id)).await
+    }
+
+    async fn read(&self, id: &SessionId, detail: Detail) -> Result<Stored, SessionError> {
+        let id = id.clone();
+        self.run(move |shelf| shelf.read(&id, detail)).await
+    }
+
+    async fn list(&self, query: Query) -> Result<Vec<Summary>, SessionError> {
+        self.run(move |shelf| shelf.list(&query).map_err(failed)).await
+    }
+
+    async fn remove(&self, id: &SessionId) -> Result<(), SessionError> {
+        let id = id.clone();
+        self.run(move |shelf| shelf.remove(&id)).await
+    }
+}
+
+fn failed(error: io::Error) -> SessionError {
+    SessionError::Store(error.into())
+}
+
+/// Does to the root all that a session would: lock, write and sync.
+fn probe(shelf: &Shelf) -> Result<String, SessionError> {
+    let id = SessionId::random();
+    let (_lock, path) = (shelf.locks.take(&id)?, shelf.root.join(format!("probe.{id}")));
+    let mut file = disk::open(&path, File::options().write(true).create_new(true)).map_err(failed)?;
+    let written = file.write_all(b"probe").and_then(|()| file.sync_data());
+    written.and(fs::remove_file(&path)).at("write", &path).map_err(failed)?;
+    Ok(format!("sessions can be locked, written and synced in {}", shelf.root.display()))
+}
+
+/// Reads `bytes` as a log file in each format that troupe knows, and folds what it finds. Gives the
+/// most events that any reading accepted. For fuzzing: it must not panic, hang or contradict itself.
+#[doc(hidden)]
+pub fn read_log(bytes: &[u8]) -> u64 {
+    let formats =
+        [Compression::Zstd, Compression::None].into_iter().flat_map(|kind| [(kind, VERSION), (kind, DSH_VERSION)]);
+    let counts = formats.map(|(compression, version)| {
+        let read = |bytes| reader::parse(bytes, compression, version, Wanted { detail: Detail::All, end: Seq::MAX });
+        let parsed = read(bytes);
+        if parsed.header.is_some() {
+            let again = read(&bytes[..parsed.good_bytes]);
+            assert!(again.events == parsed.events && !matches!(again.flaw, Some(Flaw::Damaged(_))));
+        }
+        let header = parsed.header.unwrap_or_else(|| Header::new("unknown".into(), "/"));
+        let stored = Stored::new(header, parsed.events, parsed.seqs.map_or(0, |seqs| seqs.end));
+        crate::fold::Fold::load(&stored, None, crate::fold::Types::Any).map_or(0, |_| stored.events.len() as u64)
+    });
+    counts.max().unwrap_or(0)
+}

@@ -1,0 +1,130 @@
+//! From events to [`State`]. An append and a load take the same path: read, admit, project.
+
+mod fact;
+mod known;
+mod project;
+mod rules;
+
+use serde_json::value::RawValue;
+use troupe_kernel::Entries;
+use troupe_messages::ids::Seq;
+use troupe_messages::log::{Draft, Event, RecordType, now};
+use troupe_messages::session::{SessionError, State};
+use troupe_messages::store::{Standing, Stored, Title};
+
+use self::fact::Fact;
+pub(crate) use self::known::CHUNK;
+use self::known::is_known;
+use self::rules::Rules;
+
+/// The most data in one append.
+const APPEND_LIMIT: usize = 256 << 20;
+
+/// Which event types that are not ignorable are accepted.
+#[derive(Clone, Copy)]
+pub(crate) enum Types<'a> {
+    /// Any: the log is only being looked at.
+    Any,
+    /// troupe's own and dsh's.
+    Shipped,
+    /// Those, and the ones that plugins have registered.
+    With(&'a Entries<RecordType>),
+}
+
+impl Types<'_> {
+    fn check(self, event: &Event) -> Result<(), String> {
+        let known = event.ignorable
+            || is_known(&event.kind)
+            || match self {
+                Self::Any => true,
+                Self::Shipped => false,
+                Self::With(registered) => registered.named(&event.kind).is_some(),
+            };
+        known.then_some(()).ok_or_else(|| {
+            "its type is unknown and not marked ignorable; load the plugin that registers this `RecordType`".to_owned()
+        })
+    }
+}
+
+/// What must be remembered, besides the [`State`], to judge the next event.
+#[derive(Default)]
+pub(crate) struct Fold(Rules);
+
+/// Events that have passed every rule, and are still to be applied.
+pub(crate) struct Admitted {
+    events: Vec<Event>,
+    facts: Vec<Fact>,
+}
+
+impl Fold {
+    /// Folds a stored log, up to and including `through`.
+    pub(crate) fn load(stored: &Stored, through: Option<Seq>, types: Types<'_>) -> Result<(Self, State), SessionError> {
+        let end = through.map_or(stored.next_seq, |through| stored.next_seq.min(through.saturating_add(1)));
+        let (mut rules, mut state) = (Rules::default(), State::default());
+        for event in stored.events.iter().take_while(|event| event.seq < end) {
+            rules.skip_chunks_to(event.seq);
+            let fact = types.check(event).and_then(|()| Fact::parse(event)).and_then(|fact| rules.admit(event, fact));
+            let unreadable = |why| SessionError::Unreadable { id: stored.header.id.clone(), reason: blame(event, why) };
+            project::apply(&mut state, event, fact.map_err(unreadable)?);
+        }
+        rules.skip_chunks_to(end);
+        state.next_seq = end;
+        Ok((Self(rules), state))
+    }
+
+    /// Numbers and checks `drafts`. If one is refused, nothing has changed.
+    pub(crate) fn admit(&mut self, drafts: Vec<Draft>, types: Types<'_>) -> Result<Admitted, SessionError> {
+        let size: usize = drafts.iter().flat_map(|draft| &draft.data).map(|data| data.get().len()).sum();
+        if size > APPEND_LIMIT {
+            return Err(SessionError::Invalid(format!("one append may hold {APPEND_LIMIT} bytes, not {size}")));
+        }
+        let time = now();
+        let admitted = self.0.all_or_none(|rules| {
+            let each = drafts.into_iter().map(|draft| {
+                let data = draft.data.and_then(on_one_line).map_err(|error| format!("`{}`: {error}", draft.kind))?;
+                let mut event = Event::new(draft.kind, rules.next_seq(), time, data);
+                (event.surface_op, event.ignorable) = (draft.surface_op, draft.ignorable);
+                event.source_event_seqs = draft.source_event_seqs;
+                let fact = types.check(&event).and_then(|()| {
+                    let fact = Fact::of(&event, draft.record.as_deref())?;
+                    rules.check_new(&event, &fact)?;
+                    if event.source_event_seqs.is_empty() {
+                        event.source_event_seqs = rules.sources(&event, &fact);
+                    }
+                    rules.admit(&event, fact)
+                });
+                let fact = fact.map_err(|why| blame(&event, why))?;
+                Ok((event, fact))
+            });
+            each.collect::<Result<(Vec<_>, Vec<_>), String>>()
+        });
+        admitted.map(|(events, facts)| Admitted { events, facts }).map_err(SessionError::Invalid)
+    }
+}
+
+impl Admitted {
+    /// Advances `state`, and gives the events.
+    pub(crate) fn apply(self, state: &mut State) -> Vec<Event> {
+        for (event, fact) in self.events.iter().zip(self.facts) {
+            project::apply(state, event, fact);
+        }
+        self.events
+    }
+}
+
+/// How `state` shows in a list of sessions.
+pub(crate) fn standing(state: &State) -> Standing {
+    Standing::new(state.latest::<Title>().map(|title| title.title.into()), state.has_work())
+}
+
+fn blame(event: &Event, why: String) -> String {
+    format!("event {} (`{}`): {why}", event.seq, event.kind.escape_debug())
+}
+
+/// A record may embed raw JSON with line breaks between its tokens, and a log has one event a line.
+fn on_one_line(data: Box<RawValue>) -> serde_json::Result<Box<RawValue>> {
+    match memchr::memchr(b'\n', data.get().as_bytes()) {
+        Some(_) => RawValue::from_string(data.get().replace('\n', " ")),
+        None => Ok(data),
+    }
+}

@@ -1,0 +1,103 @@
+//! How an admitted event changes the state. The rules have run, so nothing here can fail.
+
+use std::sync::Arc;
+
+use troupe_messages::content::{Node, Role};
+use troupe_messages::llm::{FinishKind, Usage};
+use troupe_messages::log::Event;
+use troupe_messages::records::{At, Queue};
+use troupe_messages::session::{OpenTurn, Queued, State, Unanswered};
+
+use super::fact::{Fact, Said, in_history, role_of};
+
+pub(super) fn apply(state: &mut State, event: &Event, fact: Fact) {
+    state.next_seq = event.seq.saturating_add(1);
+    match fact {
+        Fact::Chunk => {}
+        Fact::TurnStart(turn) => (state.at, state.open) = (At::new(turn, 0), Some(OpenTurn::default())),
+        Fact::TurnEnd(_, ending) => (state.open, state.ending) = (None, Some(ending)),
+        Fact::StepStart(at) => {
+            let mut open = OpenTurn::default();
+            (open.in_step, open.truncated) = (true, state.open.as_ref().is_some_and(|open| open.truncated));
+            (state.at, state.open) = (at, Some(open));
+            state.steps += 1;
+        }
+        Fact::StepEnd(_) => {
+            if let Some(open) = &mut state.open {
+                open.in_step = false;
+                open.unanswered.clear();
+            }
+        }
+        Fact::Splice(splice) => {
+            state.seen.extend(splice.inserted.iter().map(|message| message.id.clone()));
+            let queue = if splice.target == Queue::NextTurn { &mut state.next_turn } else { &mut state.next_step };
+            let inserted = splice.inserted.into_iter().map(|message| Queued::new(message, splice.quiet));
+            queue.splice(splice.start..splice.start + splice.removed_count, inserted);
+        }
+        Fact::Prefix(prefix) => state.prefix = Some(prefix),
+        Fact::Attempt(usage) => state.usage += usage.unwrap_or_default(),
+        Fact::Call(id) => {
+            let mut unanswered = state.open.iter_mut().flat_map(|open| &mut open.unanswered);
+            if let Some(call) = unanswered.find(|unanswered| unanswered.call.id == id) {
+                call.started = Some(event.seq);
+            }
+        }
+        Fact::Said(said) => {
+            if role_of(&event.kind).is_none() {
+                record(state, event);
+            }
+            state.call_ids.extend(said.message.calls().map(|call| call.id.clone()));
+            if said.replaces.is_none() {
+                advance_turn(state, event, &said);
+            }
+            show(state, event, said);
+        }
+        Fact::Inherited => {
+            (state.own_from, state.usage, state.steps) = (event.seq, Usage::default(), 0);
+            record(state, event);
+        }
+        Fact::Other => record(state, event),
+    }
+}
+
+fn record(state: &mut State, event: &Event) {
+    // Most types come once, and an idle agent should not pay for spare capacity.
+    let events = state.records.entry(event.kind.to_string()).or_insert_with(|| Vec::with_capacity(1));
+    events.push(event.clone());
+}
+
+fn advance_turn(state: &mut State, event: &Event, said: &Said) {
+    let Some(open) = &mut state.open else { return };
+    match said.message.role {
+        Role::Assistant => {
+            open.unanswered = said.message.calls().cloned().map(Unanswered::new).collect();
+            (open.replied, open.called) = (true, !open.unanswered.is_empty());
+            open.truncated |= said.finish == Some(FinishKind::MaxTokens);
+            if let Some(usage) = said.usage {
+                state.usage += usage;
+                state.last_usage = Some((event.seq, usage));
+            }
+        }
+        Role::Tool => {
+            let answered = |unanswered: &Unanswered| Some(&unanswered.call.id) == said.message.tool_call_id.as_ref();
+            if let Some(call) = open.unanswered.iter().position(answered) {
+                open.unanswered.remove(call);
+            }
+            open.concluded |= said.concludes_turn;
+        }
+        _ => {}
+    }
+}
+
+fn show(state: &mut State, event: &Event, said: Said) {
+    let node = Node::new(event.seq, said.message);
+    if node.message.role == Role::System {
+        state.system = Some(node.clone());
+    }
+    let node = in_history(&node.message).then_some(node);
+    let end = state.history.len();
+    let range = said.replaces.unwrap_or(end..end);
+    if node.is_some() || !range.is_empty() {
+        Arc::make_mut(&mut state.history).splice(range, node);
+    }
+}

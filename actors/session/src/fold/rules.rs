@@ -1,0 +1,214 @@
+//! What a log may hold: turns nest steps, calls pair with results, and replacements fit the surface.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use troupe_messages::content::{Message, Node, Role};
+use troupe_messages::ids::{CallId, Seq};
+use troupe_messages::log::{Event, Replace, SurfaceOp};
+use troupe_messages::records::{At, Queue};
+
+use super::fact::{Fact, Said, in_history};
+
+#[derive(Default)]
+pub(super) struct Rules {
+    place: Place,
+    /// Every node, those that the history leaves out included: a replacement may name them.
+    surface: Vec<Node>,
+    /// While a batch is being judged: the surface before its first replacement.
+    undo: Option<Option<Vec<Node>>>,
+}
+
+/// The part that is cheap to copy.
+#[derive(Default, Clone)]
+struct Place {
+    next_seq: Seq,
+    at: At,
+    in_turn: bool,
+    in_step: bool,
+    /// Each with its `tool/call` event, if it has one.
+    unanswered: Vec<(CallId, Option<Seq>)>,
+    next_turn: usize,
+    next_step: usize,
+    /// The chunks that no reply or attempt has cited yet.
+    chunks: Vec<Range<Seq>>,
+}
+
+fn require(holds: bool, why: &str) -> Result<(), String> {
+    holds.then_some(()).ok_or_else(|| why.to_owned())
+}
+
+impl Rules {
+    pub(super) fn next_seq(&self) -> Seq {
+        self.place.next_seq
+    }
+
+    /// Runs `judge`, and takes back all that it admitted if it fails.
+    pub(super) fn all_or_none<T>(&mut self, judge: impl FnOnce(&mut Self) -> Result<T, String>) -> Result<T, String> {
+        let (place, nodes) = (self.place.clone(), self.surface.len());
+        self.undo = Some(None);
+        let outcome = judge(self);
+        let earlier = self.undo.take().flatten();
+        if outcome.is_err() {
+            self.place = place;
+            if let Some(earlier) = earlier {
+                self.surface = earlier;
+            }
+            self.surface.truncate(nodes);
+        }
+        outcome
+    }
+
+    /// Accounts for chunks up to `seq`, which a store may leave out.
+    pub(super) fn skip_chunks_to(&mut self, seq: Seq) {
+        let place = &mut self.place;
+        match place.chunks.last_mut() {
+            _ if seq <= place.next_seq => return,
+            Some(run) if run.end == place.next_seq => run.end = seq,
+            _ => place.chunks.push(place.next_seq..seq),
+        }
+        place.next_seq = seq;
+    }
+
+    /// What a new event cites unless it says otherwise.
+    pub(super) fn sources(&self, event: &Event, fact: &Fact) -> Vec<Seq> {
+        let chunks = || self.place.chunks.iter().cloned().flatten().collect();
+        match fact {
+            Fact::Attempt(_) => chunks(),
+            Fact::Said(said) if event.surface_op == Some(SurfaceOp::Append) => match said.message.role {
+                Role::Assistant => chunks(),
+                _ => self.answered_by(&said.message).and_then(|at| self.place.unanswered[at].1).into_iter().collect(),
+            },
+            _ => Vec::new(),
+        }
+    }
+
+    /// The one rule that stored logs are spared, since dsh does not enforce it: nothing comes between
+    /// a call and its result. A request made from such a log is paired up when it is encoded.
+    pub(super) fn check_new(&self, event: &Event, fact: &Fact) -> Result<(), String> {
+        let moves_on = match fact {
+            Fact::StepEnd(_) | Fact::TurnEnd(..) => true,
+            Fact::Said(said) if event.surface_op == Some(SurfaceOp::Append) => {
+                matches!(said.message.role, Role::User | Role::Assistant)
+            }
+            _ => false,
+        };
+        match self.place.unanswered.first() {
+            Some((call, _)) if moves_on => Err(format!("call {call:?} has no result yet", call = call.as_str())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves past `event`, or says which rule it breaks.
+    pub(super) fn admit(&mut self, event: &Event, mut fact: Fact) -> Result<Fact, String> {
+        require(event.seq == self.place.next_seq, "it is out of order")?;
+        require(event.source_event_seqs.iter().all(|source| *source < event.seq), "it cites a later event")?;
+        let place = &mut self.place;
+        match &mut fact {
+            Fact::Chunk => self.skip_chunks_to(event.seq.saturating_add(1)),
+            Fact::TurnStart(turn) => {
+                require(!place.in_turn, "a turn is still open")?;
+                require(*turn > place.at.turn, "that turn has been before")?;
+                (place.at, place.in_turn) = (At::new(*turn, 0), true);
+            }
+            Fact::TurnEnd(turn, _) => {
+                require(place.in_turn && *turn == place.at.turn, "that turn is not open")?;
+                require(!place.in_step, "a step is still open")?;
+                place.in_turn = false;
+                place.unanswered.clear();
+            }
+            Fact::StepStart(at) => {
+                require(place.in_turn && at.turn == place.at.turn, "its turn is not open")?;
+                require(!place.in_step, "a step is still open")?;
+                require(at.step > place.at.step, "that step has been before")?;
+                (place.at, place.in_step) = (*at, true);
+                place.chunks.clear();
+            }
+            Fact::StepEnd(at) => {
+                require(place.in_step && *at == place.at, "that step is not open")?;
+                place.in_step = false;
+                place.unanswered.clear();
+            }
+            Fact::Splice(splice) => {
+                let queued = if splice.target == Queue::NextTurn { &mut place.next_turn } else { &mut place.next_step };
+                require(splice.start.saturating_add(splice.removed_count) <= *queued, "it reaches past the queue")?;
+                *queued = *queued - splice.removed_count + splice.inserted.len();
+            }
+            Fact::Attempt(_) => place.chunks.clear(),
+            Fact::Call(id) => {
+                let call = place.unanswered.iter_mut().find(|(call, _)| call == id);
+                call.ok_or("the latest reply has no such unanswered call")?.1 = Some(event.seq);
+            }
+            Fact::Said(said) => match event.surface_op {
+                Some(SurfaceOp::Replace(range)) => self.replace(event.seq, said, range)?,
+                _ => self.append(event.seq, said)?,
+            },
+            Fact::Inherited => require(!place.in_turn, "a turn is still open")?,
+            Fact::Prefix(_) | Fact::Other => {}
+        }
+        self.place.next_seq = event.seq.saturating_add(1);
+        Ok(fact)
+    }
+
+    fn answered_by(&self, result: &Message) -> Option<usize> {
+        self.place.unanswered.iter().position(|(call, _)| Some(call) == result.tool_call_id.as_ref())
+    }
+
+    fn append(&mut self, seq: Seq, said: &Said) -> Result<(), String> {
+        match said.message.role {
+            Role::Assistant => {
+                require(self.place.in_turn, "no turn is open")?;
+                self.place.unanswered = said.message.calls().map(|call| (call.id.clone(), None)).collect();
+                self.place.chunks.clear();
+            }
+            Role::Tool => {
+                let call = self.answered_by(&said.message).ok_or("the latest reply has no such unanswered call")?;
+                self.place.unanswered.remove(call);
+            }
+            _ => {}
+        }
+        self.surface.push(Node::new(seq, said.message.clone()));
+        Ok(())
+    }
+
+    fn replace(&mut self, seq: Seq, said: &mut Said, range: Replace) -> Result<(), String> {
+        let find = |seq| {
+            let position = self.surface.iter().position(|node| node.seq == seq);
+            position.ok_or_else(|| format!("event {seq} is not on the surface"))
+        };
+        let (first, last) = (find(range.start_seq)?, find(range.end_seq)?);
+        require(first <= last, "its range runs backwards")?;
+        let shadowed = &self.surface[first..=last];
+        let (before, after) = (loose_ends(shadowed.iter().map(|node| &*node.message)), loose_ends([&*said.message]));
+        // A call that an imported log never answered may go, unless its result lies outside the range.
+        let answered = |call: &CallId| {
+            let mut later = self.surface[last + 1..].iter().take_while(|node| node.message.role != Role::Assistant);
+            later.any(|node| node.message.tool_call_id.as_ref() == Some(call))
+                || self.place.unanswered.iter().any(|(open, _)| open == call)
+        };
+        let before = before.into_iter().filter(|(call, count)| *count < 0 || answered(call));
+        require(before.eq(after), "it would part a call from its result")?;
+
+        let visible = |nodes: &[Node]| nodes.iter().filter(|node| in_history(&node.message)).count();
+        let start = visible(&self.surface[..first]);
+        said.replaces = Some(start..start + visible(shadowed));
+        if let Some(earlier) = &mut self.undo {
+            earlier.get_or_insert_with(|| self.surface.clone());
+        }
+        self.surface.splice(first..=last, [Node::new(seq, said.message.clone())]);
+        Ok(())
+    }
+}
+
+/// The calls (positive) and results (negative) whose other half is not among `messages`.
+fn loose_ends<'a>(messages: impl IntoIterator<Item = &'a Message>) -> BTreeMap<&'a CallId, i64> {
+    let mut ends = BTreeMap::new();
+    for message in messages {
+        let calls = message.calls().map(|call| (&call.id, 1));
+        for (call, count) in calls.chain(message.tool_call_id.iter().map(|call| (call, -1))) {
+            *ends.entry(call).or_default() += count;
+        }
+    }
+    ends.retain(|_, count| *count != 0);
+    ends
+}

@@ -1,0 +1,156 @@
+//! Where session logs are kept. A store knows nothing of what events mean; [`crate::session`] does.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use derive_new::new;
+use serde::{Deserialize, Serialize};
+use troupe_kernel::{Emit, Fault, Service};
+
+use crate::ids::{Seq, SessionId};
+use crate::log::{Event, Header, Record};
+use crate::session::{Durability, Query, SessionError, Summary};
+
+/// Keeps logs. Every call is acknowledged: when it returns, the work is done.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Makes an empty log and gives its one writer. It need not be durable before a synced append.
+    async fn create(&self, header: Header) -> Result<Box<dyn Writer>, SessionError>;
+
+    /// Becomes a log's one writer, and reads it, [`Detail::WithoutChunks`]. A damaged log is first cut
+    /// back to its good prefix, followed by a [`Salvaged`] event.
+    async fn open(&self, id: &SessionId) -> Result<(Stored, Box<dyn Writer>), SessionError>;
+
+    /// Durably makes a log of the first `inherited` events of `from`, followed by `own`.
+    async fn fork(&self, from: &SessionId, inherited: Seq, header: Header, own: Batch) -> Result<(), SessionError>;
+
+    /// A log's header alone.
+    async fn header(&self, id: &SessionId) -> Result<Header, SessionError>;
+
+    /// A log as it is now. It takes no lock and changes nothing.
+    async fn read(&self, id: &SessionId, detail: Detail) -> Result<Stored, SessionError>;
+
+    /// Sessions, newest first.
+    async fn list(&self, query: Query) -> Result<Vec<Summary>, SessionError>;
+
+    /// Deletes a log that has no writer. Its forks stay whole.
+    async fn remove(&self, id: &SessionId) -> Result<(), SessionError>;
+}
+
+impl Service for dyn Store {
+    const KEY: &'static str = "sessionPersistence";
+}
+
+/// The sole right to append to one log, until it is dropped. It outlives a restart of its store.
+#[async_trait]
+pub trait Writer: Send + Sync {
+    /// Stores all of `batch` or none, even across a crash. [`Durability::Buffered`] must survive the
+    /// death of the process; [`Durability::Synced`] a power cut, along with all earlier batches.
+    async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError>;
+}
+
+/// Why an append failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum WriteError {
+    /// It may pass, as a full disk does. The same batch comes again.
+    #[error(transparent)]
+    Passing(Fault),
+    /// This writer will never succeed.
+    #[error(transparent)]
+    Lasting(Fault),
+}
+
+/// Events to be stored together. With none, it only asks for a sync.
+#[derive(Debug, Clone, new)]
+#[non_exhaustive]
+pub struct Batch {
+    /// In order, and shared with those who were told of them.
+    pub runs: Vec<Arc<[Event]>>,
+    /// How the session stands after them.
+    pub standing: Standing,
+    pub durability: Durability,
+}
+
+impl Batch {
+    /// Its events, in order.
+    pub fn events(&self) -> impl Iterator<Item = &Event> {
+        self.runs.iter().flat_map(|run| run.iter())
+    }
+}
+
+/// What a list of sessions shows besides the header.
+#[derive(Debug, Clone, Default, PartialEq, Eq, new)]
+#[non_exhaustive]
+pub struct Standing {
+    pub title: Option<Arc<str>>,
+    pub unfinished: bool,
+}
+
+/// Which events a reader needs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Detail {
+    All,
+    /// The store may leave out `assistant/chunk` events, which are most of a log and change no state.
+    WithoutChunks,
+}
+
+/// A log as it was read.
+#[derive(Debug, Clone, PartialEq, new)]
+#[non_exhaustive]
+pub struct Stored {
+    pub header: Header,
+    /// Inherited ones first.
+    pub events: Vec<Event>,
+    /// The seq that the next event gets.
+    pub next_seq: Seq,
+    /// What is wrong, if these events are only the good prefix.
+    #[new(default)]
+    pub damage: Option<String>,
+}
+
+/// The log was damaged, and continues from its good prefix.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct Salvaged {
+    /// What was wrong, and what was dropped.
+    pub damage: String,
+    /// Where the damaged log is kept.
+    pub original: String,
+}
+
+impl Record for Salvaged {
+    const TYPE: &'static str = "session/salvaged";
+}
+
+/// What people call a session. The latest one holds.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Title {
+    #[new(into)]
+    pub title: String,
+    /// The messages that it was made from.
+    #[serde(default)]
+    #[new(default)]
+    pub message_seqs: Vec<Seq>,
+    pub source: crate::content::Source,
+}
+
+impl Record for Title {
+    const TYPE: &'static str = "session/title";
+}
+
+/// A session's log cannot be written, so its agent waits before its next effect; or it can again.
+#[derive(Debug, new)]
+#[non_exhaustive]
+pub struct Paused {
+    pub session: SessionId,
+    /// Why; nothing once it goes on.
+    pub cause: Option<String>,
+}
+
+impl Emit for Paused {
+    const NAME: &'static str = "session/paused";
+}
