@@ -1,6 +1,52 @@
 //! Model routes, wires, the scheduler and retries.
+//!
+//! A request passes the `llm/stream` waterfall, the log invariant and its route's scheduler, and then
+//! reaches an adapter: a provider over HTTP, a [`ScriptedModel`], or one of your own.
+
+mod attempt;
+mod invariant;
+mod provider;
+mod retry;
+mod scheduler;
+pub mod scripted;
+mod service;
+mod wire;
+
+use troupe_kernel::Definition;
+
+pub use scripted::ScriptedModel;
+#[doc(hidden)]
+pub use wire::{decode_chat, decode_messages, decode_responses};
 
 /// The plugins of this family, for a profile's catalogue.
-pub fn plugins() -> Vec<troupe_kernel::Definition> {
-    vec![]
+pub fn plugins() -> Vec<Definition> {
+    vec![
+        Definition::of::<service::LlmPlugin>(),
+        Definition::of::<provider::DeepSeek>(),
+        Definition::of::<provider::Providers>(),
+        Definition::of::<retry::Retry>(),
+    ]
+}
+
+/// Codes of failures that only this family acts on.
+mod code {
+    /// No route has the provider's name.
+    pub(crate) const NO_ADAPTER: &str = "NO_ADAPTER";
+    /// A server that answered earlier no longer takes connections.
+    pub(crate) const UNREACHABLE: &str = "UNREACHABLE";
+    pub(crate) const MALFORMED_RESPONSE: &str = "MALFORMED_RESPONSE";
+    pub(crate) const REPETITION: &str = "REPETITION";
+    pub(crate) const CONTENT_FILTER: &str = "CONTENT_FILTER";
+}
+
+/// The setting for a route: the one under `provider/model`, else `provider`, else `*`.
+fn for_route<'a, T>(
+    settings: &'a std::collections::BTreeMap<String, T>,
+    route: &troupe_messages::llm::CallConfig,
+) -> Option<&'a T> {
+    [&route_name(route), &route.provider, "*"].into_iter().find_map(|key| settings.get(key))
+}
+
+fn route_name(route: &troupe_messages::llm::CallConfig) -> String {
+    format!("{}/{}", route.provider, route.model)
 }

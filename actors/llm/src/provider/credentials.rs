@@ -1,0 +1,81 @@
+//! API keys, from the environment or from a private file.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use serde::Deserialize;
+use troupe_messages::host::Host;
+use troupe_messages::llm::{Failure, code};
+
+const FILE_NAME: &str = ".credentials.yaml";
+const LARGEST_FILE: u64 = 1 << 20;
+
+/// It has no `Debug`, so that it cannot reach a log by accident.
+pub(super) struct Key {
+    pub(super) secret: String,
+    /// The variable or file that it came from.
+    pub(super) source: String,
+}
+
+/// dsh's layout. Its other sections are not ours to read.
+#[derive(Deserialize)]
+struct Credentials {
+    refs: Option<BTreeMap<String, Option<String>>>,
+}
+
+pub(super) fn from_environment(host: &Host, name: &str) -> Result<Option<Key>, Failure> {
+    host.var(name).map_or(Ok(None), |secret| key(secret, name.to_owned()))
+}
+
+/// Looks in troupe's home, then in dsh's. It blocks.
+pub(super) fn from_files(host: &Host, name: &str) -> Result<Option<Key>, Failure> {
+    for home in [&host.home].into_iter().chain(&host.dsh_home) {
+        let path = home.join(FILE_NAME);
+        let mut keys =
+            read(&path).map_err(|problem| Failure::new(code::AUTH, format!("{}: {problem}", path.display())))?;
+        if let Some(key) = key(&keys.remove(name).flatten().unwrap_or_default(), path.display().to_string())? {
+            return Ok(Some(key));
+        }
+    }
+    Ok(None)
+}
+
+pub(super) fn missing(host: &Host, provider: &str, name: &str) -> Failure {
+    let path = host.home.join(FILE_NAME);
+    let message = format!(
+        "no API key for {provider}. Run `export {name}=<key>`, or write `refs: {{{name}: <key>}}` in {} with mode 600",
+        path.display()
+    );
+    Failure::new(code::AUTH, message)
+}
+
+fn key(secret: &str, source: String) -> Result<Option<Key>, Failure> {
+    let secret = secret.trim();
+    if !secret.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
+        return Err(Failure::new(
+            code::AUTH,
+            format!("the key from {source} holds a character that no key has; copy it again"),
+        ));
+    }
+    Ok((!secret.is_empty()).then(|| Key { secret: secret.to_owned(), source }))
+}
+
+fn read(path: &Path) -> Result<BTreeMap<String, Option<String>>, String> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
+        opened => opened.map_err(|error| error.to_string())?,
+    };
+    if file.metadata().map_err(|error| error.to_string())?.permissions().mode() & 0o077 != 0 {
+        return Err("other users can reach this file; run `chmod 600` on it".into());
+    }
+    let text = io::read_to_string(file.take(LARGEST_FILE)).map_err(|error| error.to_string())?;
+    // The parser's own message would quote the line, key and all.
+    let parsed = serde_saphyr::from_str::<Option<Credentials>>(&text).map_err(|error| {
+        let line = error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
+        format!("not valid{line}; it should be YAML such as `refs: {{DEEPSEEK_API_KEY: <key>}}`")
+    })?;
+    Ok(parsed.and_then(|credentials| credentials.refs).unwrap_or_default())
+}

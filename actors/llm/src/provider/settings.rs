@@ -1,0 +1,121 @@
+//! A provider's config. The keys are dsh's, so that its patches load.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU32, NonZeroU64};
+
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+use troupe_messages::llm::Price;
+
+use crate::retry::Policy;
+use crate::wire::{CacheRetention, Compat, Wire};
+
+/// Declares a config that also accepts some keys of dsh's for features that troupe does not have.
+macro_rules! config {
+    ($(#[$doc:meta])* struct $name:ident { $($fields:tt)* } without effect: $($ignored:ident),*) => {
+        $(#[$doc])*
+        #[derive(Clone, Default, Deserialize, JsonSchema)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+        pub(super) struct $name {
+            $($fields)*
+            $(
+                /// Accepted from dsh's patches; no effect.
+                #[allow(dead_code, reason = "only its name matters")]
+                $ignored: Option<Value>,
+            )*
+        }
+    };
+}
+
+config! {
+    /// How to reach one provider.
+    struct Settings {
+        /// The wire format.
+        pub(super) api: Option<Wire>,
+        /// Wins over the provider's `_BASE_URL` variable.
+        #[serde(rename = "baseURL")]
+        pub(super) base_url: Option<String>,
+        /// The name of the variable, or of the entry in the credentials file, that holds the key.
+        pub(super) api_key_env: Option<String>,
+        /// More headers for each request.
+        headers: BTreeMap<String, String>,
+        /// `disabled` is the effort `off`, and refuses any other.
+        pub(super) thinking: Option<Thinking>,
+        /// The effort of a request that names none.
+        #[serde(alias = "reasoning")]
+        pub(super) reasoning_effort: Option<String>,
+        /// The output cap of a request that names none.
+        #[serde(alias = "defaultMaxTokens")]
+        pub(super) max_tokens: Option<NonZeroU64>,
+        /// The window of every model that has none under `models`.
+        pub(super) default_context_window: Option<NonZeroU64>,
+        /// Facts about models, over the built-in table.
+        models: Vec<Model>,
+        /// The same as `models`, by id.
+        model_overrides: BTreeMap<String, Model>,
+        pub(super) cache_retention: CacheRetention,
+        pub(super) compat: Compat,
+        /// How long the server may send nothing at all. Default: 300,000.
+        pub(super) stream_idle_timeout_ms: Option<NonZeroU32>,
+        /// How long it may send only keep-alives. Default: 660,000, or the idle timeout if that is longer.
+        pub(super) stream_progress_timeout_ms: Option<NonZeroU32>,
+        /// Wins over that of `llm-retry`.
+        pub(super) retry_policy: Option<Policy>,
+    }
+    without effect: display_name, default_input, thinking_budgets, transport, timeout_ms, websocket_connect_timeout_ms,
+        max_request_image_bytes, request_image_pixel_budget, request_image_max_bytes, max_request_files_bytes,
+        max_inline_request_image_bytes, max_images_per_request, image_offload_byte_quantum,
+        inline_image_offload_byte_quantum, image_offload_count_quantum, files_api_timeout_ms,
+        file_expires_after_seconds, file_refresh_margin_seconds, file_quota_cleanup_batch
+}
+
+config! {
+    /// Facts about one model.
+    struct Model {
+        id: String,
+        pub(super) context_window: Option<NonZeroU64>,
+        /// The output cap of a request that names none.
+        pub(super) max_tokens: Option<NonZeroU64>,
+        pub(super) price: Option<Price>,
+        /// Takes the place of the provider's.
+        pub(super) compat: Option<Compat>,
+    }
+    without effect: name, description, input, input_modalities, reasoning_efforts, image_pixel_budget, image_max_bytes,
+        system_prompt_update, tool_update
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Thinking {
+    Enabled,
+    Disabled,
+}
+
+impl Settings {
+    pub(super) fn model(&self, id: &str) -> Option<&Model> {
+        self.model_overrides.get(id).or_else(|| self.models.iter().find(|model| model.id == id))
+    }
+
+    pub(super) fn headers(&self) -> Result<HeaderMap, String> {
+        let header = |(name, value): (&String, &String)| {
+            let parsed = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+            parsed.ok_or_else(|| format!("the header {name:?} holds a character that headers cannot"))
+        };
+        self.headers.iter().map(header).collect()
+    }
+
+    pub(super) fn validate(&self) -> Result<(), String> {
+        if self.models.iter().any(|model| model.id.is_empty()) {
+            return Err("each entry of `models` needs an `id`".into());
+        }
+        let prices = self.models.iter().chain(self.model_overrides.values()).filter_map(|model| model.price);
+        let mut rates =
+            prices.flat_map(|price| [Some(price.input), Some(price.output), price.cache_read, price.cache_write]);
+        if rates.any(|rate| rate.is_some_and(|rate| rate < 0.0)) {
+            return Err("a price must not be negative".into());
+        }
+        self.headers().map(drop)
+    }
+}

@@ -1,0 +1,245 @@
+//! Reads a Chat Completions stream.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use troupe_messages::llm::{BlockType, Failure, Usage, code};
+
+use crate::wire::reply::{REASONING_DETAILS, Reply, Stop};
+use crate::wire::{Reader, Text, errors, parse, text};
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(borrow)]
+    choices: Option<Vec<Choice<'a>>>,
+    object: Option<Text<'a>>,
+    usage: Option<Counts>,
+    error: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Choice<'a> {
+    #[serde(borrow)]
+    delta: Option<Delta<'a>>,
+    finish_reason: Option<Text<'a>>,
+    error: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Delta<'a> {
+    #[serde(borrow)]
+    content: Option<Text<'a>>,
+    refusal: Option<Text<'a>>,
+    reasoning_content: Option<Text<'a>>,
+    reasoning: Option<Text<'a>>,
+    reasoning_details: Option<&'a RawValue>,
+    tool_calls: Option<Vec<CallDelta<'a>>>,
+}
+
+#[derive(Deserialize)]
+struct CallDelta<'a> {
+    index: Option<i64>,
+    #[serde(borrow)]
+    id: Option<Text<'a>>,
+    function: Option<Function<'a>>,
+    extra_content: Option<Value>,
+}
+
+#[derive(Default, Deserialize)]
+struct Function<'a> {
+    #[serde(borrow)]
+    name: Option<Text<'a>>,
+    /// A piece of a string, or from some servers the whole object.
+    arguments: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Counts {
+    prompt_tokens: Option<u64>,
+    completion_tokens: Option<u64>,
+    prompt_cache_hit_tokens: Option<u64>,
+    prompt_tokens_details: Option<CacheCounts>,
+}
+
+#[derive(Default, Deserialize)]
+pub(in crate::wire) struct CacheCounts {
+    cached_tokens: Option<u64>,
+    cache_write_tokens: Option<u64>,
+}
+
+impl CacheCounts {
+    /// OpenAI's input count includes the cached tokens, and ours does not.
+    pub(in crate::wire) fn usage(&self, input: Option<u64>, output: Option<u64>) -> Usage {
+        let (read, written) = (self.cached_tokens.unwrap_or(0), self.cache_write_tokens.unwrap_or(0));
+        Usage::new(input.unwrap_or(0).saturating_sub(read).saturating_sub(written), output.unwrap_or(0), read, written)
+    }
+}
+
+#[derive(Default)]
+pub(in crate::wire) struct Chat {
+    /// The text or reasoning block that is being written.
+    prose: Option<usize>,
+    /// The provider's index of each call, and our block for it.
+    calls: Vec<(Option<i64>, usize)>,
+    reasoning_details: Vec<Value>,
+    /// Usage may follow the finish reason, so the reply ends only with the stream.
+    stop: Option<Stop>,
+}
+
+impl Reader for Chat {
+    fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure> {
+        if data == "[DONE]" {
+            self.stop.get_or_insert_default();
+            return self.end(reply);
+        }
+        let event: Event<'_> = parse(data)?;
+        if let Some(counts) = event.usage {
+            let mut cache = counts.prompt_tokens_details.unwrap_or_default();
+            cache.cached_tokens = counts.prompt_cache_hit_tokens.or(cache.cached_tokens);
+            reply.usage = Some(cache.usage(counts.prompt_tokens, counts.completion_tokens));
+        }
+        if event.error.is_some() || text(&event.object) == "error" {
+            return Err(errors::classify(None, data));
+        }
+        let Some(choice) = event.choices.into_iter().flatten().next() else { return Ok(()) };
+        if let Some(error) = choice.error {
+            return Err(errors::classify(None, error.get()));
+        }
+        if let Some(delta) = choice.delta {
+            self.add(delta, reply)?;
+        }
+        match text(&choice.finish_reason) {
+            "" => {}
+            "length" => self.stop = Some(Stop::OutOfTokens),
+            "content_filter" => self.stop = Some(Stop::Filtered),
+            reason @ ("error" | "aborted" | "insufficient_system_resource") => {
+                return Err(Failure::new(code::SERVER, format!("the provider broke off the reply: {reason}")));
+            }
+            _ => _ = self.stop.get_or_insert_default(),
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, reply: &mut Reply) -> Result<(), Failure> {
+        let Some(stop) = self.stop else { return Ok(()) };
+        if !self.reasoning_details.is_empty() {
+            reply.note(REASONING_DETAILS, std::mem::take(&mut self.reasoning_details));
+        }
+        reply.finish(stop)
+    }
+}
+
+impl Chat {
+    fn add(&mut self, delta: Delta<'_>, reply: &mut Reply) -> Result<(), Failure> {
+        // Some servers send the same text under both names.
+        let fields = [("reasoning_content", text(&delta.reasoning_content)), ("reasoning", text(&delta.reasoning))];
+        if let Some((field, piece)) = fields.into_iter().find(|(_, piece)| !piece.is_empty()) {
+            let block = self.prose(BlockType::Reasoning, reply)?;
+            if reply.blocks[block].notes.is_empty() {
+                reply.blocks[block].notes.insert("field".into(), field.into());
+            }
+            reply.extend(block, piece)?;
+        }
+        if let Some(details) = delta.reasoning_details {
+            reply.grow(details.get().len())?;
+            parse::<Vec<Value>>(details.get())?.into_iter().for_each(|detail| self.add_detail(detail));
+        }
+        for piece in [text(&delta.content), text(&delta.refusal)].into_iter().filter(|piece| !piece.is_empty()) {
+            let block = self.prose(BlockType::Text, reply)?;
+            reply.extend(block, piece)?;
+        }
+        delta.tool_calls.into_iter().flatten().try_for_each(|call| self.add_call(call, reply))
+    }
+
+    fn prose(&mut self, kind: BlockType, reply: &mut Reply) -> Result<usize, Failure> {
+        if let Some(block) = self.prose.filter(|block| reply.blocks[*block].kind == kind) {
+            return Ok(block);
+        }
+        self.end_prose(reply);
+        Ok(*self.prose.insert(reply.start(kind)?))
+    }
+
+    fn end_prose(&mut self, reply: &mut Reply) {
+        if let Some(block) = self.prose.take() {
+            reply.complete(block);
+        }
+    }
+
+    /// A detail's text comes in pieces and its signature last. It must go back whole.
+    fn add_detail(&mut self, detail: Value) {
+        let is_piece = matches!(detail["type"].as_str(), Some("reasoning.text" | "reasoning.summary"));
+        let continued = |last: &&mut Value| {
+            let unsigned = last["signature"].as_str().is_none_or(str::is_empty);
+            is_piece && unsigned && last["type"] == detail["type"] && last["index"] == detail["index"]
+        };
+        match (self.reasoning_details.last_mut().filter(continued), detail) {
+            (Some(Value::Object(last)), Value::Object(piece)) => {
+                for (key, value) in piece.into_iter().filter(|(_, value)| !value.is_null()) {
+                    match (last.get_mut(&key), &value) {
+                        (Some(Value::String(whole)), Value::String(more)) if key == "text" || key == "summary" => {
+                            whole.push_str(more);
+                        }
+                        _ => drop(last.insert(key, value)),
+                    }
+                }
+            }
+            (_, detail) => self.reasoning_details.push(detail),
+        }
+    }
+
+    fn add_call(&mut self, delta: CallDelta<'_>, reply: &mut Reply) -> Result<(), Failure> {
+        let function = delta.function.unwrap_or_default();
+        let (id, name) = (text(&delta.id), text(&function.name));
+        let arguments = match function.arguments.map(RawValue::get) {
+            Some(quoted) if quoted.starts_with('"') => parse::<Text<'_>>(quoted)?.0,
+            other => Cow::from(other.unwrap_or_default()),
+        };
+        let block = match self.continued_call(delta.index, id, name, &arguments, reply) {
+            Some(block) => block,
+            None if id.is_empty() && name.is_empty() && arguments.is_empty() && delta.extra_content.is_none() => {
+                return Ok(());
+            }
+            None => {
+                self.end_prose(reply);
+                self.calls.push((delta.index, reply.start(BlockType::ToolCall)?));
+                reply.blocks.len() - 1
+            }
+        };
+        reply.identify(block, id, name);
+        if let Some(signature) =
+            delta.extra_content.as_ref().and_then(|extra| extra.pointer("/google/thought_signature"))
+        {
+            reply.blocks[block].notes.insert("signature".into(), signature.clone());
+        }
+        reply.extend(block, &arguments)
+    }
+
+    /// The call that a delta adds to. Indexes may be absent or all 0, and ids and names blank or repeated.
+    fn continued_call(
+        &self,
+        index: Option<i64>,
+        id: &str,
+        name: &str,
+        arguments: &str,
+        reply: &Reply,
+    ) -> Option<usize> {
+        let mut candidates =
+            self.calls.iter().rev().filter(|(at, _)| index.is_none() || *at == index).map(|(_, block)| *block);
+        let latest = candidates.clone().next()?;
+        let block = match reply.blocks[latest].id.as_str() {
+            known if known.is_empty() || id.is_empty() => latest,
+            _ => candidates.find(|block| reply.blocks[*block].id.as_str() == id)?,
+        };
+        let call = &reply.blocks[block];
+        let starts_again = || {
+            arguments.starts_with('{')
+                && call.content.ends_with('}')
+                && serde_json::from_str::<IgnoredAny>(&call.content).is_ok()
+        };
+        let is_another = !name.is_empty() && !call.name.is_empty() && (name != call.name || starts_again());
+        (!is_another).then_some(block)
+    }
+}

@@ -1,0 +1,130 @@
+//! Writes a Chat Completions request.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+use troupe_messages::content::{Block, Message};
+use troupe_messages::ids::CallId;
+use troupe_messages::llm::{CallConfig, Request};
+
+use crate::wire::body::{json, json_inside};
+use crate::wire::history::{self, Part, Replay, identifier};
+use crate::wire::reply::REASONING_DETAILS;
+use crate::wire::{CapField, Dialect, Target, Vendor};
+
+const LONGEST_ID: usize = 40;
+/// What Gemini takes in place of a signature, on calls that it did not make.
+const NO_SIGNATURE: &str = "skip_thought_signature_validator";
+
+pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
+    let Dialect { vendor, compat, .. } = dialect;
+    if compat.supports_usage_in_streaming != Some(false) {
+        set("stream_options", json!({"include_usage": true}));
+    }
+    if let Some(cap) = config.max_tokens {
+        // OpenAI's own models refuse the old name, and other servers may not know the new one.
+        let from_openai = vendor == Vendor::OpenAi
+            || ["gpt-5", "gpt-6", "o1", "o3", "o4"].iter().any(|family| config.model.starts_with(family));
+        match compat.max_tokens_field.or(from_openai.then_some(CapField::MaxCompletionTokens)) {
+            Some(CapField::MaxCompletionTokens) => set("max_completion_tokens", cap.into()),
+            _ => set("max_tokens", cap.into()),
+        }
+    }
+    if let Some(effort) = config.reasoning_effort.as_deref().filter(|_| compat.supports_reasoning_effort != Some(false))
+    {
+        let level = if effort == "off" { "none" } else { effort };
+        match vendor {
+            Vendor::OpenRouter => set("reasoning", json!({"effort": level})),
+            _ if effort == "off" && is_deepseek(dialect, config) => set("thinking", json!({"type": "disabled"})),
+            _ => set("reasoning_effort", level.into()),
+        }
+    }
+    if let Some(control) =
+        dialect.cache_control().filter(|_| vendor == Vendor::OpenRouter && config.model.starts_with("anthropic/"))
+    {
+        set("cache_control", control);
+    }
+}
+
+fn is_deepseek(dialect: Dialect, config: &CallConfig) -> bool {
+    dialect.vendor != Vendor::Ollama && config.model.starts_with("deepseek-")
+}
+
+pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut Vec<Bytes>) {
+    if !request.tools.specs.is_empty() {
+        let tools = request.tools.specs.iter().map(|tool| json!({"type": "function", "function": tool}));
+        out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
+    }
+    out.push(r#","messages":["#.into());
+    let mut in_input = None;
+    if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
+        // Not `developer`, which gateways refuse.
+        out.push(system.encoded.get_or(target.form, || json(&json!({"role": "system", "content": system.text()}))));
+        in_input = Some(false);
+    }
+    // Inputs in a row become one message, as many chat templates demand that roles alternate.
+    history::walk(&request.history, |part| {
+        let is_input = matches!(part, Part::Input(_));
+        out.push(Bytes::from(match (in_input.replace(is_input), is_input) {
+            (None, false) => "",
+            (None, true) => r#"{"role":"user","content":""#,
+            (Some(false), false) => ",",
+            (Some(false), true) => r#",{"role":"user","content":""#,
+            (Some(true), false) => r#""},"#,
+            (Some(true), true) => r"\n\n",
+        }));
+        out.push(part.encoded(target, || match part {
+            Part::Input(message) => json_inside(&history::paragraphs(message)),
+            Part::Reply(message, _) => json(&reply(message, target)),
+            Part::Result(message, call) => {
+                json(&json!({"role": "tool", "tool_call_id": call_id(call), "content": history::paragraphs(message)}))
+            }
+        }));
+    });
+    out.push(if in_input == Some(true) { r#""}]"# } else { "]" }.into());
+}
+
+/// Some servers read meaning into their own ids, such as `functions.read:0`, so only length is mended.
+fn call_id(id: &CallId) -> Cow<'_, str> {
+    if (1..=LONGEST_ID).contains(&id.as_str().len()) { id.as_str().into() } else { identifier(id.as_str(), LONGEST_ID) }
+}
+
+fn reply(message: &Message, target: &Target<'_>) -> Value {
+    let replay = Replay::of(message, target);
+    let unsigned =
+        (target.config.model.contains("gemini") && !history::is_own(message, target)).then_some(NO_SIGNATURE);
+    let (mut reasoning, mut field, mut calls) = (String::new(), None, Vec::new());
+    for (index, block) in message.content.iter().enumerate() {
+        match block {
+            Block::Reasoning { text } => {
+                reasoning.push_str(text);
+                field = field.or(replay.block(index, "field").as_str());
+            }
+            Block::ToolCall(call) => {
+                let function = json!({"name": identifier(&call.name, 64), "arguments": history::arguments(call).get()});
+                let mut call = json!({"id": call_id(&call.id), "type": "function", "function": function});
+                if let Some(signature) = replay.block(index, "signature").as_str().or(unsigned) {
+                    call["extra_content"] = json!({"google": {"thought_signature": signature}});
+                }
+                calls.push(call);
+            }
+            _ => {}
+        }
+    }
+    // Never null, which DeepSeek refuses; and not blank by itself, which others do.
+    let content = if calls.is_empty() { history::paragraphs(message) } else { message.text() };
+    let mut wire = json!({"role": "assistant", "content": content});
+    let required = target.dialect.compat.requires_reasoning_content_on_assistant_messages;
+    if let details @ Value::Array(_) = replay.response(REASONING_DETAILS) {
+        wire["reasoning_details"] = details.clone();
+    } else if required.unwrap_or_else(|| is_deepseek(target.dialect, target.config)) {
+        wire["reasoning_content"] = reasoning.into();
+    } else if let Some(field) = field {
+        wire[field] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        wire["tool_calls"] = calls.into();
+    }
+    wire
+}

@@ -1,0 +1,155 @@
+//! A history as every provider requires it: each call followed by its result, and nothing that a
+//! provider would refuse for ever after.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use troupe_messages::content::{Block, Message, Node, Role, ToolCall};
+use troupe_messages::ids::CallId;
+
+use super::Target;
+
+const LOST_RESULT: &str = "No result was recorded for this call, so its outcome is unknown. Check before repeating it.";
+/// Stands in where a provider refuses a message without text.
+pub(super) const NO_TEXT: &str = "(no text)";
+
+/// One message, in the part that it plays.
+#[derive(Clone, Copy)]
+pub(super) enum Part<'a> {
+    /// Text in the user's role. A result whose call is gone becomes one.
+    Input(&'a Message),
+    /// With whether something before it was replaced after it was written.
+    Reply(&'a Message, Context),
+    Result(&'a Message, &'a CallId),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Context {
+    Intact,
+    Edited,
+}
+
+impl Part<'_> {
+    /// What `encode` makes of the message, which it is asked only once for each target and part.
+    pub(super) fn encoded(self, target: &Target<'_>, encode: impl FnOnce() -> Bytes) -> Bytes {
+        let (message, variant) = match self {
+            Self::Input(message) => (message, 0),
+            Self::Reply(message, Context::Intact) => (message, 1),
+            Self::Reply(message, Context::Edited) => (message, 2),
+            Self::Result(message, _) => (message, 3),
+        };
+        message.encoded.get_or(target.form ^ variant, encode)
+    }
+}
+
+/// Visits the history in wire order: a reply, one result for each of its calls, then any other input.
+pub(super) fn walk(history: &[Node], mut visit: impl FnMut(Part<'_>)) {
+    let mut newest = 0;
+    for exchange in history.chunk_by(|_, next| next.message.role != Role::Assistant) {
+        match exchange {
+            [reply, rest @ ..] if reply.message.role == Role::Assistant => {
+                // A replacement takes its place in the history, but keeps its own later seq.
+                visit(Part::Reply(&reply.message, if newest > reply.seq { Context::Edited } else { Context::Intact }));
+                answer(&reply.message, rest, &mut visit);
+            }
+            opening => opening.iter().for_each(|node| visit(Part::Input(&node.message))),
+        }
+        newest = exchange.iter().map(|node| node.seq).fold(newest, u64::max);
+    }
+}
+
+fn answer(reply: &Message, mut rest: &[Node], visit: &mut impl FnMut(Part<'_>)) {
+    let answers = |node: &Node, call: &ToolCall| node.message.tool_call_id.as_ref() == Some(&call.id);
+    let mut calls = reply.calls().peekable();
+    while let [next, after @ ..] = rest
+        && let Some(call) = calls.next_if(|call| answers(next, call))
+    {
+        visit(Part::Result(&next.message, &call.id));
+        rest = after;
+    }
+    let mut used = Vec::new();
+    for call in calls {
+        match (0..rest.len()).find(|at| answers(&rest[*at], call) && !used.contains(at)) {
+            Some(at) => {
+                used.push(at);
+                visit(Part::Result(&rest[at].message, &call.id));
+            }
+            None => {
+                let lost = Message::tool_result(&call.id, vec![Block::text(LOST_RESULT)], true);
+                visit(Part::Result(&lost, &call.id));
+            }
+        }
+    }
+    rest.iter()
+        .enumerate()
+        .filter(|(at, _)| !used.contains(at))
+        .for_each(|(_, node)| visit(Part::Input(&node.message)));
+}
+
+/// The text blocks that say something.
+pub(super) fn texts(message: &Message) -> impl Iterator<Item = &str> {
+    message.content.iter().filter_map(|block| match block {
+        Block::Text { text } if !text.trim().is_empty() => Some(text.as_str()),
+        _ => None,
+    })
+}
+
+/// The message's text blocks as paragraphs, for wires that take one string. Never empty.
+pub(super) fn paragraphs(message: &Message) -> String {
+    let joined = texts(message).collect::<Vec<_>>().join("\n\n");
+    if joined.is_empty() { NO_TEXT.to_owned() } else { joined }
+}
+
+/// What the adapter noted when a reply arrived. It is empty for another model's reply, whose
+/// signatures this one would refuse.
+#[derive(Clone, Copy)]
+pub(super) struct Replay<'a>(&'a Value);
+
+impl<'a> Replay<'a> {
+    pub(super) fn of(reply: &'a Message, target: &Target<'_>) -> Self {
+        let state = reply.source.details.get("replayState").filter(|_| is_own(reply, target));
+        Self(state.unwrap_or(&Value::Null))
+    }
+
+    /// A note on the whole reply, or null.
+    pub(super) fn response(self, key: &str) -> &'a Value {
+        &self.0["response"][key]
+    }
+
+    /// A note on one block, or null.
+    pub(super) fn block(self, index: usize, key: &str) -> &'a Value {
+        &self.0["blocks"][index][key]
+    }
+}
+
+/// Whether the model that is addressed wrote this reply.
+pub(super) fn is_own(reply: &Message, target: &Target<'_>) -> bool {
+    reply.source.detail("provider") == Some(&target.config.provider)
+        && reply.source.detail("model") == Some(&target.config.model)
+}
+
+/// A call's arguments as the model wrote them if they are a JSON object, and else `{}`.
+pub(super) fn arguments(call: &ToolCall) -> &RawValue {
+    // `RawValue` alone would let through a lone surrogate or a nesting that servers refuse.
+    let usable = serde_json::from_str::<Value>(&call.arguments).is_ok_and(|value| value.is_object());
+    serde_json::from_str(if usable { &call.arguments } else { "{}" }).unwrap_or(RawValue::NULL)
+}
+
+/// `name` if it is up to `longest` of `[A-Za-z0-9_-]`, as ids and tool names must be. Otherwise one
+/// that is, always the same and distinct from others.
+pub(super) fn identifier(name: &str, longest: usize) -> Cow<'_, str> {
+    let allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-');
+    if (1..=longest).contains(&name.len()) && name.chars().all(|c| allowed(&c)) {
+        return name.into();
+    }
+    let start: String = name.chars().filter(allowed).take(longest - 17).collect();
+    format!("{start}_{}", fingerprint([name.as_bytes()])).into()
+}
+
+/// FNV-1a as 16 hex digits. Unlike the standard hasher it is the same in every release, as logs need.
+pub(super) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+    let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", parts.into_iter().flatten().fold(0xcbf2_9ce4_8422_2325, mix))
+}

@@ -1,0 +1,180 @@
+//! Writes a Messages request.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use troupe_messages::content::{Block, Message};
+use troupe_messages::ids::CallId;
+use troupe_messages::llm::{CallConfig, Request};
+
+use crate::wire::body::{json, json_inside};
+use crate::wire::history::{self, Context, NO_TEXT, Part, Replay, identifier};
+use crate::wire::{Dialect, Prompt, Target, Vendor};
+
+/// The wire requires a cap.
+const DEFAULT_CAP: u64 = 32_000;
+const SMALLEST_BUDGET: u64 = 1024;
+/// Models from before adaptive thinking, which take a budget instead.
+const BUDGETED: [&str; 5] = ["claude-3", "-4-0", "-4-1", "-4-2025", "-4-5"];
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum WireBlock<'a> {
+    Text {
+        text: &'a str,
+    },
+    Thinking {
+        thinking: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        signature: Option<&'a str>,
+    },
+    RedactedThinking {
+        data: &'a str,
+    },
+    ToolUse {
+        id: Cow<'a, str>,
+        name: Cow<'a, str>,
+        input: &'a RawValue,
+    },
+    ToolResult {
+        tool_use_id: Cow<'a, str>,
+        content: Vec<WireBlock<'a>>,
+        is_error: bool,
+    },
+}
+
+pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
+    let cap = config.max_tokens.unwrap_or(DEFAULT_CAP);
+    set("max_tokens", cap.into());
+    match config.reasoning_effort.as_deref() {
+        None => {}
+        Some("off") => set("thinking", json!({"type": "disabled"})),
+        Some(effort) if BUDGETED.iter().any(|mark| config.model.contains(mark)) => {
+            let wanted = match effort {
+                "minimal" | "low" => 2048,
+                "medium" => 8192,
+                _ => 16_384,
+            };
+            if cap >= 2 * SMALLEST_BUDGET {
+                set("thinking", json!({"type": "enabled", "budget_tokens": u64::min(wanted, cap / 2)}));
+            }
+        }
+        Some(effort) => {
+            set("thinking", json!({"type": if dialect.vendor == Vendor::DeepSeek { "enabled" } else { "adaptive" }}));
+            set("output_config", json!({"effort": if effort == "minimal" { "low" } else { effort }}));
+        }
+    }
+    if let Some(control) = cache_control(dialect) {
+        // At the top level the breakpoint moves with the conversation, and no message is rewritten.
+        set("cache_control", control);
+    }
+}
+
+/// DeepSeek caches without being asked.
+fn cache_control(dialect: Dialect) -> Option<Value> {
+    (dialect.vendor != Vendor::DeepSeek).then(|| dialect.cache_control())?
+}
+
+pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &mut Prompt) {
+    let Prompt { segments: out, binding } = prompt;
+    if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
+        let encode = || match cache_control(target.dialect) {
+            // A breakpoint of its own lets every agent with these tools and this prompt share them.
+            Some(control) => json(&json!([{"type": "text", "text": system.text(), "cache_control": control}])),
+            None => json(&system.text()),
+        };
+        out.extend([r#","system":"#.into(), system.encoded.get_or(target.form, encode)]);
+    }
+    if !request.tools.specs.is_empty() {
+        let tools = request.tools.specs.iter();
+        let tools = tools
+            .map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.parameters}));
+        out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
+    }
+    if target.dialect.vendor == Vendor::Anthropic {
+        *binding = Some(history::fingerprint(out.iter().map(|segment| &segment[..])));
+    }
+
+    out.push(r#","messages":["#.into());
+    let mut in_reply = None;
+    history::walk(&request.history, |part| {
+        let is_reply = matches!(part, Part::Reply(..));
+        out.push(Bytes::from(match (in_reply.replace(is_reply), is_reply) {
+            (None, false) => r#"{"role":"user","content":["#,
+            (None, true) => r#"{"role":"assistant","content":["#,
+            (Some(true), false) => r#"]},{"role":"user","content":["#,
+            (Some(false), true) => r#"]},{"role":"assistant","content":["#,
+            (Some(_), _) => ",",
+        }));
+        let part = judge_context(part, target, binding.as_deref());
+        out.push(part.encoded(target, || {
+            json_inside(&match part {
+                Part::Input(message) => input(message),
+                Part::Reply(message, context) => reply(message, context, target),
+                Part::Result(message, call) => vec![result(message, call)],
+            })
+        }));
+    });
+    out.push(if in_reply.is_some() { "]}]" } else { "]" }.into());
+}
+
+/// Anthropic binds reasoning to the system prompt, tools and messages before it. Others do not care.
+fn judge_context<'a>(part: Part<'a>, target: &Target<'_>, binding: Option<&str>) -> Part<'a> {
+    let Part::Reply(message, context) = part else { return part };
+    let rebound = |now| Replay::of(message, target).response("binding").as_str().is_some_and(|then| then != now);
+    let edited = binding.is_some_and(|now| context == Context::Edited || rebound(now));
+    Part::Reply(message, if edited { Context::Edited } else { Context::Intact })
+}
+
+fn text_blocks(message: &Message) -> Vec<WireBlock<'_>> {
+    history::texts(message).map(|text| WireBlock::Text { text }).collect()
+}
+
+fn input(message: &Message) -> Vec<WireBlock<'_>> {
+    let blocks = text_blocks(message);
+    if blocks.is_empty() { vec![WireBlock::Text { text: NO_TEXT }] } else { blocks }
+}
+
+fn result<'a>(message: &'a Message, call: &'a CallId) -> WireBlock<'a> {
+    let is_error = message.is_error == Some(true);
+    let content = if is_error { input(message) } else { text_blocks(message) };
+    WireBlock::ToolResult { tool_use_id: identifier(call.as_str(), 64), content, is_error }
+}
+
+fn reply<'a>(message: &'a Message, context: Context, target: &Target<'_>) -> Vec<WireBlock<'a>> {
+    let (replay, vendor) = (Replay::of(message, target), target.dialect.vendor);
+    let is_own = history::is_own(message, target);
+    let takes_unsigned = vendor == Vendor::DeepSeek || vendor != Vendor::Anthropic && is_own;
+    let blocks = message.content.iter().enumerate().filter_map(|(index, block)| match block {
+        Block::Text { text } if !text.trim().is_empty() => Some(WireBlock::Text { text }),
+        Block::Reasoning { text } if context == Context::Intact => {
+            if let Some(data) = replay.block(index, "redacted").as_str().filter(|_| vendor != Vendor::DeepSeek) {
+                return Some(WireBlock::RedactedThinking { data });
+            }
+            let signature = replay.block(index, "signature").as_str();
+            (signature.is_some() || takes_unsigned).then_some(WireBlock::Thinking { thinking: text, signature })
+        }
+        Block::ToolCall(call) => Some(WireBlock::ToolUse {
+            id: identifier(call.id.as_str(), 64),
+            name: identifier(&call.name, 64),
+            input: history::arguments(call),
+        }),
+        _ => None,
+    });
+    let mut blocks: Vec<_> = blocks.collect();
+    if !matches!(blocks.last(), Some(WireBlock::Text { .. } | WireBlock::ToolUse { .. }))
+        && message.calls().next().is_none()
+    {
+        blocks.push(WireBlock::Text { text: NO_TEXT });
+    }
+    // DeepSeek wants reasoning with every call, even one that another provider's model made without.
+    let foreign = message.source.detail("provider").is_some_and(|provider| provider != target.config.provider);
+    let reasoned = blocks.iter().any(|block| matches!(block, WireBlock::Thinking { .. }));
+    if vendor == Vendor::DeepSeek && foreign && !reasoned && message.calls().next().is_some() {
+        blocks.insert(0, WireBlock::Thinking { thinking: "", signature: None });
+    }
+    blocks
+}

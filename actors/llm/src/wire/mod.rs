@@ -1,0 +1,259 @@
+//! The three wire formats: requests to bytes, and bytes to chunks. Nothing here does I/O.
+
+mod body;
+mod chat;
+pub(crate) mod errors;
+mod history;
+mod messages;
+mod reply;
+mod responses;
+mod sse;
+
+use std::borrow::Cow;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use bytes::Bytes;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use troupe_messages::llm::{CallConfig, Chunk, Failure, Request, code};
+
+pub(crate) use self::body::Body;
+use self::reply::Reply;
+use self::sse::{Event, Sse};
+
+/// A wire format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
+pub(crate) enum Wire {
+    #[serde(rename = "anthropic-messages")]
+    Messages,
+    #[serde(rename = "openai-completions")]
+    Chat,
+    #[serde(rename = "openai-responses")]
+    Responses,
+}
+
+/// Whose reading of a wire a server follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Vendor {
+    DeepSeek,
+    Anthropic,
+    OpenAi,
+    OpenRouter,
+    Ollama,
+    Other,
+}
+
+/// How long a provider that must be asked to should cache a prompt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum CacheRetention {
+    None,
+    /// Five minutes.
+    #[default]
+    Short,
+    /// An hour.
+    Long,
+}
+
+/// Where a Chat server departs from the usual. dsh's other switches are accepted and have no effect.
+#[derive(Debug, Clone, Copy, Default, Hash, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Compat {
+    max_tokens_field: Option<CapField>,
+    supports_usage_in_streaming: Option<bool>,
+    supports_reasoning_effort: Option<bool>,
+    requires_reasoning_content_on_assistant_messages: Option<bool>,
+}
+
+#[derive(Debug, Clone, Copy, Hash, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum CapField {
+    MaxTokens,
+    MaxCompletionTokens,
+}
+
+/// All that decides how a request is written, besides the request.
+#[derive(Debug, Clone, Copy, Hash)]
+pub(crate) struct Dialect {
+    pub(crate) wire: Wire,
+    pub(crate) vendor: Vendor,
+    pub(crate) cache: CacheRetention,
+    pub(crate) compat: Compat,
+}
+
+/// A dialect, and the model that is addressed in it.
+struct Target<'a> {
+    dialect: Dialect,
+    config: &'a CallConfig,
+    /// The key under which encodings for this target are cached.
+    form: u64,
+}
+
+/// A request's conversation and tools, encoded. It holds no part of the request.
+pub(crate) struct Prompt {
+    segments: Vec<Bytes>,
+    /// Identifies the system prompt and tools, where the provider binds reasoning to them.
+    binding: Option<String>,
+}
+
+impl Prompt {
+    /// Its size in bytes.
+    pub(crate) fn size(&self) -> usize {
+        self.segments.iter().map(Bytes::len).sum()
+    }
+}
+
+impl Dialect {
+    pub(crate) fn prompt(self, request: &Request) -> Prompt {
+        let mut form = DefaultHasher::new();
+        (self, &request.config.provider, &request.config.model).hash(&mut form);
+        let target = Target { dialect: self, config: &request.config, form: form.finish() };
+        let mut prompt = Prompt { segments: Vec::with_capacity(2 * request.history.len() + 8), binding: None };
+        match self.wire {
+            Wire::Messages => messages::encode::prompt(&target, request, &mut prompt),
+            Wire::Chat => chat::encode::prompt(&target, request, &mut prompt.segments),
+            Wire::Responses => responses::encode::prompt(&target, request, &mut prompt.segments),
+        }
+        prompt
+    }
+
+    /// The whole body: the settings, then the prompt.
+    pub(crate) fn body(self, config: &CallConfig, prompt: &Prompt) -> Body {
+        let mut settings =
+            Map::from_iter([("model".into(), config.model.as_str().into()), ("stream".into(), true.into())]);
+        let mut set = |key: &str, value: Value| drop(settings.insert(key.to_owned(), value));
+        match self.wire {
+            Wire::Messages => messages::encode::settings(self, config, &mut set),
+            Wire::Chat => chat::encode::settings(self, config, &mut set),
+            Wire::Responses => responses::encode::settings(config, &mut set),
+        }
+        let head = body::json(&settings);
+        Body::new([head.slice(..head.len() - 1)].into_iter().chain(prompt.segments.iter().cloned()).chain(["}".into()]))
+    }
+
+    /// A decoder for the reply to `prompt`.
+    pub(crate) fn decoder(self, config: &CallConfig, prompt: Prompt) -> Decoder {
+        let mut decoder = Decoder::new(self.wire);
+        decoder.reply.note("model", config.model.as_str());
+        if let Some(binding) = prompt.binding {
+            decoder.reply.note("binding", binding);
+        }
+        decoder
+    }
+
+    fn cache_control(self) -> Option<Value> {
+        match self.cache {
+            CacheRetention::None => None,
+            CacheRetention::Short => Some(serde_json::json!({"type": "ephemeral"})),
+            CacheRetention::Long => Some(serde_json::json!({"type": "ephemeral", "ttl": "1h"})),
+        }
+    }
+}
+
+/// What reads one wire's events.
+trait Reader: Send {
+    /// Takes one event's data. A failure ends the reply.
+    fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure>;
+
+    /// The body has ended. Finishes the reply, if what came amounts to one.
+    fn end(&mut self, _: &mut Reply) -> Result<(), Failure> {
+        Ok(())
+    }
+}
+
+/// Turns a response body into chunks. The result does not depend on how the bytes were split.
+pub(crate) struct Decoder {
+    sse: Sse,
+    reader: Box<dyn Reader>,
+    reply: Reply,
+}
+
+impl Decoder {
+    fn new(wire: Wire) -> Self {
+        let (reader, kind): (Box<dyn Reader>, _) = match wire {
+            Wire::Messages => (Box::<messages::decode::Messages>::default(), "messages"),
+            Wire::Chat => (Box::<chat::decode::Chat>::default(), "chat"),
+            Wire::Responses => (Box::<responses::decode::Responses>::default(), "responses"),
+        };
+        Self { sse: Sse::default(), reader, reply: Reply::new(kind) }
+    }
+
+    pub(crate) fn feed(&mut self, bytes: &[u8]) {
+        let Self { sse, reader, reply } = self;
+        if let Err(failure) = sse.feed(bytes, |event| Self::dispatch(event, &mut **reader, reply)) {
+            reply.fail(failure);
+        }
+    }
+
+    /// The body has ended, cleanly or for `cause`. The reply has then ended too.
+    pub(crate) fn end(&mut self, cause: Option<Failure>) {
+        let Self { sse, reader, reply } = self;
+        let last = sse.end(|event| Self::dispatch(event, &mut **reader, reply));
+        // A last event that does not parse was cut short.
+        let last =
+            last.or_else(|failure| if failure.code == crate::code::MALFORMED_RESPONSE { Ok(()) } else { Err(failure) });
+        let failure = last.and_then(|()| reader.end(reply)).err().or(cause).unwrap_or_else(|| match sse.other_text() {
+            Some(text) => errors::not_a_stream(&text),
+            None => Failure::new(code::STREAM_CLOSED, "the provider closed the stream before the reply was complete"),
+        });
+        reply.fail(failure);
+    }
+
+    fn dispatch(event: Event<'_>, reader: &mut dyn Reader, reply: &mut Reply) -> Result<(), Failure> {
+        match event {
+            _ if reply.has_ended() => Ok(()),
+            Event::Data(data) => reader.event(data, reply),
+            Event::Error(text) => Err(errors::classify(None, text)),
+        }
+    }
+
+    /// The next chunk that is ready.
+    pub(crate) fn pop(&mut self) -> Option<Result<Chunk, Failure>> {
+        self.reply.pop()
+    }
+
+    /// Whether the finish or failure is among the chunks that are ready.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.reply.has_ended()
+    }
+}
+
+/// Parses an event. One that is not what its wire says fails the attempt, and is never skipped.
+fn parse<'a, T: Deserialize<'a>>(data: &'a str) -> Result<T, Failure> {
+    serde_json::from_str(data).map_err(|error| {
+        let message = format!("the provider sent an event that cannot be read ({error}): {}", errors::excerpt(data));
+        Failure::new(crate::code::MALFORMED_RESPONSE, message)
+    })
+}
+
+/// A string of an event that is only looked at. serde borrows into a `Cow` only when it is a whole field.
+#[derive(Default, Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// The string, where absent and null count as empty.
+fn text<'a>(field: &'a Option<Text<'_>>) -> &'a str {
+    field.as_ref().map_or("", |text| &text.0)
+}
+
+fn decode<'a>(wire: Wire, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
+    let mut decoder = Decoder::new(wire);
+    pieces.into_iter().for_each(|piece| decoder.feed(piece));
+    decoder.end(None);
+    std::iter::from_fn(|| decoder.pop()).collect()
+}
+
+/// Decodes a Messages response body that arrives in `pieces`. For fuzzing; not a stable interface.
+pub fn decode_messages<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
+    decode(Wire::Messages, pieces)
+}
+
+/// As [`decode_messages`], for Chat Completions.
+pub fn decode_chat<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
+    decode(Wire::Chat, pieces)
+}
+
+/// As [`decode_messages`], for Responses.
+pub fn decode_responses<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
+    decode(Wire::Responses, pieces)
+}

@@ -1,0 +1,86 @@
+//! Writes a Responses request.
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+use troupe_messages::content::{Block, Message};
+use troupe_messages::llm::{CallConfig, Request};
+
+use crate::wire::Target;
+use crate::wire::body::{json, json_inside};
+use crate::wire::history::{self, NO_TEXT, Part, Replay, identifier};
+
+const SMALLEST_CAP: u64 = 16;
+
+pub(in crate::wire) fn settings(config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
+    // The log is the only state, so reasoning must come back to us, from the models that have any.
+    set("store", false.into());
+    if !config.model.starts_with("gpt-4") {
+        set("include", json!(["reasoning.encrypted_content"]));
+    }
+    if let Some(cap) = config.max_tokens {
+        set("max_output_tokens", cap.max(SMALLEST_CAP).into());
+    }
+    if let Some(effort) = config.reasoning_effort.as_deref() {
+        set("reasoning", json!({"effort": if effort == "off" { "none" } else { effort }}));
+    }
+}
+
+pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut Vec<Bytes>) {
+    if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
+        out.extend([r#","instructions":"#.into(), system.encoded.get_or(target.form, || json(&system.text()))]);
+    }
+    if !request.tools.specs.is_empty() {
+        // Strict mode would make every optional parameter required.
+        let tools = request.tools.specs.iter().map(|tool| {
+            json!({"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters, "strict": false})
+        });
+        out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
+    }
+    out.push(r#","input":["#.into());
+    let mut separator = "";
+    history::walk(&request.history, |part| {
+        out.push(std::mem::replace(&mut separator, ",").into());
+        out.push(part.encoded(target, || match part {
+            Part::Input(message) => {
+                let content = json!([{"type": "input_text", "text": history::paragraphs(message)}]);
+                json(&json!({"type": "message", "role": "user", "content": content}))
+            }
+            Part::Reply(message, _) => json_inside(&reply(message, target)),
+            Part::Result(message, call) => {
+                let (id, output) = (identifier(call.as_str(), 64), history::paragraphs(message));
+                json(&json!({"type": "function_call_output", "call_id": id, "output": output}))
+            }
+        }));
+    });
+    out.push("]".into());
+}
+
+/// Items go without their ids, which would refer to what the server did not store.
+fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
+    let replay = Replay::of(message, target);
+    let said = |text: &str| json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]});
+    let items = message.content.iter().enumerate().filter_map(|(index, block)| match block {
+        Block::Reasoning { .. } => Some(replay.block(index, "item").clone()).filter(Value::is_object),
+        Block::Text { text } if !text.is_empty() => {
+            let mut item = said(text);
+            if let Some(phase) = replay.block(index, "phase").as_str() {
+                item["phase"] = phase.into();
+            }
+            Some(item)
+        }
+        Block::ToolCall(call) => Some(json!({
+            "type": "function_call",
+            "call_id": identifier(call.id.as_str(), 64),
+            "name": identifier(&call.name, 64),
+            "arguments": history::arguments(call).get(),
+        })),
+        _ => None,
+    });
+    let mut items: Vec<_> = items.collect();
+    // Reasoning without the item that followed it is refused.
+    while items.pop_if(|item| item["type"] == "reasoning").is_some() {}
+    if items.is_empty() {
+        items.push(said(NO_TEXT));
+    }
+    items
+}

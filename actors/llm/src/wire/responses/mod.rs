@@ -1,0 +1,4 @@
+//! OpenAI Responses, used without storage on the server.
+
+pub(super) mod decode;
+pub(super) mod encode;

@@ -1,0 +1,95 @@
+//! Server-sent events, as model servers really send them.
+//!
+//! Beyond the standard, this reads llama.cpp's `error:` field and a last event without its blank
+//! line, bounds an event's size, and keeps the start of a body that is no event stream at all.
+
+use troupe_messages::llm::Failure;
+
+use crate::code;
+
+const LARGEST_EVENT: usize = 32 << 20;
+/// What a buffer keeps between events, as thousands of streams may be open.
+const IDLE_CAPACITY: usize = 1024;
+const OTHER_TEXT: usize = 4096;
+
+pub(super) enum Event<'a> {
+    Data(&'a str),
+    Error(&'a str),
+}
+
+#[derive(Default)]
+pub(super) struct Sse {
+    /// The start of a line whose end has not come.
+    line: Vec<u8>,
+    /// The present event's `data` lines.
+    data: Vec<u8>,
+    after_carriage_return: bool,
+    seen_data: bool,
+    other: Vec<u8>,
+}
+
+impl Sse {
+    pub(super) fn feed(
+        &mut self,
+        mut bytes: &[u8],
+        mut emit: impl FnMut(Event<'_>) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        while let Some(&first) = bytes.first() {
+            if std::mem::take(&mut self.after_carriage_return) && first == b'\n' {
+                bytes = &bytes[1..];
+                continue;
+            }
+            let end = memchr::memchr2(b'\n', b'\r', bytes);
+            if self.data.len() + self.line.len() + end.unwrap_or(bytes.len()) > LARGEST_EVENT {
+                return Err(Failure::new(code::MALFORMED_RESPONSE, "the provider sent an event of over 32 MiB"));
+            }
+            let Some(end) = end else { break };
+            if self.line.is_empty() {
+                self.take_line(&bytes[..end], &mut emit)?;
+            } else {
+                let mut line = std::mem::take(&mut self.line);
+                line.extend_from_slice(&bytes[..end]);
+                self.take_line(&line, &mut emit)?;
+            }
+            self.after_carriage_return = bytes[end] == b'\r';
+            bytes = &bytes[end + 1..];
+        }
+        self.line.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    pub(super) fn end(&mut self, emit: impl FnMut(Event<'_>) -> Result<(), Failure>) -> Result<(), Failure> {
+        self.after_carriage_return = false;
+        self.feed(b"\n\n", emit)
+    }
+
+    /// The start of the body, if it held text and no event.
+    pub(super) fn other_text(&self) -> Option<String> {
+        (!self.seen_data && !self.other.is_empty()).then(|| String::from_utf8_lossy(&self.other).into_owned())
+    }
+
+    fn take_line(
+        &mut self,
+        line: &[u8],
+        emit: &mut impl FnMut(Event<'_>) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+        if line.is_empty() {
+            let data = self.data.trim_ascii();
+            let emitted = if data.is_empty() { Ok(()) } else { emit(Event::Data(&String::from_utf8_lossy(data))) };
+            self.data.clear();
+            self.data.shrink_to(IDLE_CAPACITY);
+            return emitted;
+        }
+        if let Some(data) = line.strip_prefix(b"data:") {
+            self.seen_data = true;
+            self.data.extend_from_slice(data);
+            self.data.push(b'\n');
+        } else if let Some(error) = line.strip_prefix(b"error:") {
+            return emit(Event::Error(&String::from_utf8_lossy(error)));
+        } else if ![":", "event:", "id:", "retry:"].iter().any(|field| line.starts_with(field.as_bytes())) {
+            self.other.extend(line.iter().take(OTHER_TEXT - self.other.len()));
+        }
+        Ok(())
+    }
+}
