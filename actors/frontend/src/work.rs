@@ -7,6 +7,7 @@ use troupe_messages::content::Role;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::Header;
 use troupe_messages::session::{Query, SessionError, Sessions, State};
+use troupe_messages::workflow::{Report, RunStart};
 
 /// The stored session at the top of the tree that `header` is in.
 pub(crate) async fn root_of(sessions: &dyn Sessions, mut header: Header) -> Result<Header, SessionError> {
@@ -40,4 +41,12 @@ pub(crate) async fn unfinished_roots(
 pub(crate) fn last_words(state: &State, from: Seq) -> String {
     let replies = state.history.iter().rev().filter(|node| node.seq >= from && node.message.role == Role::Assistant);
     replies.map(|node| node.message.text()).find(|text| !text.is_empty()).unwrap_or_default()
+}
+
+/// The newest workflow run that a person started in this session: its first event, and its report if it has stopped.
+pub(crate) fn persons_run(state: &State) -> Option<(Seq, Option<Report>)> {
+    let own = state.events::<RunStart>().iter().rev().take_while(|event| event.seq >= state.own_from);
+    let mut starts = own.filter_map(|event| Some((event.seq, event.parse::<RunStart>()?)));
+    let (seq, start) = starts.find(|(_, start)| start.call_id.is_none())?;
+    Some((seq, Report::of(state, &start.run_id)))
 }

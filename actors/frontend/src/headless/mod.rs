@@ -144,6 +144,7 @@ async fn drive(ctx: &Ctx, console: &Arc<Console>, job: &Job, stop: Stop) -> Resu
     ctx.drain().await;
     let verdict = Verdict::of(&agent.session().state(), from);
     console.answer(&verdict.text, verdict.value.as_ref()).await;
+    verdict.remark.into_iter().for_each(|remark| console.note(remark));
     let Some(problem) = verdict.problem else { return Ok(0) };
     let (Problem::Failed(cause) | Problem::Halted(cause) | Problem::OutOfBudget(cause)) = &problem;
     console.note(cause);

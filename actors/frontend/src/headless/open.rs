@@ -91,7 +91,8 @@ pub(super) async fn resume(ctx: &Ctx, console: &Console, resume: &Continue) -> R
     }
     console.follow(&header);
     let agent = ctx.service::<dyn Agents>()?.resume(&header.id, Resume::Continue, records).await?;
-    Ok(Opened { agent, from: 0 })
+    let task = agent.session().state().history.iter().rfind(|node| node.message.source.kind == "user").cloned();
+    Ok(Opened { agent, from: task.map_or(0, |task| task.seq) })
 }
 
 async fn choose(sessions: &dyn Sessions, workspace: &Path, resume: &Continue) -> Result<SessionId, Fault> {

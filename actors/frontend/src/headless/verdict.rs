@@ -5,14 +5,17 @@ use troupe_messages::agent::{OutputSchema, StructuredOutput};
 use troupe_messages::ids::Seq;
 use troupe_messages::records::Ending;
 use troupe_messages::session::State;
+use troupe_messages::workflow::{Report, StopReason};
 
-use crate::work::last_words;
+use crate::work::{last_words, persons_run};
 
 /// The answer of a run, and why it is not a success if it is not.
 pub(super) struct Verdict {
     pub(super) text: String,
     pub(super) value: Option<Value>,
     pub(super) problem: Option<Problem>,
+    /// What to say on stderr although the run succeeded.
+    pub(super) remark: Option<String>,
 }
 
 pub(super) enum Problem {
@@ -24,8 +27,31 @@ pub(super) enum Problem {
 }
 
 impl Verdict {
-    /// Judges the work from event `from` on. Only a completed turn with all that was asked for succeeds.
+    /// Judges the work from event `from` on.
     pub(super) fn of(state: &State, from: Seq) -> Self {
+        match persons_run(state).filter(|(start, _)| *start >= from) {
+            Some((_, report)) => Self::of_workflow(report),
+            None => Self::of_turns(state, from),
+        }
+    }
+
+    fn of_workflow(report: Option<Report>) -> Self {
+        let Some(report) = report else {
+            let problem = Problem::Halted("INTERRUPTED: the workflow did not go on; is its row disabled?".to_owned());
+            return Self { text: String::new(), value: None, problem: Some(problem), remark: None };
+        };
+        let summary = report.to_string();
+        let (problem, remark) = match report.stop_reason {
+            _ if report.succeeded() => (None, Some(summary)),
+            StopReason::Budget => (Some(Problem::OutOfBudget(summary)), None),
+            _ => (Some(Problem::Failed(summary)), None),
+        };
+        let value = (report.stop_reason == StopReason::Completed).then_some(report.value);
+        Self { text: value.as_ref().map(|value| format!("{value:#}")).unwrap_or_default(), value, problem, remark }
+    }
+
+    /// Only a completed turn with all that was asked for succeeds.
+    fn of_turns(state: &State, from: Seq) -> Self {
         let wants_value = state.latest::<OutputSchema>().is_some_and(|output| output.schema.is_some());
         let given = state.events::<StructuredOutput>().last().filter(|event| wants_value && event.seq >= from);
         let value = given.and_then(|event| event.parse::<StructuredOutput>()).map(|output| output.value);
@@ -36,13 +62,21 @@ impl Verdict {
             Some(Ending::Completed) if wants_value && value.is_none() => {
                 failed("NO_STRUCTURED_OUTPUT: the model ended without a value that fits the schema")
             }
-            Some(Ending::Completed) => None,
+            Some(Ending::Completed) => blocked_goal(state, from).map(Problem::Failed),
             Some(Ending::MaxTokens) => failed("MAX_TOKENS: a reply was cut off at the model's output limit"),
             Some(Ending::Budget { error }) => Some(Problem::OutOfBudget(error.to_string())),
             Some(Ending::Error { error }) => Some(Problem::Halted(error.to_string())),
             Some(other) => failed(&format!("{}: the turn ended as {other}", other.kind().to_uppercase())),
         };
         let text = value.as_ref().map_or_else(|| last_words(state, from), Value::to_string);
-        Self { text, value, problem }
+        Self { text, value, problem, remark: None }
     }
+}
+
+/// Why the session's goal was given up, if that happened from event `from` on.
+fn blocked_goal(state: &State, from: Seq) -> Option<String> {
+    let change = state.records.get("goal/change")?.last().filter(|event| event.seq >= from)?;
+    let goal = serde_json::from_str::<Value>(change.data.get()).ok()?.get_mut("goal")?.take();
+    let reason = goal["blockedReason"]["message"].as_str().unwrap_or("no reason was given");
+    (goal["phase"] == "blocked").then(|| format!("GOAL_BLOCKED: {reason}"))
 }

@@ -11,6 +11,7 @@ mod sessions;
 mod settings;
 mod turns;
 mod wire;
+mod workflow;
 
 use std::io::Write;
 use std::num::NonZeroU64;

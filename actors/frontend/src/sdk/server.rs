@@ -24,7 +24,7 @@ use super::asks::Asks;
 use super::error::{Code, Result, RpcError};
 use super::feed::{Feed, Hold};
 use super::wire::Params;
-use super::{Unfinished, inspect, sessions, turns};
+use super::{Unfinished, inspect, sessions, turns, workflow};
 use crate::work::unfinished_roots;
 
 /// A method's answer.
@@ -125,6 +125,7 @@ impl Server {
             "session/list" => inspect::list(self, params).boxed(),
             "session/events" => inspect::events(self, params).boxed(),
             "session/commands" => inspect::commands(self, params).boxed(),
+            "workflow/run" => workflow::run(self, params).boxed(),
             "actors/tree" => inspect::tree(self, params).boxed(),
             _ => return Err(Code::UnknownMethod.because(format!("there is no method `{method}`"))),
         };

@@ -58,8 +58,8 @@ impl Settings {
         new
     }
 
-    /// Gives them to an agent that exists, and returns once they are on disk.
-    pub(super) async fn apply(mut self, server: &Server, mut agent: Agent) -> Result<()> {
+    /// Gives them to an agent that exists, and returns once they are on disk. A new preset reloads the agent.
+    pub(super) async fn apply(mut self, server: &Server, mut agent: Agent) -> Result<Agent> {
         if let Some(preset) = self.preset.take().filter(|preset| agent.options().preset.as_ref() != Some(preset)) {
             agent = server.agents().await?.switch_preset(agent.id(), &preset).await?;
         }
@@ -70,6 +70,6 @@ impl Settings {
             records.push(options.into());
         }
         agent.session().append_all(Durability::Synced, records).await?;
-        Ok(())
+        Ok(agent)
     }
 }

@@ -1,19 +1,20 @@
 //! The methods that give an agent work, stop it, and wait for it.
 
 use futures::FutureExt;
-use serde_json::json;
-use troupe_messages::agent::{Delivery, StructuredOutput};
+use serde_json::{Value, json};
+use troupe_messages::agent::{Agent, Agents, Delivery, StructuredOutput};
 use troupe_messages::command::Commands;
 use troupe_messages::content::{Block, Message, Role, Source};
 use troupe_messages::ids::SessionId;
 use troupe_messages::records::Cause;
+use troupe_messages::session::State;
 
 use super::error::{Code, Result, refused};
 use super::server::{Answer, Server, encode, not_open};
 use super::sessions::{make, open_or_make};
 use super::settings::Settings;
 use super::wire::Params;
-use crate::work::last_words;
+use crate::work::{last_words, persons_run};
 
 const KEY_LIMIT: usize = 256;
 
@@ -88,24 +89,45 @@ pub(super) async fn cancel(server: &Server, mut params: Params) -> Result<Answer
 pub(super) async fn wait(server: &Server, mut params: Params) -> Result<Answer> {
     let id = params.required("sessionId")?;
     params.finish()?;
-    let (agent, ctx) = (server.agent(&id).await?, server.ctx.clone());
-    let loaded = agent.pin();
-    let outcome = async move {
-        agent.quiet().await;
-        ctx.drain().await;
-        drop(loaded);
-        let session = agent.session();
-        let state = session.state();
-        if state.open.is_some() {
-            return Err(Code::NotOpen.because(format!("session {id} was closed in the middle of a turn")));
-        }
-        let mut result = json!({"reason": state.ending, "text": last_words(&state, 0), "usage": state.usage});
+    Ok(once_quiet(server, server.agent(&id).await?, |state| {
+        let mut result = json!({"reason": state.ending, "text": last_words(state, 0), "usage": state.usage});
         if let Some(output) = state.latest::<StructuredOutput>().filter(|output| output.turn == state.at.turn) {
             result["value"] = output.value;
         }
-        encode(result)
+        if let Some((_, report)) = persons_run(state) {
+            result["workflow"] = json!(report?);
+        }
+        state.open.is_none().then_some(result)
+    }))
+}
+
+/// Answers with what `read` finds once the tree is quiet and its events are sent. It finds nothing if
+/// the session was closed with the work still open.
+pub(super) fn once_quiet(
+    server: &Server,
+    mut agent: Agent,
+    read: impl Fn(&State) -> Option<Value> + Send + 'static,
+) -> Answer {
+    let (loaded, ctx) = (agent.pin(), server.ctx.clone());
+    let outcome = async move {
+        let found = loop {
+            agent.quiet().await;
+            let found = read(&agent.session().state());
+            // A later prompt may have opened a turn in the meantime.
+            let current = ctx.service::<dyn Agents>()?.get(agent.id());
+            match current.filter(|current| found.is_none() && current.is_running()) {
+                Some(current) => agent = current,
+                None => break found,
+            }
+        };
+        // A session that was closed has stored and broadcast everything already.
+        let _ = agent.session().sync().await;
+        ctx.drain().await;
+        drop(loaded);
+        let unfinished = || format!("session {} stopped with work unfinished; resume it with `continue`", agent.id());
+        encode(found.ok_or_else(|| Code::NotOpen.because(unfinished()))?)
     };
-    Ok(Answer::Later(outcome.boxed()))
+    Answer::Later(outcome.boxed())
 }
 
 pub(super) async fn command(server: &Server, mut params: Params) -> Result<Answer> {
