@@ -79,8 +79,11 @@ impl Console {
             if self.json {
                 json_lines(seen, event).iter().flatten().for_each(|line| self.stdout.push_json(line));
             }
+            if let Some(line) = progress::retry(event) {
+                self.line(seen, "troupe:", &line);
+            }
             if let Some(line) = self.watched.then(|| progress::describe(event)).flatten() {
-                self.bullet(seen, &line);
+                self.line(seen, "·", &line);
             }
         }
     }
@@ -104,22 +107,21 @@ impl Console {
         }
     }
 
-    fn bullet(&self, seen: &mut Seen, line: &str) {
+    fn line(&self, seen: &mut Seen, mark: &str, text: &str) {
         self.end_reasoning(seen);
-        self.stderr.push(format!("· {}\n", plain(line)).as_bytes());
+        self.stderr.push(format!("{mark} {}\n", plain(text)).as_bytes());
     }
 
     /// A line for a person who is watching.
     pub(super) fn progress(&self, line: impl Display) {
         if self.watched {
-            self.bullet(&mut self.seen.lock(), &line.to_string());
+            self.line(&mut self.seen.lock(), "·", &line.to_string());
         }
     }
 
     /// A line on stderr.
     pub(super) fn note(&self, line: impl Display) {
-        self.end_reasoning(&mut self.seen.lock());
-        self.stderr.push(format!("troupe: {}\n", plain(&line.to_string())).as_bytes());
+        self.line(&mut self.seen.lock(), "troupe:", &line.to_string());
     }
 
     /// Reports a failure outside any turn.
