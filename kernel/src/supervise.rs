@@ -114,6 +114,7 @@ async fn may_start(cell: &Cell) -> bool {
                 cell.set_state(State::Starting);
                 return true;
             }
+            cell.set_state(State::Restarting); // It may be held before its first life.
         }
         cell.0.ordered.notified().await;
     }
