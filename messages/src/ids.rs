@@ -56,6 +56,10 @@ id!(
     /// Pairs a tool call with its result. Unique within a session.
     CallId
 );
+id!(
+    /// Names one run of a workflow.
+    RunId
+);
 
 /// An event's position in its log, gapless from 0.
 pub type Seq = u64;

@@ -16,6 +16,12 @@ pub trait Jobs: Send + Sync {
     /// Starts `work` in an actor that the caller's agent owns, and gives the job's id, which begins
     /// with `kind`. The agent stays loaded meanwhile, and is told of the end. No job outlives a restart.
     async fn start(&self, call: &Call, kind: &str, label: &str, work: Work) -> Result<String, ToolError>;
+
+    /// Like [`Jobs::start`], for a view of work that survives restarts and reports its own end. The
+    /// agent need not be told when this job ends or is lost.
+    async fn follow(&self, call: &Call, kind: &str, label: &str, work: Work) -> Result<String, ToolError> {
+        self.start(call, kind, label, work).await
+    }
 }
 
 impl Service for dyn Jobs {

@@ -1,0 +1,299 @@
+//! Workflows: scripts that run agents, and the journal in the session log that lets a run go on
+//! after a crash.
+
+use async_trait::async_trait;
+use derive_new::new;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use troupe_kernel::Service;
+
+use crate::agent::{Agent, AgentError};
+use crate::ids::{CallId, RunId, SessionId};
+use crate::llm::Failure;
+use crate::log::Record;
+use crate::session::State;
+use crate::subagent::WorktreeResult;
+
+/// A script and its input.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct Workflow {
+    #[new(into)]
+    pub name: String,
+    /// The body of an async JavaScript function.
+    #[new(into)]
+    pub script: String,
+    /// The script's `args`. Null stands for an empty object.
+    #[serde(default)]
+    #[new(default)]
+    pub args: Value,
+}
+
+/// Runs workflows for people and programs. Models use the `workflow` tool.
+#[async_trait]
+pub trait Workflows: Send + Sync {
+    /// Starts a run whose agents are children of `agent`, and returns once it is on disk. The agent
+    /// is busy until the run ends or pauses, and its model is told nothing. Cancelling the agent
+    /// cancels the run, and continuing the agent continues it. [`Report::of`] gives the outcome.
+    async fn start(&self, agent: &Agent, workflow: Workflow) -> Result<RunId, AgentError>;
+
+    /// The workflows that come with troupe, without arguments.
+    fn shipped(&self) -> Vec<Workflow>;
+}
+
+impl Service for dyn Workflows {
+    const KEY: &'static str = "workflowEngine";
+}
+
+/// Why a run stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The script returned, though some of its agents may have failed.
+    Completed,
+    Error,
+    Cancelled,
+    /// The tree's budget ran out. The run is only paused, and goes on when its agent is continued.
+    Budget,
+}
+
+/// What a run came to.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Report {
+    pub run_id: RunId,
+    pub name: String,
+    pub stop_reason: StopReason,
+    /// What the script returned.
+    #[serde(default)]
+    #[new(default)]
+    pub value: Value,
+    /// The cause, unless it completed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub error: Option<Failure>,
+    /// Calls of `agent()`.
+    #[serde(default)]
+    #[new(default)]
+    pub agents: usize,
+    /// Those that failed, after any retries.
+    #[serde(default)]
+    #[new(default)]
+    pub failed: usize,
+    /// Errors that `parallel` and `pipeline` turned into `null`.
+    #[serde(default)]
+    #[new(default)]
+    pub thrown: usize,
+    /// The first few failures and errors, in words.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[new(default)]
+    pub problems: Vec<String>,
+    /// The branches on which agents with a worktree left changes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[new(default)]
+    pub branches: Vec<String>,
+}
+
+impl Report {
+    /// How a run in this session ended, or else how it last paused.
+    pub fn of(state: &State, run: &RunId) -> Option<Self> {
+        let ends = state.own().rev().map(|RunEnd(report)| report);
+        ends.chain(state.own().rev().map(|RunPause(report)| report)).find(|report| report.run_id == *run)
+    }
+
+    /// Whether the script returned, and not every one of its agents failed.
+    pub fn succeeded(&self) -> bool {
+        self.stop_reason == StopReason::Completed && (self.agents == 0 || self.failed < self.agents)
+    }
+}
+
+/// One line with the counts, then the cause and the first problems.
+impl std::fmt::Display for Report {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let verb = match self.stop_reason {
+            StopReason::Completed => "completed",
+            StopReason::Error => "failed",
+            StopReason::Cancelled => "was cancelled",
+            StopReason::Budget => "is paused",
+        };
+        let plural = if self.agents == 1 { "" } else { "s" };
+        write!(f, "workflow {:?} {verb} ({} agent{plural}, {} failed", self.name, self.agents, self.failed)?;
+        if self.thrown > 0 {
+            write!(f, ", {} threw", self.thrown)?;
+        }
+        f.write_str(").")?;
+        self.error.iter().try_for_each(|error| write!(f, "\n{error}"))?;
+        self.problems.iter().try_for_each(|problem| write!(f, "\n- {problem}"))?;
+        if let more @ 1.. = (self.failed + self.thrown).saturating_sub(self.problems.len()) {
+            write!(f, "\n- and {more} more")?;
+        }
+        if !self.branches.is_empty() {
+            write!(f, "\nBranches with changes: {}", self.branches.join(", "))?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether a run in this session has not ended.
+pub fn has_open_run(state: &State) -> bool {
+    let own = |events: &[crate::log::Event]| events.iter().filter(|event| event.seq >= state.own_from).count();
+    own(state.events::<RunStart>()) > own(state.events::<RunEnd>())
+}
+
+/// A run begins. It holds all that is needed to run the script again.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct RunStart {
+    /// It also seeds the script's `Math.random`.
+    pub run_id: RunId,
+    #[serde(flatten)]
+    pub workflow: Workflow,
+    /// The script's clock until its first result.
+    pub time: u64,
+    /// The tool call that started it. A person's run has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub call_id: Option<CallId>,
+    /// That call did not wait for the result.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[new(default)]
+    pub background: bool,
+}
+
+/// The script asked for something. Calls are numbered from 1.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ScriptCall {
+    pub run_id: RunId,
+    pub seq: u64,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+/// What a script can ask for.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Request {
+    Agent {
+        prompt: String,
+        options: Value,
+    },
+    Sleep {
+        ms: u64,
+    },
+    Phase {
+        title: String,
+    },
+    Log {
+        text: String,
+    },
+    /// `parallel` or `pipeline` turned this error into `null`.
+    Thrown {
+        text: String,
+    },
+}
+
+/// The first child of an `agent()` call starts.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct AgentStart {
+    pub run_id: RunId,
+    pub seq: u64,
+    pub label: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub phase: Option<String>,
+    pub child_id: SessionId,
+}
+
+/// A child failed with `error`, and a fresh one takes its place.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct AgentRetry {
+    pub run_id: RunId,
+    pub seq: u64,
+    pub error: Failure,
+    pub child_id: SessionId,
+}
+
+/// How an `agent()` call ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum AgentOutcome {
+    Completed,
+    /// The child failed, and the script gets `null`.
+    Failed,
+    /// The child could not be started, and the script gets an exception.
+    Refused,
+    /// The run ended first, and the script gets nothing.
+    Cancelled,
+}
+
+/// An `agent()` call ends. The script gets results in the order in which they are logged.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct AgentEnd {
+    pub run_id: RunId,
+    pub seq: u64,
+    pub outcome: AgentOutcome,
+    pub child_id: SessionId,
+    pub attempts: u32,
+    /// The script's clock from here until its next result.
+    #[new(default)]
+    pub time: u64,
+    /// The child's text or structured value; after a failure, its last words.
+    #[new(default)]
+    pub value: Value,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub error: Option<Failure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub worktree: Option<WorktreeResult>,
+}
+
+/// A `sleep()` call ends.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SleepEnd {
+    pub run_id: RunId,
+    pub seq: u64,
+    /// The script's clock from here until its next result.
+    pub time: u64,
+}
+
+/// A run stops for lack of budget. It is still open.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunPause(pub Report);
+
+/// A run ends for good.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunEnd(pub Report);
+
+macro_rules! journal {
+    ($($type:ty => $name:literal,)*) => {
+        $(impl Record for $type {
+            const TYPE: &'static str = concat!("tool-workflow/", $name);
+        })*
+    };
+}
+
+journal! {
+    RunStart => "run-start",
+    ScriptCall => "call",
+    AgentStart => "agent-start",
+    AgentRetry => "agent-retry",
+    AgentEnd => "agent-end",
+    SleepEnd => "sleep-end",
+    RunPause => "run-pause",
+    RunEnd => "run-end",
+}
