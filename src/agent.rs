@@ -12,6 +12,7 @@ use troupe_messages::log::Event;
 use troupe_messages::records::{Cause, Ending};
 use troupe_messages::session::{Sessions, State};
 use troupe_messages::tools::schema_of;
+use troupe_messages::workflow::{Report, RunStart, Workflow, Workflows};
 
 use crate::{Error, Events, Result, Troupe};
 
@@ -25,10 +26,10 @@ pub struct AgentRef {
 }
 
 /// Where a log stood before a prompt.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Mark {
     seq: Seq,
-    turn: Option<u32>,
+    turn: u32,
 }
 
 impl AgentRef {
@@ -48,7 +49,7 @@ impl AgentRef {
         self.exchange(prompt.into(), last_words).await?
     }
 
-    /// Like [`AgentRef::ask`], but the agent must answer with a `T`, which is a struct.
+    /// Like [`AgentRef::ask`], but the agent must answer with a `T`.
     pub async fn ask_for<T: DeserializeOwned + JsonSchema>(&self, prompt: impl Into<Message>) -> Result<T> {
         let value = self.ask_with_schema(prompt, schema_of::<T>()).await?;
         serde_path_to_error::deserialize(value).map_err(|error| Error::NoResult(error.to_string()))
@@ -62,7 +63,8 @@ impl AgentRef {
         agent.session().append(OutputSchema::new(Some(schema))).await?;
         let result = self.exchange(prompt.into(), |state, mark| {
             let text = last_words(state, mark)?;
-            let given = state.events::<StructuredOutput>().last().filter(|event| event.seq >= mark.seq);
+            let given =
+                state.events::<StructuredOutput>().last().filter(|event| mark.is_none_or(|mark| event.seq >= mark.seq));
             let output = given.and_then(Event::parse::<StructuredOutput>);
             output.map(|output| output.value).ok_or_else(|| Error::NoResult(format!("it said {text:?}")))
         });
@@ -91,7 +93,26 @@ impl AgentRef {
 
     /// Waits until it and its subagents are quiet, and gives its last words, as [`AgentRef::ask`] does.
     pub async fn reply(&self) -> Result<String> {
-        self.settled(|state| last_words(state, Mark::default())).await?
+        self.settled(|state| last_words(state, None)).await?
+    }
+
+    /// Runs a workflow script whose agents are this one's children, within its budget, and waits for the end.
+    /// A run that fails, or all of whose agents do, is an [`Error::Workflow`].
+    pub async fn run_workflow(&self, workflow: Workflow) -> Result<Report> {
+        let engine = self.troupe.service::<dyn Workflows>().await?;
+        let agent = self.load().await?;
+        let _loaded = agent.pin();
+        let run = engine.start(&agent, workflow).await?;
+        self.settled(|state| verdict(Report::of(state, &run))).await?
+    }
+
+    /// Waits for its latest workflow run likewise, as after [`AgentBuilder::continue_from`](crate::AgentBuilder::continue_from).
+    pub async fn workflow_report(&self) -> Result<Report> {
+        self.settled(|state| match state.own::<RunStart>().next_back() {
+            Some(start) => verdict(Report::of(state, &start.run_id)),
+            None => Err(Error::NoResult("it has run no workflow".to_owned())),
+        })
+        .await?
     }
 
     /// Waits until neither it nor any subagent is running or has work under way.
@@ -145,16 +166,14 @@ impl AgentRef {
         Ok(self.troupe.service::<dyn Agents>().await?.send(&self.id, delivery, message).await?)
     }
 
-    async fn exchange<T>(&self, prompt: Message, read: impl FnOnce(&State, Mark) -> T) -> Result<T> {
+    async fn exchange<T>(&self, prompt: Message, read: impl FnOnce(&State, Option<Mark>) -> T) -> Result<T> {
         let agent = self.load().await?;
         let _loaded = agent.pin();
         let mark = {
             let session = agent.session();
             let state = session.state();
-            match state.seen.contains(&prompt.id) {
-                true => Mark::default(), // A resend starts no turn; the first one's answer stands.
-                false => Mark { seq: state.next_seq, turn: Some(state.at.turn) },
-            }
+            // A resend starts no turn, so the answer that is there stands.
+            (!state.seen.contains(&prompt.id)).then(|| Mark { seq: state.next_seq, turn: state.at.turn })
         };
         self.prompt(prompt).await?;
         self.settled(|state| read(state, mark)).await
@@ -171,16 +190,25 @@ impl AgentRef {
     }
 }
 
-/// The newest text since `mark`, if the last turn completed.
-fn last_words(state: &State, mark: Mark) -> Result<String> {
-    let since =
-        state.history.iter().rev().take_while(|node| node.seq >= mark.seq || node.message.role != Role::Assistant);
-    let mut replies = since.filter(|node| node.message.role == Role::Assistant).map(|node| node.message.text());
-    let text = replies.find(|text| !text.is_empty()).unwrap_or_default();
+fn verdict(report: Option<Report>) -> Result<Report> {
+    match report {
+        Some(report) if report.succeeded() => Ok(report),
+        Some(report) => Err(Error::Workflow(Box::new(report))),
+        None => Err(Error::Unfinished { ending: Ending::Interrupted, text: String::new() }),
+    }
+}
+
+/// The newest text since `mark`, or without one since the last prompt, if the last turn completed.
+fn last_words(state: &State, mark: Option<Mark>) -> Result<String> {
+    let newest_first = state.history.iter().rev();
+    let prompt = || newest_first.clone().find(|node| node.message.source.kind == "user").map(|node| node.seq);
+    let since = mark.map(|mark| mark.seq).or_else(prompt).unwrap_or_default();
+    let replies = newest_first.filter(|node| node.message.role == Role::Assistant).take_while(|node| node.seq >= since);
+    let text = replies.map(|node| node.message.text()).find(|text| !text.is_empty()).unwrap_or_default();
     let ending = match &state.ending {
         _ if state.has_work() => Ending::Interrupted,
         // A cancel took the prompt out of the inbox before its turn began.
-        _ if mark.turn == Some(state.at.turn) => Ending::Aborted { reason: Cause::user() },
+        _ if mark.is_some_and(|mark| mark.turn == state.at.turn) => Ending::Aborted { reason: Cause::user() },
         None | Some(Ending::Completed) => return Ok(text),
         Some(ending) => ending.clone(),
     };

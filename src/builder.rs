@@ -15,6 +15,7 @@ use troupe_messages::tools::Tool;
 use troupe_profiles::{Environment, Profile};
 
 use crate::loader::ProfileLoader;
+use crate::testing::{MemoryStore, ScriptedModel};
 use crate::{Error, Result, Troupe, catalogue};
 
 /// Settings for a [`Troupe`]. Nothing is read or checked until [`Builder::start`].
@@ -29,6 +30,7 @@ pub struct Builder {
     protected: Vec<PathBuf>,
     definitions: Vec<Definition>,
     rows: Vec<Row>,
+    store: Option<MemoryStore>,
     kernel: KernelBuilder,
 }
 
@@ -66,6 +68,7 @@ impl Builder {
             protected: Vec::new(),
             definitions: catalogue::plugins(),
             rows: Vec::new(),
+            store: None,
             kernel: Kernel::builder(),
         }
     }
@@ -92,12 +95,13 @@ impl Builder {
         self.patch(json!([{ "id": id, "disabled": true }]).to_string())
     }
 
-    /// Where sessions, patches, presets and keys live. Default: as for the command line.
+    /// Where sessions, patches, presets and keys live; a relative path starts at the workspace.
+    /// Default: as for the command line.
     pub fn home(self, directory: impl Into<PathBuf>) -> Self {
         self.env("TROUPE_HOME", directory.into().to_string_lossy())
     }
 
-    /// The default workspace of agents, and where relative paths start. Default: the working directory.
+    /// The default workspace of agents, and where their relative paths start. Default: the working directory.
     pub fn workspace(self, directory: impl Into<PathBuf>) -> Self {
         Self { workspace: Some(directory.into()), ..self }
     }
@@ -162,6 +166,16 @@ impl Builder {
         self.setup(&format!("route:{provider}"), move |ctx| Ok(ctx.register(Route::new(&provider, adapter.clone()))?))
     }
 
+    /// Makes a scripted model the default one.
+    pub fn scripted(self, model: ScriptedModel) -> Self {
+        self.plugin(model.provider("scripted")).model(ScriptedModel::MODEL)
+    }
+
+    /// Keeps logs in `store` and not on disk. Clones of a store share its logs.
+    pub fn in_memory(self, store: MemoryStore) -> Self {
+        Self { store: Some(store), ..self }
+    }
+
     /// Answers requests for approval, those of subagents too. Without an answerer, each is denied.
     pub fn on_approval<F>(self, answer: impl Fn(Arc<ApprovalRequest>) -> F + Clone + Send + Sync + 'static) -> Self
     where
@@ -202,6 +216,7 @@ impl Builder {
         let loader = Arc::new(self.loader()?);
         let mut rows = loader.rows(&self.compose(&loader)?)?;
         let host = Arc::new(self.host(&loader.environment));
+        rows.extend(self.store.map(Row::new));
         rows.extend(self.rows);
 
         let kernel = self.kernel.start().map_err(Error::io("start the runtime's threads"))?;
@@ -233,6 +248,9 @@ impl Builder {
                 Patch::File(path) => profile.patch_file(path)?,
                 Patch::Text(yaml) => profile.patch(&format!("patch {}", index + 1), yaml)?,
             }
+        }
+        if self.store.is_some() {
+            profile.remove_plugin("session-persistence-jsonl");
         }
         profile.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(profile)

@@ -5,6 +5,7 @@ use std::io;
 use troupe_messages::agent::AgentError;
 use troupe_messages::records::Ending;
 use troupe_messages::session::SessionError;
+use troupe_messages::workflow::Report;
 use troupe_profiles::Problem;
 
 /// A result with this crate's [`Error`].
@@ -44,6 +45,9 @@ pub enum Error {
         /// What the model had said by then.
         text: String,
     },
+    /// A workflow run failed, was cancelled or ran out of budget.
+    #[error("{0}")]
+    Workflow(Box<Report>),
     /// The turn completed without a value of the type that was asked for.
     #[error("the agent gave no result of the type asked for: {0}")]
     NoResult(String),

@@ -25,6 +25,7 @@ mod loader;
 mod new_agent;
 mod runtime;
 mod supervision;
+pub mod testing;
 
 pub use agent::AgentRef;
 pub use builder::Builder;

@@ -63,6 +63,15 @@ impl Profile {
         self.tree.patch(&Node::parse(source, yaml)?, false)
     }
 
+    /// Takes out every row that runs `plugin`, whatever its id.
+    pub fn remove_plugin(&mut self, plugin: &str) {
+        fn remove(rows: &mut Vec<Row>, plugin: &str) {
+            rows.retain(|row| row.plugin != plugin);
+            rows.iter_mut().for_each(|row| remove(&mut row.rows, plugin));
+        }
+        remove(&mut self.tree.rows, plugin);
+    }
+
     /// Patch items that were skipped.
     pub fn warnings(&self) -> &[Problem] {
         &self.tree.warnings
