@@ -8,7 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Ctx, Fault, OnLimit, Spec};
+use crate::{Ctx, Fault, Spec};
 
 /// A feature. The value is its config; [`Plugin::start`] registers effects, and unloading undoes them.
 pub trait Plugin: Clone + Send + Sync + 'static {
@@ -44,7 +44,7 @@ impl Row {
     /// A row whose id is the plugin's name.
     pub fn new<P: Plugin>(plugin: P) -> Self {
         Self {
-            spec: Spec::new(P::NAME).on_limit(if P::POLICY { OnLimit::Persist } else { OnLimit::Escalate }),
+            spec: Spec::new(P::NAME),
             inject: P::INJECT.iter().map(|key| (*key).to_owned()).collect(),
             isolate: Vec::new(),
             policy: P::POLICY,

@@ -77,6 +77,13 @@ impl Slot {
 }
 
 impl Ctx {
+    /// Whether this is the cell of a row that holds a slot.
+    pub(crate) fn is_policy(&self) -> bool {
+        let holds =
+            |slot: &Arc<Slot>| slot.reservation.lock().is_some() && slot.cell.borrow().as_ref() == Some(self.cell());
+        self.place.slot.as_ref().is_some_and(holds)
+    }
+
     /// Gives this row a slot if it listens to a policy event without having declared itself a policy.
     pub(crate) fn declare_policy_if(&self, policy: bool) {
         if let Some(slot) = self.place.slot.as_ref().filter(|_| policy) {

@@ -110,12 +110,14 @@ impl Spec {
     }
 
     /// Notes one more restart among the `recent` ones. Gives its delay, or nothing past the limit.
-    pub(crate) fn next_backoff(&self, recent: &mut VecDeque<Instant>) -> Option<Duration> {
+    ///
+    /// A `policy` is never given up on, or one agent that can crash it could disable it for all.
+    pub(crate) fn next_backoff(&self, recent: &mut VecDeque<Instant>, policy: bool) -> Option<Duration> {
         recent.retain(|time| time.elapsed() < self.window);
         let count = u32::try_from(recent.len()).unwrap_or(u32::MAX);
         recent.push_back(Instant::now());
         let delay = self.first_backoff.saturating_mul(2_u32.saturating_pow(count)).min(self.longest_backoff);
-        (count < self.max_restarts || self.on_limit == OnLimit::Persist).then_some(delay)
+        (count < self.max_restarts || policy || self.on_limit == OnLimit::Persist).then_some(delay)
     }
 }
 

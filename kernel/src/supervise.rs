@@ -66,7 +66,7 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
             }
             (Exit::Stop, _) | (_, Restart::Temporary) | (Exit::Finished, Restart::Transient) => break,
             (Exit::Reload, _) => None,
-            _ => match spec.next_backoff(&mut recent) {
+            _ => match spec.next_backoff(&mut recent, ctx.is_policy()) {
                 None => {
                     end = State::Failed;
                     give_up(cell);
