@@ -1,6 +1,26 @@
-//! Compaction, reminders, plan mode and human commands.
+//! What keeps a long session on course: compaction, reminders, todos, plan mode and human commands.
+
+mod commands;
+mod compaction;
+mod meter;
+mod plan_mode;
+mod repeats;
+mod todo;
+
+use troupe_kernel::Definition;
 
 /// The plugins of this family, for a profile's catalogue.
-pub fn plugins() -> Vec<troupe_kernel::Definition> {
-    vec![]
+pub fn plugins() -> Vec<Definition> {
+    vec![
+        Definition::of::<commands::CommandRunner>(),
+        Definition::of::<commands::CommandModel>(),
+        Definition::of::<meter::TokenMeter>(),
+        Definition::of::<compaction::CompactionBasic>(),
+        Definition::of::<compaction::CommandCompact>(),
+        Definition::of::<compaction::Pruner>(),
+        Definition::of::<plan_mode::PlanMode>(),
+        Definition::of::<repeats::RepeatToolReminder>(),
+        Definition::of::<repeats::StepLimit>(),
+        Definition::of::<todo::ToolTodo>(),
+    ]
 }

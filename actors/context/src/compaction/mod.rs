@@ -1,0 +1,261 @@
+//! Keeps a conversation within its model's window. This module decides when; [`round`] does it.
+//!
+//! From gentlest to harshest: lower the output limit, prune old results, summarise the start.
+
+mod checkpoint;
+mod plan;
+mod policy;
+mod prune;
+mod records;
+mod round;
+mod summary;
+mod window;
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio_util::sync::CancellationToken;
+use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
+use troupe_messages::agent::{Agent, Cancelled, ChooseModel, PreStep, Recovery, RequestError, Setup};
+use troupe_messages::command::Command;
+use troupe_messages::llm::{CallConfig, Failure, Llm, code};
+use troupe_messages::records::Ending;
+
+pub(crate) use self::policy::CompactionBasic;
+use self::policy::Policies;
+pub(crate) use self::prune::Pruner;
+pub(crate) use self::records::last_rewrite;
+use self::records::{End, Start};
+use self::round::{Occasion, Round};
+use self::window::Model;
+use crate::meter::{TokenMeter, estimate};
+
+/// The code of a failure that is compaction's own.
+const FAILED: &str = "COMPACTION_FAILED";
+/// The errors of a compaction that was cut short, which say nothing about whether the next will work.
+const CANCELLED: &str = "cancelled";
+const INTERRUPTED: &str = "interrupted";
+/// After a failed summary, pressure alone brings no other until this many messages have come.
+const RESPITE: usize = 20;
+
+impl Plugin for CompactionBasic {
+    const NAME: &'static str = "compaction-basic";
+    const INJECT: &'static [&'static str] = &["tokenMeter"];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let auto = self.auto != Some(false);
+        let shared = Arc::new(Compaction { policies: Policies::new(self)?, meter: ctx.service()?, ctx: ctx.clone() });
+        ctx.provide(shared.clone())?;
+        ctx.on_parallel(|setup: Arc<Setup>| async move { end_interrupted(&setup.agent).await });
+
+        // Innermost, so that it sizes up the model that the other listeners have chosen.
+        let compaction = shared.clone();
+        ctx.last().around(move |mut choice: ChooseModel, next: Next<ChooseModel>| {
+            let compaction = compaction.clone();
+            async move {
+                if let Some((_, model)) = compaction.model(&choice.agent, Some(choice.config.clone())).await? {
+                    let lower = model.lower_output(compaction.meter.tokens(&choice.agent), &choice.failures);
+                    choice.config.max_tokens = lower.or(choice.config.max_tokens);
+                }
+                next.run(choice).await
+            }
+        });
+        if !auto {
+            return Ok(());
+        }
+
+        let compaction = shared.clone();
+        ctx.around(move |step: PreStep, next: Next<PreStep>| {
+            let compaction = compaction.clone();
+            async move {
+                compaction.relieve_pressure(&step).await?;
+                next.run(step).await
+            }
+        });
+        // Outermost, as sending the same request again cannot help.
+        ctx.first().around(move |error: RequestError, next: Next<RequestError>| {
+            let compaction = shared.clone();
+            async move {
+                if error.failure.code == code::CONTEXT_WINDOW_EXCEEDED
+                    && let Some(recovery) = Box::pin(compaction.recover(&error)).await?
+                {
+                    return Ok(recovery);
+                }
+                next.run(error).await
+            }
+        });
+        Ok(())
+    }
+}
+
+/// A crash leaves the history whole, but a `compaction/start` without its end.
+async fn end_interrupted(agent: &Agent) -> Result<(), Fault> {
+    let session = agent.session();
+    let end = {
+        let state = session.state();
+        state.latest::<Start>().and_then(|start| start.abandon(&state, INTERRUPTED.to_owned()))
+    };
+    if let Some(end) = end {
+        session.append(end).await?;
+    }
+    Ok(())
+}
+
+struct Compaction {
+    policies: Policies,
+    meter: Arc<TokenMeter>,
+    ctx: Ctx,
+}
+
+impl Service for Compaction {
+    const KEY: &'static str = "compaction";
+}
+
+type Resolved = (Arc<dyn Llm>, Model);
+
+impl Compaction {
+    /// The given model, or else the agent's. None if it is refused, which the loop will report.
+    async fn model(&self, agent: &Agent, config: Option<CallConfig>) -> Result<Option<Resolved>, Fault> {
+        let llm = self.ctx.await_service::<dyn Llm>().await?;
+        let model =
+            config.or_else(|| agent.options().model).and_then(|config| Model::resolve(agent, &*llm, config).ok());
+        Ok(model.map(|model| (llm, model)))
+    }
+
+    async fn round(
+        &self,
+        agent: &Agent,
+        (llm, model): &Resolved,
+        occasion: Occasion,
+        tokens: u64,
+    ) -> Result<u64, Failure> {
+        let pruner = self.ctx.service::<Pruner>().ok().filter(|_| occasion != Occasion::Command);
+        let policy = self.policies.of(&model.config);
+        Round { agent, llm: &**llm, model, policy, pruner: pruner.as_deref(), occasion, tokens }.run().await
+    }
+
+    /// A failure here is only logged: the request may well still fit.
+    async fn relieve_pressure(&self, step: &PreStep) -> Result<(), Fault> {
+        let agent = &step.agent;
+        let Some(resolved @ (_, Model { window: Some(window), .. })) = &self.model(agent, None).await? else {
+            return Ok(());
+        };
+        let policy = self.policies.of(&resolved.1.config);
+        let incoming: u64 = step.messages.iter().map(|message| estimate(message)).sum();
+        // Input that could never fit is no reason to give up any history.
+        if incoming >= *window {
+            return Ok(());
+        }
+        let mut tokens = self.meter.tokens(agent);
+        for _ in 0..=policy.pressure_retries {
+            if tokens.saturating_add(incoming) < policy.threshold(*window) || failed_lately(agent) {
+                break;
+            }
+            let superseded = step.messages.iter().any(|message| checkpoint::is_request(message));
+            match Box::pin(self.round(agent, resolved, Occasion::Pressure { superseded }, tokens)).await {
+                Ok(0) => break,
+                Ok(saved) => tokens = tokens.saturating_sub(saved),
+                Err(failure) => {
+                    tracing::warn!("the conversation of {} was not compacted: {failure}", agent.id());
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn recover(&self, error: &RequestError) -> Result<Option<Recovery>, Fault> {
+        let RequestError { agent, failure, earlier, .. } = error;
+        let Some(mut resolved) = self.model(agent, Some(error.config.clone())).await? else { return Ok(None) };
+        let model = &mut resolved.1;
+        if let Some(learnt) = model.learn(failure) {
+            agent.session().append(learnt).await?;
+        }
+        let (policy, tokens) = (self.policies.of(&model.config), self.meter.tokens(agent));
+        let overflows = earlier.iter().filter(|failure| failure.code == code::CONTEXT_WINDOW_EXCEEDED).count();
+        let blames_output = window::blames_output(failure);
+        if overflows == 0
+            && blames_output
+            && model.window.is_none_or(|window| tokens < policy.threshold(window))
+            && model.lower_output(tokens, [failure]).is_some()
+        {
+            return Ok(Some(Recovery::Retry));
+        }
+
+        // The first overflow may have been spent on the output limit.
+        let rounds = policy.overflow_retries as usize + usize::from(blames_output && policy.overflow_retries > 0);
+        let why = if overflows >= rounds {
+            format!("It is still too large after {overflows} tries to shrink it")
+        } else {
+            // Whatever the meter says, the request is now known to fill the window.
+            match self.round(agent, &resolved, Occasion::Overflow, tokens.max(resolved.1.window.unwrap_or(0))).await {
+                Ok(0) => "Nothing in it can be shortened".to_owned(),
+                Ok(_) => return Ok(Some(Recovery::Retry)),
+                Err(cause) => format!("Compacting it failed ({cause})"),
+            }
+        };
+        let mut error = failure.clone();
+        error.message = format!(
+            "the request does not fit the model's context window ({}). {why}; send less, start a new session, or \
+             choose a model with a larger window",
+            failure.message
+        );
+        Ok(Some(Recovery::End(Ending::Error { error })))
+    }
+
+    async fn on_command(&self, agent: &Agent) -> Result<String, Fault> {
+        if agent.is_running() {
+            return Err("the agent is working; let it finish, or cancel it, before /compact".into());
+        }
+        let resolved = self.model(agent, None).await?.ok_or("the agent's model is not available; see /model")?;
+        let tokens = self.meter.tokens(agent);
+        match self.round(agent, &resolved, Occasion::Command, tokens).await {
+            Ok(0) => Ok("There is nothing to compact yet.".to_owned()),
+            Ok(saved) => Ok(format!("Compacted from about {tokens} tokens to about {}.", tokens.saturating_sub(saved))),
+            Err(failure) => Err(format!("the history is unchanged, because compaction failed: {failure}").into()),
+        }
+    }
+}
+
+fn failed_lately(agent: &Agent) -> bool {
+    let session = agent.session();
+    let state = session.state();
+    state.events::<End>().last().is_some_and(|event| {
+        let error = event.parse::<End>().and_then(|end| end.error);
+        error.is_some_and(|error| ![CANCELLED, INTERRUPTED].contains(&error.as_str()))
+            && state.history.iter().rev().take(RESPITE).any(|node| node.seq < event.seq)
+    })
+}
+
+/// Gives people `/compact`.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct CommandCompact {}
+
+impl Plugin for CommandCompact {
+    const NAME: &'static str = "command-compact";
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let own = ctx.clone();
+        let command = Command::new("compact", "Replace the earlier conversation with a summary", move |agent, rest| {
+            compact(own.clone(), agent, rest)
+        });
+        Ok(ctx.register(command)?)
+    }
+}
+
+async fn compact(ctx: Ctx, agent: Agent, rest: String) -> Result<String, Fault> {
+    if !rest.is_empty() {
+        return Err("/compact takes no arguments".into());
+    }
+    // Looked up now, so that a patch can disable compaction without knowing of this row.
+    let (compaction, scope, _loaded) = (ctx.service::<Compaction>()?, agent.ctx(), agent.pin());
+    let work = move |ctx: Ctx| async move {
+        let cancel = CancellationToken::new();
+        let trigger = cancel.clone();
+        ctx.on(move |_: &Cancelled| trigger.cancel());
+        cancel.run_until_cancelled(compaction.on_command(&agent)).await
+    };
+    scope.run("compact", work).await?.unwrap_or_else(|| Err("cancelled; the history is unchanged".into()))
+}
