@@ -1,1 +1,19 @@
 //! Tests through the real binary. Only the model is scripted.
+
+mod compaction;
+mod exec;
+mod files;
+mod headless;
+mod profiles;
+mod resume;
+mod sdk;
+mod steering;
+
+use troupe_lab::{Provider, World};
+
+/// A scripted model, and a scratch world whose commands use it.
+fn world() -> (Provider, World) {
+    let provider = Provider::start();
+    let world = World::new(env!("CARGO_BIN_EXE_troupe"), &provider);
+    (provider, world)
+}
