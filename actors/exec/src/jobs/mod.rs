@@ -5,7 +5,6 @@ mod recovery;
 pub(crate) mod tools;
 
 use std::num::NonZeroUsize;
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
@@ -16,7 +15,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use troupe_kernel::{Ctx, Fault, Parallel, Plugin, Restart, Service, Spec};
+use troupe_kernel::{Ctx, Fault, Parallel, Plugin, Service, Spec, describe};
 use troupe_messages::agent::{Agent, Cancelled, Setup};
 use troupe_messages::jobs::{Jobs, Work};
 use troupe_messages::tools::{Call, ToolError};
@@ -64,14 +63,26 @@ impl Plugin for JobsLocal {
     }
 }
 
+/// Runs a job. The token asks for an end.
+type Body = Box<dyn FnOnce(CancellationToken) -> BoxFuture<'static, Outcome> + Send>;
+
 /// What a job needs in order to go on by itself.
 pub(crate) struct Background {
     /// Takes the output that has not been read.
     pub(crate) read: Box<dyn Fn() -> String + Send + Sync>,
-    /// Runs it. The token asks for an end.
-    pub(crate) work: Box<dyn FnOnce(CancellationToken) -> BoxFuture<'static, Outcome> + Send>,
-    /// Whether the agent is told when it ends.
-    pub(crate) announce: bool,
+    pub(crate) work: Body,
+    pub(crate) notice: Notice,
+}
+
+/// What a job's agent is told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Notice {
+    /// That it has ended, or was lost in a restart.
+    OfEnd,
+    /// Only that it was lost. The end of a daemon that a finished command left is not worth a turn.
+    OfLoss,
+    /// Nothing: the work behind it survives restarts, and reports by itself.
+    Never,
 }
 
 struct Job {
@@ -141,9 +152,11 @@ impl JobTable {
 
     /// Lets a job go on after its call, and gives its id.
     pub(crate) async fn adopt(&self, opened: Opened, background: Background) -> Result<String, ToolError> {
-        let Background { read, work, announce } = background;
+        let Background { read, work, notice } = background;
         let (agent, id) = (opened.agent.clone(), opened.id().to_owned());
-        agent.session().append(Detached { job_id: id.clone() }).await?;
+        if notice != Notice::Never {
+            agent.session().append(Detached { job_id: id.clone() }).await?;
+        }
         let job = Arc::new(Job {
             record: opened.job.clone(),
             read,
@@ -161,43 +174,24 @@ impl JobTable {
             jobs.push(job.clone());
         }
         let pin = agent.pin();
-        let mut life = Some(async move {
-            let _pin = pin;
-            live(opened, &job, work(job.stop.clone()), announce).await
-        });
-        agent.ctx().task(Spec::new(format!("job:{id}")).restart(Restart::Temporary), move |_| {
-            futures::future::OptionFuture::from(life.take()).map(|lived| lived.unwrap_or(Ok(())))
+        agent.ctx().detach(async move {
+            if let Err(fault) = live(opened, &job, work, notice).await {
+                tracing::warn!("the end of job {} was not announced: {}", job.record.job_id, describe(&*fault));
+            }
+            drop(pin);
         });
         Ok(id)
     }
 
-    async fn close(self: Arc<Self>) {
-        let jobs: Vec<_> = self.owned.all().iter().flat_map(|jobs| jobs.lock().clone()).collect();
-        jobs.iter().for_each(|job| job.kill("the jobs plugin was unloaded"));
-        join_all(jobs.iter().map(|job| job.ended())).await;
-    }
-}
-
-/// Runs a job, logs its end, and tells whoever should know.
-async fn live(opened: Opened, job: &Job, work: BoxFuture<'static, Outcome>, announce: bool) -> Result<(), Fault> {
-    let crashed = |_| Outcome::new(Status::Failed, "it panicked");
-    let mut outcome = AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(crashed);
-    if let Some(reason) = job.why_killed.get().filter(|reason| outcome.status == Status::Killed && !reason.is_empty()) {
-        outcome.detail = format!("{}; {reason}", outcome.detail);
-    }
-    let agent = opened.agent.clone();
-    opened.settle(&outcome).await;
-    let expected = job.stop.is_cancelled() || job.outcome.receiver_count() > 0;
-    job.outcome.send_replace(Some(outcome.clone()));
-    if expected || !announce {
-        return Ok(());
-    }
-    agent.ctx().parallel(Ended { agent: agent.clone(), job: job.record.clone(), outcome }).await
-}
-
-#[async_trait]
-impl Jobs for JobTable {
-    async fn start(&self, call: &Call, kind: &str, label: &str, work: Work) -> Result<String, ToolError> {
+    /// Starts a job whose only output is its result.
+    async fn start_work(
+        &self,
+        call: &Call,
+        kind: &str,
+        label: &str,
+        work: Work,
+        notice: Notice,
+    ) -> Result<String, ToolError> {
         self.check_room(&call.agent)?;
         let result = Arc::new(Mutex::new(String::new()));
         let unread = result.clone();
@@ -213,7 +207,40 @@ impl Jobs for JobTable {
             .boxed()
         };
         let read = Box::new(move || std::mem::take(&mut *unread.lock()));
-        self.adopt(Opened::log(call, kind, label).await?, Background { read, work: Box::new(work), announce: true })
-            .await
+        self.adopt(Opened::log(call, kind, label).await?, Background { read, work: Box::new(work), notice }).await
+    }
+
+    async fn close(self: Arc<Self>) {
+        let jobs: Vec<_> = self.owned.all().iter().flat_map(|jobs| jobs.lock().clone()).collect();
+        jobs.iter().for_each(|job| job.kill("the jobs plugin was unloaded"));
+        join_all(jobs.iter().map(|job| job.ended())).await;
+    }
+}
+
+/// Runs a job in an actor of its own, logs its end, and tells whoever should know.
+async fn live(opened: Opened, job: &Job, work: Body, notice: Notice) -> Result<(), Fault> {
+    let (agent, stop) = (opened.agent.clone(), job.stop.clone());
+    let ran = agent.ctx().run(Spec::new(format!("job:{}", opened.id())), |_| work(stop)).await;
+    let mut outcome = ran.unwrap_or_else(|crash| Outcome::new(Status::Failed, crash.to_string()));
+    if let Some(reason) = job.why_killed.get().filter(|reason| outcome.status == Status::Killed && !reason.is_empty()) {
+        outcome.detail = format!("{}; {reason}", outcome.detail);
+    }
+    opened.settle(&outcome).await;
+    let expected = job.stop.is_cancelled() || job.outcome.receiver_count() > 0;
+    job.outcome.send_replace(Some(outcome.clone()));
+    if expected || notice != Notice::OfEnd {
+        return Ok(());
+    }
+    agent.ctx().parallel(Ended { agent: agent.clone(), job: job.record.clone(), outcome }).await
+}
+
+#[async_trait]
+impl Jobs for JobTable {
+    async fn start(&self, call: &Call, kind: &str, label: &str, work: Work) -> Result<String, ToolError> {
+        self.start_work(call, kind, label, work, Notice::OfEnd).await
+    }
+
+    async fn follow(&self, call: &Call, kind: &str, label: &str, work: Work) -> Result<String, ToolError> {
+        self.start_work(call, kind, label, work, Notice::Never).await
     }
 }

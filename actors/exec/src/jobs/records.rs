@@ -66,7 +66,7 @@ struct Origin {
     root_call_id: CallId,
 }
 
-/// The job goes on after its call.
+/// The job goes on after its call, so the model must be told if it is lost.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Detached {

@@ -25,6 +25,7 @@ use self::approval::Approvals;
 use self::limits::{Limits, Settings};
 use self::presets::Presets;
 use self::records::{Asking, AskingSet, ModeSet, Origin, PresetChosen};
+pub(crate) use self::workspace::resolve;
 
 /// Decides what each call may touch.
 #[derive(Clone, Default, Deserialize, JsonSchema)]

@@ -47,7 +47,7 @@ impl Workspace {
         let repository = root
             .ancestors()
             .find(|directory| directory.join(".git").exists())
-            .map(|top| Worktree::at(top).map_or_else(|| resolve(&top.join(".git")), |worktree| worktree.shared));
+            .map(|top| Worktree::at(top).map_or_else(|| top.join(".git"), |worktree| worktree.shared));
         Self { root, writable, protected, repository, granted }
     }
 }
@@ -60,13 +60,14 @@ struct Worktree {
 }
 
 impl Worktree {
-    /// Anyone can write a `.git` file, so one counts only if the repository points back at it.
+    /// Anyone can write a `.git` file, so one counts only if the repository points back at it
+    /// from outside the worktree.
     fn at(root: &Path) -> Option<Self> {
         let dot_git = root.join(".git");
         let own = root.join(small_file(&dot_git)?.strip_prefix("gitdir:")?.trim()).canonicalize().ok()?;
         let back = own.join(small_file(&own.join("gitdir"))?.trim()).canonicalize().ok()?;
         let shared = own.parent().filter(|list| list.ends_with("worktrees"))?.parent()?.to_owned();
-        (back == dot_git).then_some(Self { own, shared })
+        (back == dot_git && !own.starts_with(root)).then_some(Self { own, shared })
     }
 }
 
@@ -76,7 +77,7 @@ fn small_file(path: &Path) -> Option<String> {
 }
 
 /// Resolves the links in as much of a path as exists.
-pub(super) fn resolve(path: &Path) -> PathBuf {
+pub(crate) fn resolve(path: &Path) -> PathBuf {
     let resolved = |ancestor: &Path| {
         let mut real = ancestor.canonicalize().ok()?;
         real.extend(path.strip_prefix(ancestor).ok()?);

@@ -19,7 +19,7 @@ use troupe_messages::tools::{Call, Output, Tool, ToolError, schema_of};
 
 use super::running::{Running, Transcript, describe};
 use super::{Shell, check_command, environment, launch_error, push_line};
-use crate::jobs::{Background, JOB_VARIABLE, JobTable, Opened, Outcome, Status};
+use crate::jobs::{Background, JOB_VARIABLE, JobTable, Notice, Opened, Outcome, Status};
 
 const DESCRIPTION: &str = "Run a command in a fresh bash, with no input. Nothing carries over between calls, so use \
     `workdir` and not `cd`. Long output is cut in the middle and saved to a file.";
@@ -111,7 +111,7 @@ impl Bash {
             call.agent.cwd().join(arguments.workdir.as_deref().unwrap_or(".".as_ref())).components().collect();
         let (job, running) = self.start(&call, &arguments, cwd.clone()).await?;
         let text = match background {
-            true => format!("started background job {}", self.continue_as_job(job, running, Notice::Wanted).await?),
+            true => format!("started background job {}", self.continue_as_job(job, running, Notice::OfEnd).await?),
             false => self.wait(&call, job, running, limit).await?,
         };
         Ok(Output::from(text).with_meta(json!({ "cwd": cwd.to_string_lossy() })))
@@ -159,7 +159,7 @@ impl Bash {
             if self.config.promote_on_timeout && self.may_go_on(call).is_ok() {
                 let note = format!("[still running after {waited}ms, now as background job {}]", job.id());
                 let text = render(&transcript, Some(note), None);
-                self.continue_as_job(job, running, Notice::Wanted).await?;
+                self.continue_as_job(job, running, Notice::OfEnd).await?;
                 return Ok(text);
             }
             let status = running.stop().await;
@@ -171,7 +171,7 @@ impl Bash {
             if self.may_go_on(call).is_ok() {
                 let note = format!("[what it left running is now background job {}]", job.id());
                 let text = render(&transcript, Some(note), Some(status));
-                self.continue_as_job(job, running, Notice::Unwanted).await?;
+                self.continue_as_job(job, running, Notice::OfLoss).await?;
                 return Ok(text);
             }
             running.stop().await;
@@ -198,14 +198,8 @@ impl Bash {
             }
             .boxed()
         });
-        self.jobs.adopt(job, Background { read, work, announce: matches!(notice, Notice::Wanted) }).await
+        self.jobs.adopt(job, Background { read, work, notice }).await
     }
-}
-
-/// Whether the agent is told of a job's end. A daemon that a finished command left is not worth a turn.
-enum Notice {
-    Wanted,
-    Unwanted,
 }
 
 /// The output, and after it a line for each thing that the model should know.
