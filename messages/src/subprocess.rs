@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use derive_new::new;
 use tokio::io::{AsyncRead, AsyncWrite};
-use troupe_kernel::Service;
+use troupe_kernel::{Entry, Service};
 
 use crate::policy::Confinement;
 
@@ -99,6 +99,24 @@ pub struct Child {
     pub stdout: Box<dyn AsyncRead + Send + Unpin>,
     pub stderr: Box<dyn AsyncRead + Send + Unpin>,
     pub tree: Box<dyn ProcessTree>,
+}
+
+/// A variable that holds a key, though its name may not look like it. Register it with
+/// `Ctx::register`, and no program inherits it.
+#[derive(Debug, new)]
+#[non_exhaustive]
+pub struct SecretVariable {
+    /// Whose key it is, such as a provider's name. Unique within a scope.
+    #[new(into)]
+    pub owner: String,
+    #[new(into)]
+    pub variable: String,
+}
+
+impl Entry for SecretVariable {
+    fn name(&self) -> &str {
+        &self.owner
+    }
 }
 
 /// Starts programs.

@@ -29,7 +29,7 @@ use tokio::time::{Instant, sleep, timeout};
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
 use troupe_messages::policy::Mode;
-use troupe_messages::subprocess::{Child, Command, ProcessError, Subprocess};
+use troupe_messages::subprocess::{Child, Command, ProcessError, SecretVariable, Subprocess};
 
 pub use self::environment::conceal_environment;
 pub(crate) use self::keeper::last_errno;
@@ -170,6 +170,9 @@ fn explain(command: &Command, Failure(stage, source): Failure) -> ProcessError {
 impl Subprocess for Local {
     async fn spawn(&self, mut command: Command) -> Result<Child, ProcessError> {
         let own = std::mem::replace(&mut command.env, self.inherited.clone());
+        for secret in self.ctx.entries::<SecretVariable>().iter() {
+            command.env.remove(&secret.variable);
+        }
         command.env.extend(own);
         command.env.insert("PWD".into(), command.cwd.clone().into());
         command.confinement.take_if(|confinement| confinement.mode == Mode::DangerFullAccess);

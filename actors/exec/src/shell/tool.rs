@@ -209,9 +209,11 @@ fn render(transcript: &Transcript, note: Option<String>, status: Option<ExitStat
     if text.is_empty() {
         text.push_str("(no output)");
     }
-    let hint = denial
-        .as_ref()
-        .map(|_| "[to ask for more, repeat the call with sandbox_permissions and a justification]".to_owned());
+    let hint = denial.as_ref().map(|_| {
+        let temp =
+            if text.contains(" /tmp/") || text.contains("'/tmp/") { "use $TMPDIR in place of /tmp; " } else { "" };
+        format!("[{temp}to ask for more, repeat the call with sandbox_permissions and a justification]")
+    });
     let failure = failure.map(|status| match status.code() {
         Some(_) => format!("[{}]", describe(status)),
         None => format!("[killed by {}]", describe(status)),
