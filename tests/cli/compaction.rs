@@ -61,8 +61,7 @@ impl Model {
 
     /// Serves it in a world whose files hold `tokens` each, and where troupe takes the window to be `listed`.
     fn start(self, listed: u64, tokens: usize) -> (Provider, World) {
-        let provider = Provider::start();
-        let mut world = World::new(env!("CARGO_BIN_EXE_troupe"), &provider);
+        let (provider, mut world) = crate::world();
         world.patch(format!(
             "- {{id: llm-deepseek, config: {{models: [{{id: deepseek-flash, contextWindow: {listed}}}]}}}}"
         ));

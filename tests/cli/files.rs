@@ -3,13 +3,7 @@
 use std::os::unix::fs::symlink;
 
 use serde_json::{Value, json};
-use troupe_lab::{Call, Log, Provider, Reply, Role, World, script};
-
-fn start() -> (Provider, World) {
-    let provider = Provider::start();
-    let world = World::new(env!("CARGO_BIN_EXE_troupe"), &provider);
-    (provider, world)
-}
+use troupe_lab::{Call, Log, Provider, Reply, Role, script};
 
 fn read(path: &str) -> Call {
     Call::new("read", json!({"file_path": path}))
@@ -39,7 +33,7 @@ fn metas(log: &Log) -> Vec<Value> {
 
 #[test]
 fn results_and_their_meta_have_dshs_layout() {
-    let (provider, world) = start();
+    let (provider, world) = crate::world();
     let path = world.write("notes.md", "one\ntwo\nthree\n").display().to_string();
     let made = world.path("a/new.txt").display().to_string();
 
@@ -83,7 +77,7 @@ fn results_and_their_meta_have_dshs_layout() {
 
 #[test]
 fn a_file_is_changed_only_as_it_was_last_seen() {
-    let (_provider, world) = start();
+    let (_provider, world) = crate::world();
     world.write("f", "a a b");
     let all = Call::new("edit", json!({"file_path": "f", "old_string": "a", "new_string": "c", "replace_all": true}));
 
@@ -109,7 +103,7 @@ fn a_file_is_changed_only_as_it_was_last_seen() {
 
 #[test]
 fn what_was_read_is_remembered_by_the_next_process() {
-    let (_provider, world) = start();
+    let (_provider, world) = crate::world();
     world.write("f", "old");
     world.headless([steps([read("f")])]).success();
 
@@ -120,7 +114,7 @@ fn what_was_read_is_remembered_by_the_next_process() {
 
 #[test]
 fn of_two_agents_that_read_one_file_the_second_to_write_must_reread() {
-    let (provider, world) = start();
+    let (provider, world) = crate::world();
     world.write("f", "one two");
     let sdk = world.sdk();
     let late = Reply::calls([edit("f", "two", "2")]);
@@ -141,7 +135,7 @@ fn of_two_agents_that_read_one_file_the_second_to_write_must_reread() {
 
 #[test]
 fn an_edit_of_a_large_file_keeps_it_out_of_the_log() {
-    let (_provider, world) = start();
+    let (_provider, world) = crate::world();
     let filler = format!("{}\n", "x".repeat(99)).repeat(60_000);
     world.write("big", format!("{filler}old\n{filler}"));
 
@@ -156,7 +150,7 @@ fn an_edit_of_a_large_file_keeps_it_out_of_the_log() {
 
 #[test]
 fn file_tools_stay_within_the_sandbox() {
-    let (provider, mut world) = start();
+    let (provider, mut world) = crate::world();
     world.git_init();
     let secret = world.write(world.home().join("secret"), "hush").display().to_string();
     let outside = world.root().join("outside").display().to_string();
@@ -184,7 +178,8 @@ fn file_tools_stay_within_the_sandbox() {
 
 #[test]
 fn the_editor_tool_views_creates_replaces_and_inserts() {
-    let (provider, world) = start();
+    let (provider, mut world) = crate::world();
+    world.patch("- {id: tool-str-replace-editor, disabled: false}");
     let editor = |arguments| Call::new("str_replace_editor", arguments);
     let create = editor(json!({"command": "create", "path": "src/f", "file_text": "a\n\tb\n"}));
 
@@ -214,7 +209,7 @@ fn spill_file(result: &str) -> String {
 
 #[test]
 fn an_oversize_result_is_cut_and_only_its_own_tree_can_read_the_whole() {
-    let (provider, mut world) = start();
+    let (provider, mut world) = crate::world();
     world.patch("- {id: spill-policy, config: {maxInlineTokens: 200}}");
     world.write("f", (1..=200).map(|n| format!("é line {n}\n")).collect::<String>());
     provider.respond_with(|request| {
@@ -236,7 +231,7 @@ fn an_oversize_result_is_cut_and_only_its_own_tree_can_read_the_whole() {
 
 #[test]
 fn a_search_with_too_many_results_shows_the_first_and_saves_all() {
-    let (provider, mut world) = start();
+    let (provider, mut world) = crate::world();
     world.patch("- {id: tool-fs-search, config: {globMaxResults: 2, grepMaxMatches: 2}}");
     for name in ["a", "b", "c"] {
         world.write(name, "hit");
@@ -259,7 +254,7 @@ fn instructions(provider: &Provider) -> Vec<String> {
 
 #[test]
 fn instructions_load_once_from_the_home_the_project_and_the_directories_worked_in() {
-    let (provider, world) = start();
+    let (provider, world) = crate::world();
     world.write(world.home().join("AGENTS.md"), "personal");
     world.write("AGENTS.md", "\u{feff}project\r\nrules\r\n");
     world.write("CLAUDE.md", "project\nrules");
@@ -285,7 +280,7 @@ fn instructions_load_once_from_the_home_the_project_and_the_directories_worked_i
 
 #[test]
 fn instructions_start_at_the_projects_root_and_the_nearest_get_the_room() {
-    let (provider, mut world) = start();
+    let (provider, mut world) = crate::world();
     world.patch("- {id: agent-instructions, config: {maxBytes: 10}}");
     world.write(world.root().join(".git/HEAD"), "");
     world.write(world.root().join("AGENTS.md"), "general");
@@ -299,7 +294,7 @@ fn instructions_start_at_the_projects_root_and_the_nearest_get_the_room() {
 
 #[test]
 fn an_instruction_file_that_cannot_be_used_is_named_with_the_cause() {
-    let (provider, world) = start();
+    let (provider, world) = crate::world();
     symlink(world.write(world.home().join("secret"), "hush"), world.path("AGENTS.md")).unwrap();
     world.write("CLAUDE.md", b"caf\xe9");
 

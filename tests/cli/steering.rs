@@ -1,13 +1,7 @@
 //! Commands, plan mode, todos, and the limits on a turn that goes round in circles.
 
 use serde_json::{Value, json};
-use troupe_lab::{Call, Provider, Reply, Role, RpcError, Sdk, World, script};
-
-fn start() -> (Provider, World) {
-    let provider = Provider::start();
-    let world = World::new(env!("CARGO_BIN_EXE_troupe"), &provider);
-    (provider, world)
-}
+use troupe_lab::{Call, Reply, Role, RpcError, Sdk, script};
 
 fn command(sdk: &Sdk, line: &str) -> Result<Value, RpcError> {
     sdk.try_call("session/command", json!({"sessionId": "s", "line": line})).map(|result| result["text"].clone())
@@ -28,7 +22,7 @@ fn codes(sdk: &Sdk, count: usize) -> Vec<String> {
 
 #[test]
 fn the_model_command_changes_the_route_for_good_and_is_never_a_message() {
-    let (provider, world) = start();
+    let (provider, world) = crate::world();
     let sdk = world.sdk();
     assert!(command(&sdk, "/model nobody/nothing nonsense").is_err());
     assert!(command(&sdk, "/unknown").is_err());
@@ -45,8 +39,9 @@ fn the_model_command_changes_the_route_for_good_and_is_never_a_message() {
 
 #[test]
 fn plan_mode_refuses_every_change_even_with_full_access_and_after_a_restart() {
-    let (provider, mut world) = start();
+    let (provider, mut world) = crate::world();
     world.set_env("TROUPE_PERMISSION_MODE", "danger-full-access");
+    world.patch("- {id: tool-str-replace-editor, disabled: false}");
     world.write("notes", "text");
     let sdk = world.sdk();
     command(&sdk, "/plan").unwrap();
@@ -74,7 +69,7 @@ fn plan_mode_refuses_every_change_even_with_full_access_and_after_a_restart() {
 
 #[test]
 fn only_an_approved_plan_ends_plan_mode() {
-    let (_provider, world) = start();
+    let (_provider, world) = crate::world();
     let sdk = Sdk::spawn(&mut world.profile("sdk"));
     let route = json!({
         "cwd": world.workspace(), "provider": "deepseek-official", "model": "deepseek-flash",
@@ -102,7 +97,7 @@ fn only_an_approved_plan_ends_plan_mode() {
 
 #[test]
 fn a_person_can_end_plan_mode() {
-    let (_provider, world) = start();
+    let (_provider, world) = crate::world();
     let sdk = world.sdk();
     command(&sdk, "/plan").unwrap();
     command(&sdk, "/plan off").unwrap();
@@ -114,7 +109,7 @@ fn a_person_can_end_plan_mode() {
 
 #[test]
 fn a_todo_list_is_logged_whole_and_a_bad_one_is_refused() {
-    let (provider, mut world) = start();
+    let (provider, mut world) = crate::world();
     world.patch("- {id: tool-todo, config: {allowParallelInProgress: false}}");
     let list = |items: [(&str, &str); 2]| json!({"todos": items.map(|(content, status)| json!({"content": content, "status": status}))});
     let good = list([("a", "completed"), ("b", "in_progress")]);
@@ -136,7 +131,7 @@ fn a_todo_list_is_logged_whole_and_a_bad_one_is_refused() {
 
 #[test]
 fn a_call_repeated_for_ever_brings_reminders_and_then_ends_the_turn() {
-    let (provider, world) = start();
+    let (provider, world) = crate::world();
 
     let output = world.headless([script("s", [Reply::call("read", json!({"file_path": "f"})).times(99)])]).exits(1);
 
@@ -147,7 +142,7 @@ fn a_call_repeated_for_ever_brings_reminders_and_then_ends_the_turn() {
 
 #[test]
 fn a_turn_ends_at_the_step_limit_and_can_be_continued() {
-    let (provider, mut world) = start();
+    let (provider, mut world) = crate::world();
     world.patch("- {id: step-limit, config: {maxStepsPerTurn: 3}}");
     let task = script("s", [Reply::call("read", json!({"file_path": "f$STEP"})).times(4), Reply::text("done")]);
 

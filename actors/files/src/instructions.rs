@@ -53,7 +53,7 @@ impl Default for AgentInstructions {
 
 impl Plugin for AgentInstructions {
     const NAME: &'static str = "agent-instructions";
-    const INJECT: &'static [&'static str] = &["host"];
+    const INJECT: &'static [&'static str] = &["host", "fs"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let Ok(max_bytes @ 1..) = usize::try_from(self.max_bytes) else { return Ok(()) };
@@ -65,6 +65,7 @@ impl Plugin for AgentInstructions {
             names: names.flat_map(|name| spellings(name)).collect(),
             max_bytes,
             config: self,
+            fs: ctx.service()?,
             ctx: ctx.clone(),
         });
         ctx.register(Restore::messages(SOURCE, restore))?;
@@ -116,6 +117,7 @@ struct Loader {
     /// The user's own files, for every project.
     personal: Vec<PathBuf>,
     names: Vec<String>,
+    fs: Arc<dyn Fs>,
     ctx: Ctx,
 }
 
@@ -149,10 +151,10 @@ impl Loader {
     }
 
     /// The directories from the project's root to `cwd`; outside a project, from the workspace.
-    async fn project(&self, fs: &dyn Fs, cwd: &Path, workspace: &Path) -> Result<Vec<PathBuf>, ToolError> {
+    async fn project(&self, cwd: &Path, workspace: &Path) -> Result<Vec<PathBuf>, ToolError> {
         let markers = &self.config.project_root_markers;
         let marked = cwd.ancestors().flat_map(|directory| markers.iter().map(|marker| directory.join(marker)));
-        let marked = fs.existing(marked.collect()).await?;
+        let marked = self.fs.existing(marked.collect()).await?;
         let outside = if cwd.starts_with(workspace) { workspace } else { cwd };
         let root = marked.first().and_then(|marker| marker.parent()).unwrap_or(outside);
         Ok(cwd.ancestors().take_while(|directory| directory.starts_with(root)).map(Path::to_owned).collect())
@@ -160,22 +162,22 @@ impl Loader {
 
     /// A message for each file that is new, changed or gone.
     async fn news(&self, agent: &Agent, due: Due) -> Result<Vec<Message>, ToolError> {
-        let (fs, cwd) = (self.ctx.await_service::<dyn Fs>().await?, agent.cwd());
+        let cwd = agent.cwd();
         let (mut directories, mut candidates, mut known) = (due.nested, Vec::new(), Vec::new());
         if due.everything {
-            directories.extend(self.project(&*fs, &cwd, &agent.header().cwd).await?);
+            directories.extend(self.project(&cwd, &agent.header().cwd).await?);
             known.extend(told(&agent.session().state().history).into_keys().map(Path::to_owned));
             let project = known.iter().filter(|path| !self.personal.contains(path));
             directories.extend(project.filter_map(|path| path.parent()).map(Path::to_owned));
             candidates.extend(self.personal.iter().cloned());
         }
         candidates.extend(directories.iter().flat_map(|directory| self.names.iter().map(|name| directory.join(name))));
-        let present = fs.existing(candidates).await?;
+        let present = self.fs.existing(candidates).await?;
         if present.is_empty() && known.is_empty() {
             return Ok(Vec::new());
         }
 
-        let mut texts = self.load(&*fs, agent, present).await?;
+        let mut texts = self.load(agent, present).await?;
         known.retain(|path| texts.iter().all(|(loaded, _)| loaded != path));
         texts.extend(known.into_iter().map(|path| {
             let text = format!("The instructions from {} no longer apply.", path.display());
@@ -189,7 +191,7 @@ impl Loader {
     }
 
     /// What to say of each file, the most general first. Empty files and copies are left out.
-    async fn load(&self, fs: &dyn Fs, agent: &Agent, paths: Vec<PathBuf>) -> Result<Vec<(PathBuf, String)>, ToolError> {
+    async fn load(&self, agent: &Agent, paths: Vec<PathBuf>) -> Result<Vec<(PathBuf, String)>, ToolError> {
         let access = |confinement| Access::new(agent.cwd(), confinement, CancellationToken::new());
         // A project's file could be a link to the user's keys, so it is read as the agent would read it.
         let project = access(self.ctx.await_service::<dyn SandboxPolicy>().await?.limits(agent).await?);
@@ -199,7 +201,7 @@ impl Loader {
         let (mut loaded, mut seen) = (Vec::new(), HashSet::new());
         for path in paths {
             let access = if self.personal.contains(&path) { &personal } else { &project };
-            let body = fs.read(access, &path, Window::new(1, usize::MAX, limit, limit)).await.map(|page| {
+            let body = self.fs.read(access, &path, Window::new(1, usize::MAX, limit, limit)).await.map(|page| {
                 let whole = page.lines.len() == page.total_lines && page.lines.iter().all(|line| !line.cut);
                 let lines: Vec<_> = page.lines.into_iter().map(|line| line.text).collect();
                 (lines.join("\n").trim().to_owned(), whole)

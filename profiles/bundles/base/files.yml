@@ -9,6 +9,8 @@
       name: tool-fs-search
     - id: tool-str-replace-editor
       name: tool-str-replace-editor
+      # It does what tool-fs does. Enable it for a model that prefers this form.
+      disabled: true
     - id: spill-local
       name: spill-local
     - id: spill-policy

@@ -1,6 +1,8 @@
 //! Listing and searching trees, with ripgrep's libraries.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use globset::GlobBuilder;
@@ -16,10 +18,11 @@ use super::problem::Problem;
 const VERSION_CONTROL: [&str; 6] = [".git", ".svn", ".hg", ".bzr", ".jj", ".sl"];
 /// A file with a longer line is counted as unreadable.
 const LONGEST_LINE: usize = 64 << 20;
+const LARGEST_IGNORE_FILE: u64 = 16 << 20;
 
 pub(super) fn list(access: &Access, walk: &Walk) -> Result<Found<Listed>, Problem> {
     visit(access, walk, |entry, shown, room| {
-        let is_directory = entry.file_type().is_some_and(|kind| kind.is_dir());
+        let is_directory = is_directory(entry);
         if entry.depth() == 0 && is_directory {
             return Ok(None);
         }
@@ -35,14 +38,15 @@ pub(super) fn list(access: &Access, walk: &Walk) -> Result<Found<Listed>, Proble
 pub(super) fn grep(access: &Access, walk: &Walk, pattern: &str, max_line: usize) -> Result<Found<Matches>, Problem> {
     let matcher = RegexMatcherBuilder::new().multi_line(true).crlf(true).line_terminator(Some(b'\n')).build(pattern);
     let matcher = matcher.map_err(|error| Problem::Pattern(error.to_string()))?;
-    let mut searcher =
-        SearcherBuilder::new().binary_detection(BinaryDetection::quit(0)).heap_limit(Some(LONGEST_LINE)).build();
+    let mut searcher = SearcherBuilder::new().heap_limit(Some(LONGEST_LINE)).build();
     visit(access, walk, |entry, shown, room| {
         if !entry.file_type().is_some_and(|kind| kind.is_file()) {
             return Ok(None);
         }
         let file = place::open_resolved(entry.path())?;
         place::regular(&file)?;
+        let named = entry.depth() == 0;
+        searcher.set_binary_detection(if named { BinaryDetection::none() } else { BinaryDetection::quit(0) });
         let mut lines = Vec::new();
         let keep = sinks::Lossy(|number, line: &str| {
             let line = line.trim_end_matches(['\r', '\n']);
@@ -89,13 +93,17 @@ fn visit<T>(
             .any(|base| entry.path().strip_prefix(base).is_ok_and(|relative| glob.is_match(relative))),
     };
 
-    let confinement = access.confinement.clone();
+    let (confinement, passed_over) = (access.confinement.clone(), Arc::new(AtomicUsize::new(0)));
+    let (ignoring, count) = (!walk.ignored && root.ancestors().all(has_plain_ignore_files), passed_over.clone());
     let mut builder = WalkBuilder::new(&root);
     // The user's global excludes would be found through the process's environment.
-    builder.standard_filters(!walk.ignored).git_global(false).max_depth(walk.max_depth).sort_by_file_name(Ord::cmp);
-    builder.filter_entry(move |entry| {
-        !VERSION_CONTROL.iter().any(|name| entry.file_name() == *name)
-            && place::check_read(&confinement, entry.path()).is_ok()
+    builder.standard_filters(ignoring).git_global(false).hidden(!walk.ignored);
+    builder.max_depth(walk.max_depth).sort_by_file_name(Ord::cmp).filter_entry(move |entry| {
+        let allowed = !VERSION_CONTROL.iter().any(|name| entry.file_name() == *name)
+            && place::check_read(&confinement, entry.path()).is_ok();
+        let trapped = allowed && ignoring && is_directory(entry) && !has_plain_ignore_files(entry.path());
+        count.fetch_add(usize::from(trapped), Ordering::Relaxed);
+        allowed && !trapped
     });
 
     let (mut found, mut room) = (Found::new(Vec::new(), 0), walk.max_bytes);
@@ -119,5 +127,17 @@ fn visit<T>(
             return Err(Problem::TooMany(walk.max_bytes));
         }
     }
+    found.unreadable += passed_over.load(Ordering::Relaxed);
     Ok(found)
+}
+
+fn is_directory(entry: &DirEntry) -> bool {
+    entry.file_type().is_some_and(|kind| kind.is_dir())
+}
+
+/// The walker reads these whole and cannot be cancelled meanwhile, so a FIFO or a device would never let go.
+fn has_plain_ignore_files(directory: &Path) -> bool {
+    let mut files =
+        [".gitignore", ".ignore", ".git/info/exclude"].iter().flat_map(|name| directory.join(name).metadata());
+    files.all(|file| file.is_dir() || (file.is_file() && file.len() <= LARGEST_IGNORE_FILE))
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, RenameFlags, Stat, Uid, XattrFlags};
+use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Stat, Uid, XattrFlags};
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
 use troupe_messages::ids::CallId;
@@ -60,8 +60,7 @@ impl Slot<'_> {
 
     /// Makes the file, unless somebody else has meanwhile.
     pub(super) fn create(&self, content: &[impl AsRef<[u8]>]) -> Result<(), Problem> {
-        let staged = self.stage(Mode::from(0o666), content)?;
-        staged.file.sync_all()?;
+        let staged = self.stage(Mode::from(0o666), content, |_| {})?;
         let directory = &self.directory;
         let placed =
             match rustix::fs::renameat_with(directory, &staged.name, directory, self.name, RenameFlags::NOREPLACE) {
@@ -78,9 +77,9 @@ impl Slot<'_> {
 
     /// Gives the file new content.
     pub(super) fn replace(&self, mut old: Locked, content: &[impl AsRef<[u8]>]) -> Result<(), Problem> {
-        let mut staged = self.stage(Mode::from(0o600), content)?;
-        let alike = old.stat.st_nlink == 1 && copy_metadata(&old, &staged.file).is_ok();
-        staged.file.sync_all()?;
+        let mut alike = false;
+        let dress = |new: &File| alike = old.stat.st_nlink == 1 && copy_metadata(&old.file, new).is_ok();
+        let mut staged = self.stage(Mode::from(0o600), content, dress)?;
         if alike && rustix::fs::renameat(&self.directory, &staged.name, &self.directory, self.name).is_ok() {
             self.sync_directory();
             return Ok(());
@@ -93,11 +92,31 @@ impl Slot<'_> {
         })
     }
 
-    fn stage(&self, mode: Mode, content: &[impl AsRef<[u8]>]) -> Result<Staged<'_>, Problem> {
-        let name = format!(".troupe-{}.tmp", CallId::random());
-        let file = self.create_new(name.as_ref(), mode)?;
-        let mut staged = Staged { directory: &self.directory, name, file, keep: false };
-        content.iter().try_for_each(|part| staged.file.write_all(part.as_ref()))?;
+    /// Writes and syncs a new file beside this one. `dress` gives it its metadata.
+    fn stage(
+        &self,
+        mode: Mode,
+        content: &[impl AsRef<[u8]>],
+        mut dress: impl FnMut(&File),
+    ) -> Result<Staged<'_>, Problem> {
+        let directory = &self.directory;
+        let staged = Staged { directory, name: format!(".troupe-{}.tmp", CallId::random()), keep: false };
+        let mut fill = |mut file: &File| {
+            content.iter().try_for_each(|part| file.write_all(part.as_ref()))?;
+            dress(file);
+            file.sync_all()
+        };
+        // Where the file system allows, it has no name until it is whole, so a kill leaves nothing behind.
+        if let Ok(nameless) =
+            rustix::fs::openat(directory, ".", OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC, mode)
+        {
+            let (handle, file) = (format!("/proc/self/fd/{}", nameless.as_raw_fd()), File::from(nameless));
+            fill(&file)?;
+            if rustix::fs::linkat(CWD, handle, directory, &staged.name, AtFlags::SYMLINK_FOLLOW).is_ok() {
+                return Ok(staged);
+            }
+        }
+        fill(&self.create_new(staged.name.as_ref(), mode)?)?;
         Ok(staged)
     }
 
@@ -119,7 +138,6 @@ impl Slot<'_> {
 struct Staged<'a> {
     directory: &'a OwnedFd,
     name: String,
-    file: File,
     keep: bool,
 }
 
@@ -140,13 +158,13 @@ fn overwrite(file: &mut File, content: &[impl AsRef<[u8]>]) -> io::Result<()> {
 }
 
 /// The owner goes first, as changing it clears set-id bits and capabilities.
-fn copy_metadata(from: &Locked, to: &File) -> Result<(), Errno> {
-    let (old, new) = (rustix::fs::fstat(&from.file)?, rustix::fs::fstat(to)?);
+fn copy_metadata(from: &File, to: &File) -> Result<(), Errno> {
+    let (old, new) = (rustix::fs::fstat(from)?, rustix::fs::fstat(to)?);
     if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid) {
         rustix::fs::fchown(to, Some(Uid::from_raw(old.st_uid)), Some(Gid::from_raw(old.st_gid)))?;
     }
     // The new file may have some already, such as its directory's default ACL.
-    let (wanted, inherited) = (attributes(&from.file)?, attributes(to)?);
+    let (wanted, inherited) = (attributes(from)?, attributes(to)?);
     for name in inherited.keys().filter(|name| !wanted.contains_key(*name)) {
         rustix::fs::fremovexattr(to, &name[..])?;
     }

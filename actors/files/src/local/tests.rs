@@ -271,6 +271,21 @@ async fn grep_skips_ignored_and_binary_files_and_bounds_its_results() {
     disk.put("many", "hay\n".repeat(1000));
     assert_eq!(disk.grep(".", "needle").await.unwrap(), ["long:needle éééééé"]);
     assert_eq!(disk.grep("built", "needle").await.unwrap(), ["built:needle"]);
+    assert_eq!(disk.grep("binary", "needle").await.unwrap(), ["binary:\0needle"]);
     assert_eq!(disk.grep(".", "hay").await.unwrap_err(), "SEARCH_RAW_OUTPUT_OVERFLOW");
     assert_eq!(disk.grep(".", "(").await.unwrap_err(), "SEARCH_INVALID_PATTERN");
+}
+
+#[tokio::test]
+async fn an_ignore_file_that_is_a_fifo_does_not_block_a_search() {
+    let disk = Disk::new();
+    disk.put(".git/HEAD", "");
+    disk.put("a", "needle");
+    disk.put("odd/b", "needle");
+    rustix::fs::mknodat(CWD, disk.at("odd/.gitignore"), FileType::Fifo, 0o600.into(), 0).unwrap();
+
+    let found = disk.fs.grep(&disk.access, Walk::new(".", 1 << 12), "needle", 20).await.unwrap();
+
+    assert_eq!((found.items.len(), found.unreadable), (1, 1));
+    assert_eq!(disk.grep("odd", "needle").await.unwrap(), ["odd/b:needle"]);
 }
