@@ -12,14 +12,13 @@ use troupe_messages::log::Event;
 use troupe_messages::records::{Cause, Ending};
 use troupe_messages::session::{Sessions, State};
 use troupe_messages::tools::schema_of;
-use troupe_messages::workflow::{Report, RunStart, Workflow, Workflows};
 
 use crate::{Error, Events, Result, Troupe};
 
 /// An agent. The handle costs nothing to keep: an idle agent unloads, and wakes when it is next used.
 #[derive(Debug, Clone)]
 pub struct AgentRef {
-    troupe: Troupe,
+    pub(crate) troupe: Troupe,
     id: SessionId,
     /// Makes `ask`s through clones of this handle take turns, so that each gets its own answer.
     asking: Arc<tokio::sync::Mutex<()>>,
@@ -96,25 +95,6 @@ impl AgentRef {
         self.settled(|state| last_words(state, None)).await?
     }
 
-    /// Runs a workflow script whose agents are this one's children, within its budget, and waits for the end.
-    /// A run that fails, or all of whose agents do, is an [`Error::Workflow`].
-    pub async fn run_workflow(&self, workflow: Workflow) -> Result<Report> {
-        let engine = self.troupe.service::<dyn Workflows>().await?;
-        let agent = self.load().await?;
-        let _loaded = agent.pin();
-        let run = engine.start(&agent, workflow).await?;
-        self.settled(|state| verdict(Report::of(state, &run))).await?
-    }
-
-    /// Waits for its latest workflow run likewise, as after [`AgentBuilder::continue_from`](crate::AgentBuilder::continue_from).
-    pub async fn workflow_report(&self) -> Result<Report> {
-        self.settled(|state| match state.own::<RunStart>().next_back() {
-            Some(start) => verdict(Report::of(state, &start.run_id)),
-            None => Err(Error::NoResult("it has run no workflow".to_owned())),
-        })
-        .await?
-    }
-
     /// Waits until neither it nor any subagent is running or has work under way.
     pub async fn quiet(&self) -> Result<()> {
         if let Some(agent) = self.loaded().await? {
@@ -179,7 +159,7 @@ impl AgentRef {
         self.settled(|state| read(state, mark)).await
     }
 
-    async fn settled<T>(&self, read: impl FnOnce(&State) -> T) -> Result<T> {
+    pub(crate) async fn settled<T>(&self, read: impl FnOnce(&State) -> T) -> Result<T> {
         match self.loaded().await? {
             Some(agent) => {
                 agent.quiet().await;
@@ -187,14 +167,6 @@ impl AgentRef {
             }
             None => Ok(read(&self.troupe.service::<dyn Sessions>().await?.inspect(&self.id, None).await?)),
         }
-    }
-}
-
-fn verdict(report: Option<Report>) -> Result<Report> {
-    match report {
-        Some(report) if report.succeeded() => Ok(report),
-        Some(report) => Err(Error::Workflow(Box::new(report))),
-        None => Err(Error::Unfinished { ending: Ending::Interrupted, text: String::new() }),
     }
 }
 

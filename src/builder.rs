@@ -188,12 +188,12 @@ impl Builder {
         })
     }
 
-    /// Answers the questions that agents put to their user.
+    /// Answers the questions that agents put to their user, and gives them the tool to ask with.
     pub fn on_question<F>(self, answer: impl Fn(Arc<QuestionRequest>) -> F + Clone + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Vec<Answer>> + Send + 'static,
     {
-        self.setup("questions", move |ctx| {
+        self.patch("- {id: tool-ask-user, disabled: false}").setup("questions", move |ctx| {
             let answer = answer.clone();
             ctx.on_serial(move |request| futures::FutureExt::map(answer(request), |answers| Ok(Some(answers))));
             Ok(())
@@ -214,8 +214,9 @@ impl Builder {
     /// Boots on threads of its own, and returns once every row is active. Any async runtime may await it.
     pub async fn start(self) -> Result<Troupe> {
         let loader = Arc::new(self.loader()?);
-        let mut rows = loader.rows(&self.compose(&loader)?)?;
-        let host = Arc::new(self.host(&loader.environment));
+        let profile = self.compose(&loader)?;
+        let mut rows = loader.rows(&profile)?;
+        let host = Arc::new(self.host(&loader.environment, &profile));
         rows.extend(self.store.map(Row::new));
         rows.extend(self.rows);
 
@@ -256,7 +257,7 @@ impl Builder {
         Ok(profile)
     }
 
-    fn host(&self, environment: &Environment) -> Host {
+    fn host(&self, environment: &Environment, profile: &Profile) -> Host {
         let (home, cwd) = (environment.home().to_owned(), environment.cwd().to_owned());
         let mut host = Host::new(home, cwd, self.profile.clone(), environment.variables().clone());
         host.dsh_home = environment.dsh_home().map(PathBuf::from);
@@ -267,7 +268,9 @@ impl Builder {
         });
         let absolute = |path| std::path::absolute(path).ok();
         host.patches = patches.filter_map(absolute).collect();
-        host.config_files = host.patches.iter().cloned().chain(self.protected.iter().filter_map(absolute)).collect();
+        // A patch may also have come through a pipe.
+        let files = profile.files().iter().filter(|path| path.is_file());
+        host.config_files = files.chain(&self.protected).filter_map(absolute).collect();
         host
     }
 }

@@ -26,6 +26,8 @@ mod new_agent;
 mod runtime;
 mod supervision;
 pub mod testing;
+#[cfg(feature = "workflow")]
+mod workflow;
 
 pub use agent::AgentRef;
 pub use builder::Builder;

@@ -43,6 +43,7 @@ const ROWS: &[(&str, &str)] = &[
     ("storage-json", "storage-json"),
     ("terminal-bash", "terminal-bash"),
     ("terminal-pwsh", "terminal-bash"),
+    ("timeout-policy", "tool-call-timeout-policy"),
     ("timer", "@deepseek-ai/cordis-plugin-timer"),
     ("tool-plugin-manager", "plugin-manager/tools"),
     ("tool-pwsh", "tool-pwsh"),

@@ -47,7 +47,6 @@ pub fn suggest<'a>(name: &str, valid: impl IntoIterator<Item = &'a str>) -> Stri
     match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((score, nearest)) if score >= ALIKE => format!("; did you mean `{nearest}`?"),
         Some(_) if valid.len() <= SHORT_LIST => format!("; expected one of: {}", valid.join(", ")),
-        Some((_, nearest)) => format!("; the nearest is `{nearest}`"),
-        None => String::new(),
+        _ => String::new(),
     }
 }

@@ -1,6 +1,6 @@
 //! A profile: layers of patches, composed into rows.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -15,6 +15,7 @@ use crate::{Entry, Environment, Problem, Schemas, dump, entry, schema};
 pub struct Profile {
     name: String,
     tree: Tree,
+    files: Vec<PathBuf>,
 }
 
 impl Profile {
@@ -22,7 +23,7 @@ impl Profile {
     pub fn load(name: &str, environment: &Environment) -> Result<Self, Problem> {
         let mut profile = Self::unpatched(name, environment)?;
         for file in environment.patches(name)? {
-            profile.tree.patch(&file, false)?;
+            profile.patch_from(&file)?;
         }
         Ok(profile)
     }
@@ -33,9 +34,10 @@ impl Profile {
         let mut profile = Self::empty(name);
         if let Some(rows) = &foundation.rows {
             profile.tree.append(Row::parse_list(rows, "a file of rows", false)?)?;
+            profile.files.push(rows.at.source.as_ref().into());
         }
         for (file, shipped) in &foundation.bundles {
-            profile.tree.patch(file, *shipped)?;
+            if *shipped { profile.tree.patch(file, true) } else { profile.patch_from(file) }?;
         }
         Ok(profile)
     }
@@ -50,12 +52,17 @@ impl Profile {
 
     /// A profile without rows.
     pub fn empty(name: &str) -> Self {
-        Self { name: name.to_owned(), tree: Tree::default() }
+        Self { name: name.to_owned(), tree: Tree::default(), files: Vec::new() }
     }
 
     /// Applies a patch file, which must exist. After an error, some of its items may have been applied.
     pub fn patch_file(&mut self, path: &Path) -> Result<(), Problem> {
-        self.tree.patch(&Node::read(path)?, false)
+        self.patch_from(&Node::read(path)?)
+    }
+
+    fn patch_from(&mut self, file: &Node) -> Result<(), Problem> {
+        self.files.push(file.at.source.as_ref().into());
+        self.tree.patch(file, false)
     }
 
     /// Applies a patch that messages and dumps call `source`.
@@ -70,6 +77,11 @@ impl Profile {
             rows.iter_mut().for_each(|row| remove(&mut row.rows, plugin));
         }
         remove(&mut self.tree.rows, plugin);
+    }
+
+    /// The files that its rows and patches were read from. One in the home may be a link to anywhere.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     /// Patch items that were skipped.

@@ -48,7 +48,13 @@ impl Node {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(whole.problem(format_args!("larger than the limit of {} MiB", MAX_BYTES >> 20)));
         }
-        Self::finish(&source, serde_saphyr::from_reader_with_options(bytes.as_slice(), options()))
+        Self::finish(&source, serde_saphyr::from_reader_with_options(bytes.as_slice(), options())).map_err(|problem| {
+            // Text pasted from a web page has these, and no editor shows them.
+            match String::from_utf8_lossy(&bytes).lines().position(|line| line.contains('\u{a0}')) {
+                Some(index) => Problem(format!("{problem}; line {} has a no-break space, retype it", index + 1)),
+                None => problem,
+            }
+        })
     }
 
     /// Like [`Node::read`], for a file that need not exist. One that exists but is unreadable may hold policy.
@@ -144,7 +150,7 @@ impl Node {
     pub(crate) fn text(&self, what: &str) -> Result<&str, Problem> {
         match &self.kind {
             Kind::Scalar(Value::String(text)) if !text.is_empty() => Ok(text),
-            _ => Err(self.mismatch(what, "a name")),
+            _ => Err(self.mismatch(what, "text")),
         }
     }
 

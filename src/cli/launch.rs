@@ -33,6 +33,7 @@ impl Launch {
         let builder = Troupe::builder()
             .profile(self.flags.profile.as_deref().unwrap_or(profile))
             .kernel(|kernel| self.settings.apply(kernel));
+        let builder = self.settings.file.iter().fold(builder, Builder::protect);
         let builder = self.flags.patch.iter().fold(builder, Builder::patch_file);
         self.flags.model.as_ref().or(self.settings.model.as_ref()).into_iter().fold(builder, Builder::model)
     }

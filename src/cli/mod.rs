@@ -53,6 +53,8 @@ pub(crate) fn main() -> anyhow::Result<u8> {
     };
     let launch = Launch::prepare(flags)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+    #[cfg(target_env = "gnu")]
+    runtime.spawn(process::return_freed_memory());
     let code = runtime.block_on(async {
         match invocation {
             Invocation::Command(command) => command.run(&launch).await,

@@ -1,6 +1,7 @@
 //! Settings of the process, as opposed to those of plugins: `settings.toml` in the home, under the environment.
 
 use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -16,6 +17,8 @@ const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Deserialize)]
 pub(super) struct Settings {
+    #[serde(skip)]
+    pub(super) file: Option<PathBuf>,
     pub(super) model: Option<String>,
     #[serde(default)]
     pub(super) log: Log,
@@ -33,7 +36,8 @@ impl Settings {
     pub(super) fn read(environment: &Environment) -> anyhow::Result<Self> {
         let path = environment.home().join("settings.toml");
         let mut layers = Config::builder();
-        if let Ok(metadata) = path.metadata() {
+        let found = path.metadata().ok();
+        if let Some(metadata) = &found {
             ensure!(metadata.len() <= MAX_BYTES, "{}: larger than the limit of 1 MiB", path.display());
             let file = Config::builder().add_source(File::from(path.as_path()).format(FileFormat::Toml)).build();
             let file = file.with_context(|| format!("cannot read {}", path.display()))?;
@@ -51,7 +55,7 @@ impl Settings {
         if settings.arbiters.is_some_and(|count| count.get() > MAX_ARBITERS) {
             bail!("{}: `arbiters` may be at most {MAX_ARBITERS}", whence());
         }
-        Ok(settings)
+        Ok(Self { file: found.map(|_| path), ..settings })
     }
 
     pub(super) fn apply(&self, kernel: KernelBuilder) -> KernelBuilder {

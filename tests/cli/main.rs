@@ -5,6 +5,7 @@ mod exec;
 mod files;
 mod headless;
 mod profiles;
+mod providers;
 mod resume;
 mod sdk;
 mod steering;

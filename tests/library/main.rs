@@ -1,7 +1,9 @@
 //! Tests through the library, in this process. Only the model is scripted.
 
 mod embedding;
+mod exec;
 mod layout;
 mod lifecycle;
+mod llm;
 mod support;
 mod turns;

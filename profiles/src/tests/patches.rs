@@ -87,7 +87,7 @@ fn mistakes_are_refused_with_file_line_and_remedy() {
             "mine.yml:2: `disabled` must be true, false or a `!!js` expression, not \"yes\"",
         ),
         ("- id: shell\n  inject: jobs", "mine.yml:2: `inject` must be a list"),
-        ("- id: 7", "mine.yml:1: `id` must be a name, not 7"),
+        ("- id: 7", "mine.yml:1: `id` must be text, not 7"),
         ("id: shell\ndisabled: true", "mine.yml:1: a patch file must be a list"),
         ("- disabled: true", "mine.yml:1: a patch needs the `id`"),
         ("- insert: [{id: a}]", "mine.yml:1: a new row needs the `name`"),
