@@ -1,6 +1,41 @@
-//! Scripted workflows of agents.
+//! Workflows: scripts that run many agents, with a journal that lets a run survive any crash.
+//!
+//! `engine` makes a script a deterministic machine, `run` feeds it results from the `journal` and
+//! then from each `child`, and `service` and `tool` start runs for people and for models.
+
+mod child;
+mod engine;
+mod journal;
+mod options;
+mod run;
+mod service;
+mod tool;
+
+use troupe_kernel::Definition;
+use troupe_messages::workflow::{Report, StopReason};
 
 /// The plugins of this family.
-pub fn plugins() -> Vec<troupe_kernel::Definition> {
-    Vec::new()
+pub fn plugins() -> Vec<Definition> {
+    vec![Definition::of::<service::Settings>(), Definition::of::<tool::WorkflowTool>()]
+}
+
+/// A report as the model reads it, with at most `limit` characters of the script's value.
+fn render(report: &Report, limit: usize) -> String {
+    match report.stop_reason {
+        StopReason::Completed => {
+            let value = format!("{:#}", report.value);
+            match value.char_indices().nth(limit) {
+                Some((end, _)) => {
+                    let dropped = value[end..].chars().count();
+                    format!("{report}\nReturn value:\n{}\n[{dropped} more characters were cut]", &value[..end])
+                }
+                None => format!("{report}\nReturn value:\n{value}"),
+            }
+        }
+        StopReason::Budget => format!(
+            "{report}\nDo not start it again: it goes on when the session is resumed with a larger budget, \
+             and its result will come as a message."
+        ),
+        _ => report.to_string(),
+    }
 }

@@ -1,0 +1,180 @@
+//! One `agent()` call: a slot, then a child for each attempt.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use troupe_kernel::{Ctx, Fault};
+use troupe_messages::agent::Agent;
+use troupe_messages::content::text_of;
+use troupe_messages::ids::{RunId, SessionId};
+use troupe_messages::llm::{CallConfig, DefaultModel, Failure, Llm, code};
+use troupe_messages::records::{Cause, Ending};
+use troupe_messages::subagent::{NewChild, Outcome, Subagents};
+use troupe_messages::tools::ToolError;
+use troupe_messages::workflow::{AgentEnd, AgentOutcome, AgentRetry, AgentStart};
+
+use crate::journal::child_id;
+use crate::options::AgentOptions;
+
+const LABEL_CHARS: usize = 48;
+/// An interrupt can come before the provider knows the child, so it is repeated.
+const INTERRUPT_AGAIN: Duration = Duration::from_millis(200);
+
+/// What the calls of one run share.
+pub(crate) struct Cast {
+    pub(crate) ctx: Ctx,
+    pub(crate) parent: Agent,
+    pub(crate) run: RunId,
+    /// The subagent provider.
+    pub(crate) provider: String,
+    /// Closed when no more children may start.
+    pub(crate) slots: Semaphore,
+    /// Fires when the run has no more use for its children.
+    pub(crate) dismissed: CancellationToken,
+}
+
+pub(crate) struct AgentCall {
+    pub(crate) seq: u64,
+    pub(crate) prompt: String,
+    pub(crate) options: AgentOptions,
+    /// How many children earlier lives of the run started for it.
+    pub(crate) attempts: u32,
+}
+
+pub(crate) enum Progress {
+    Ended(Box<AgentEnd>),
+    /// The tree's budget ran out. The call stays open, to go on with the same child.
+    OutOfBudget(Failure),
+    /// No child was started for it.
+    Skipped,
+}
+
+impl AgentCall {
+    pub(crate) async fn run(self, cast: Arc<Cast>) -> Result<Progress, Fault> {
+        let slot = cast.slots.acquire().await;
+        // A child from an earlier life must still be found and stopped.
+        if slot.is_err() && !(self.attempts > 0 && cast.dismissed.is_cancelled()) {
+            return Ok(Progress::Skipped);
+        }
+        let session = cast.parent.session();
+        let mut attempt = self.attempts.max(1);
+        if self.attempts == 0 {
+            // Synced, with every result before it: else a replay after a power cut could take
+            // another path and give this call's number, and so its child, to another prompt.
+            let (phase, id) = (self.options.phase.clone(), child_id(&cast.run, self.seq, attempt));
+            session.commit(AgentStart::new(cast.run.clone(), self.seq, self.label(), phase, id)).await?;
+        }
+        loop {
+            let id = child_id(&cast.run, self.seq, attempt);
+            let mut end = AgentEnd::new(cast.run.clone(), self.seq, AgentOutcome::Failed, id.clone(), attempt);
+            match self.attempt(&cast, id).await? {
+                Ok(Outcome { ending: Ending::Budget { error }, .. }) if self.is_shared_budget(&error) => {
+                    return Ok(Progress::OutOfBudget(error));
+                }
+                Ok(outcome) => self.judge(outcome, &mut end),
+                Err(refusal) => {
+                    (end.outcome, end.error) =
+                        (AgentOutcome::Refused, Some(Failure::new(refusal.code, refusal.message)));
+                }
+            }
+            if cast.dismissed.is_cancelled() && end.outcome != AgentOutcome::Completed {
+                end.outcome = AgentOutcome::Cancelled;
+            }
+            match end.error.clone() {
+                Some(error)
+                    if end.outcome == AgentOutcome::Failed && attempt <= self.options.retries && may_pass(&error) =>
+                {
+                    attempt += 1;
+                    let next = child_id(&cast.run, self.seq, attempt);
+                    session.commit(AgentRetry::new(cast.run.clone(), self.seq, error, next)).await?;
+                }
+                _ => return Ok(Progress::Ended(end.into())),
+            }
+        }
+    }
+
+    pub(crate) fn label(&self) -> String {
+        let from_prompt = || self.prompt.trim().lines().next().unwrap_or_default();
+        self.options.label.as_deref().unwrap_or_else(from_prompt).chars().take(LABEL_CHARS).collect()
+    }
+
+    async fn attempt(&self, cast: &Cast, id: SessionId) -> Result<Result<Outcome, ToolError>, Fault> {
+        let mut child = NewChild::new(id.clone(), self.label(), &self.prompt);
+        child.provider.clone_from(&cast.provider);
+        child.model = self.model(cast).await?;
+        child.preset.clone_from(&self.options.preset);
+        child.schema.clone_from(&self.options.schema);
+        child.budget.clone_from(&self.options.budget);
+        child.timeout = self.options.timeout.map(|ms| Duration::from_millis(ms.get()));
+        child.worktree = self.options.worktree;
+
+        let subagents = cast.ctx.await_service::<dyn Subagents>().await?;
+        let mut running = pin!(subagents.run(&cast.parent, child));
+        tokio::select! {
+            biased;
+            outcome = &mut running => return Ok(outcome),
+            () = cast.dismissed.cancelled() => {}
+        }
+        loop {
+            subagents.interrupt(&cast.parent, &id, Cause::parent());
+            if let Ok(outcome) = tokio::time::timeout(INTERRUPT_AGAIN, &mut running).await {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    async fn model(&self, cast: &Cast) -> Result<Option<CallConfig>, Fault> {
+        let AgentOptions { provider, model, .. } = &self.options;
+        if provider.is_none() && model.is_none() {
+            return Ok(None);
+        }
+        let current = match cast.parent.options().model {
+            Some(config) => config,
+            None => cast.ctx.await_service::<DefaultModel>().await?.config.clone(),
+        };
+        let model = model.as_ref().unwrap_or(&current.model);
+        Ok(Some(match provider {
+            Some(provider) => CallConfig::new(provider, model),
+            None => cast.ctx.await_service::<dyn Llm>().await?.parse_model(&cast.ctx, model, &current),
+        }))
+    }
+
+    fn is_shared_budget(&self, error: &Failure) -> bool {
+        self.options.budget.is_none() || error.code == "TREE_BUDGET_EXHAUSTED"
+    }
+
+    fn judge(&self, outcome: Outcome, end: &mut AgentEnd) {
+        (end.value, end.worktree) = (text_of(&outcome.content).into(), outcome.worktree);
+        let failure = |code: &str, message: &str| Some(Failure::new(code, message));
+        end.error = match (outcome.ending, outcome.structured) {
+            (Ending::Completed, Some(value)) => match crate::journal::check_depth(&value) {
+                Ok(()) => {
+                    end.value = value;
+                    None
+                }
+                Err(reason) => failure("NO_STRUCTURED_OUTPUT", &reason),
+            },
+            (Ending::Completed, None) if self.options.schema.is_none() => None,
+            (Ending::Completed, None) => {
+                failure("NO_STRUCTURED_OUTPUT", "it ended without a value that fits the schema")
+            }
+            (Ending::Error { error } | Ending::Budget { error }, _) => Some(error),
+            (Ending::MaxTokens, _) => failure("MAX_TOKENS", "its reply was cut off at the model's output limit"),
+            (Ending::Aborted { reason }, _) if reason.kind == "timeout" => {
+                failure("TIMEOUT", "it ran past its timeout")
+            }
+            (other, _) => failure(&other.kind().to_uppercase(), &format!("its turn ended as {other}")),
+        };
+        if end.error.is_none() {
+            end.outcome = AgentOutcome::Completed;
+        }
+    }
+}
+
+/// Whether a fresh child could do better. A bad key stays bad, and a cancel was meant.
+fn may_pass(error: &Failure) -> bool {
+    ![code::AUTH, code::QUOTA, "ABORTED"].contains(&error.code.as_str())
+}

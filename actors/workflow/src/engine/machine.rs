@@ -1,0 +1,200 @@
+//! The QuickJS side of the engine. Everything here runs on the script's thread.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rquickjs::context::{EvalOptions, intrinsic};
+use rquickjs::{Context, Ctx, Exception, Function, Object, Runtime};
+use serde_json::json;
+use tokio::sync::mpsc;
+use troupe_messages::llm::Failure;
+use troupe_messages::workflow::RunStart;
+
+use super::calls::Calls;
+use super::{Limits, Step};
+
+pub(super) const JS_STACK: usize = 1 << 20;
+
+/// `performance` and weak references are left out, because a replay could not repeat what they show.
+type Intrinsics = (
+    intrinsic::Date,
+    intrinsic::Eval,
+    intrinsic::RegExpCompiler,
+    intrinsic::RegExp,
+    intrinsic::Json,
+    intrinsic::Proxy,
+    intrinsic::MapSet,
+    intrinsic::TypedArrays,
+    intrinsic::Promise,
+);
+
+/// What the script's native functions and its interrupt handler share.
+struct Machine {
+    limits: Limits,
+    calls: RefCell<Calls>,
+    step_began: Cell<Duration>,
+    stop: Arc<AtomicBool>,
+    interrupted: Cell<bool>,
+}
+
+/// Runs a script until it ends or nobody listens.
+pub(super) fn run(
+    run: &RunStart,
+    limits: Limits,
+    stop: Arc<AtomicBool>,
+    mut results: mpsc::UnboundedReceiver<String>,
+    steps: &mpsc::UnboundedSender<Step>,
+) {
+    let calls = RefCell::new(Calls::new(limits));
+    let machine = Rc::new(Machine { limits, calls, step_began: Cell::default(), stop, interrupted: Cell::new(false) });
+    match machine.context() {
+        Ok(context) => context.with(|ctx| {
+            let played = machine.play(&ctx, run, |step| steps.send(step).ok().and_then(|()| results.blocking_recv()));
+            if let Err(error) = played {
+                machine.fail(machine.explain(&ctx, "SCRIPT_ERROR", &error));
+            }
+        }),
+        Err(_) => machine.fail(machine.out_of_memory()),
+    }
+    let _ = steps.send(machine.take_step());
+}
+
+impl Machine {
+    fn context(self: &Rc<Self>) -> rquickjs::Result<Context> {
+        let runtime = Runtime::new()?;
+        runtime.set_max_stack_size(JS_STACK);
+        runtime.set_memory_limit(self.limits.memory_mb.saturating_mul(1 << 20));
+        let context = Context::custom::<Intrinsics>(&runtime)?;
+        let (machine, raw) = (self.clone(), context.get_runtime_ptr());
+        runtime.set_interrupt_handler(Some(Box::new(move || {
+            let stop = machine.must_stop();
+            if stop {
+                // `new Promise` turns even an interrupt into a rejection, so a loop around it would
+                // go on for ever. With no stack left it cannot call anything, and is interrupted itself.
+                #[expect(unsafe_code, reason = "the safe setter locks the runtime, which is running")]
+                // SAFETY: the runtime calls this handler, so it is alive and on this thread.
+                unsafe {
+                    rquickjs::qjs::JS_SetMaxStackSize(raw, 1);
+                }
+            }
+            stop
+        })));
+        Ok(context)
+    }
+
+    /// Trades each step but the last for the next result.
+    fn play(
+        self: &Rc<Self>,
+        ctx: &Ctx<'_>,
+        run: &RunStart,
+        mut exchange: impl FnMut(Step) -> Option<String>,
+    ) -> rquickjs::Result<()> {
+        let api = self.install(ctx, run)?;
+        // The wrapper shares the script's first line, so that line numbers are the author's.
+        let script = match evaluate(ctx, "workflow.js", format!("(async () => {{{}\n}})", run.workflow.script)) {
+            Ok(script) => script,
+            Err(error) => {
+                self.fail(self.explain(ctx, "SCRIPT_PARSE", &error));
+                return Ok(());
+            }
+        };
+        api.get::<_, Function>("start")?.call::<_, ()>((script, run.workflow.args.to_string()))?;
+        let settle: Function = api.get("settle")?;
+        loop {
+            if let Err(thrown) = ctx.drain_jobs() {
+                return Err(ctx.throw(thrown.into_value(ctx)?));
+            }
+            if self.must_stop() || self.calls.borrow().step.end.is_some() {
+                return Ok(());
+            }
+            let Some(result) = exchange(self.take_step()) else { return Ok(()) };
+            self.step_began.set(thread_cpu_time());
+            settle.call::<_, ()>((result,))?;
+        }
+    }
+
+    fn install<'js>(self: &Rc<Self>, ctx: &Ctx<'js>, run: &RunStart) -> rquickjs::Result<Object<'js>> {
+        let host = Object::new(ctx.clone())?;
+        let [asked, returned, threw, starved] = [(); 4].map(|()| self.clone());
+        let request = move |json: String| match asked.calls.borrow_mut().accept(&json) {
+            Ok(seq) => json!({"seq": seq}).to_string(),
+            Err(failure) => json!(failure).to_string(),
+        };
+        let finish = move |json: String| returned.calls.borrow_mut().finish(&json);
+        let fail = move |code: String, message: String| threw.fail(Failure::new(code, message));
+        host.set("request", Function::new(ctx.clone(), request)?)?;
+        host.set("finish", Function::new(ctx.clone(), finish)?)?;
+        host.set("fail", Function::new(ctx.clone(), fail)?)?;
+        host.set("outOfMemory", Function::new(ctx.clone(), move || starved.fail(starved.out_of_memory()))?)?;
+
+        let bits = crate::journal::bits_of(&run.run_id);
+        let seed: Vec<u32> = (0..4).map(|word| (bits >> (32 * word)) as u32).collect();
+        let prelude = evaluate(ctx, "prelude", include_str!("prelude.js").to_owned())?;
+        prelude.call((host, self.limits.items as f64, seed, run.time as f64))
+    }
+
+    fn take_step(&self) -> Step {
+        std::mem::take(&mut self.calls.borrow_mut().step)
+    }
+
+    fn fail(&self, failure: Failure) {
+        self.calls.borrow_mut().fail(failure);
+    }
+
+    /// QuickJS asks this every few thousand operations, in promise jobs too. Once true it stays so.
+    fn must_stop(&self) -> bool {
+        let Limits { step_cpu, total_cpu, .. } = self.limits;
+        let used = thread_cpu_time();
+        let reason = if self.interrupted.get() || self.stop.load(Ordering::Relaxed) {
+            return true;
+        } else if used.saturating_sub(self.step_began.get()) > step_cpu {
+            format!(
+                "the script computed for {step_cpu:?} without waiting for an agent or a sleep; look for an endless loop"
+            )
+        } else if used > total_cpu {
+            format!("the script computed for {total_cpu:?} in all; leave heavy work to its agents")
+        } else {
+            return false;
+        };
+        self.fail(Failure::new("SCRIPT_CPU_LIMIT", reason));
+        self.interrupted.set(true);
+        true
+    }
+
+    fn out_of_memory(&self) -> Failure {
+        let message = format!("the script needed more than its {} MiB of memory", self.limits.memory_mb);
+        Failure::new("SCRIPT_MEMORY_LIMIT", message)
+    }
+
+    /// Puts into words an error that the script's own handlers did not see.
+    fn explain(&self, ctx: &Ctx<'_>, code: &str, error: &rquickjs::Error) -> Failure {
+        if !error.is_exception() {
+            return Failure::new(code, error.to_string());
+        }
+        let exception = ctx.catch().into_object().and_then(Exception::from_object);
+        match exception.and_then(|exception| Some((exception.message()?, exception.stack()))) {
+            Some((message, stack)) if message != "out of memory" => {
+                Failure::new(code, format!("{message}\n{}", stack.unwrap_or_default()).trim_end())
+            }
+            _ => self.out_of_memory(),
+        }
+    }
+}
+
+fn evaluate<'js>(ctx: &Ctx<'js>, name: &str, source: String) -> rquickjs::Result<Function<'js>> {
+    let mut options = EvalOptions::default();
+    (options.strict, options.filename) = (false, Some(name.to_owned()));
+    ctx.eval_with_options(source, options)
+}
+
+/// Limits count CPU time, not wall time, so that a loaded machine does not fail a good script.
+#[expect(unsafe_code, reason = "the standard library has no clock of a thread's CPU time")]
+fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call only writes to `time`, which is valid for that.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

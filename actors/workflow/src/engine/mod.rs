@@ -1,0 +1,100 @@
+//! A script as a deterministic machine: each result that goes in gives one [`Step`] out.
+//!
+//! It runs on a thread of its own, so it cannot stall an arbiter, and it sees no clock, entropy,
+//! file or socket. The same results in the same order therefore give the same steps.
+
+mod calls;
+mod machine;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::mpsc;
+use troupe_messages::llm::Failure;
+use troupe_messages::workflow::{Request, RunStart};
+
+/// QuickJS checks its own depth against [`machine::JS_STACK`]; the rest is for native frames.
+const THREAD_STACK: usize = 4 * machine::JS_STACK;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Limits {
+    /// CPU time from one result until the script next waits.
+    pub(crate) step_cpu: Duration,
+    pub(crate) total_cpu: Duration,
+    pub(crate) memory_mb: usize,
+    pub(crate) agents: usize,
+    pub(crate) items: usize,
+}
+
+/// What a script did before it had to wait.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Step {
+    /// Each with its number, which counts from 1 over the whole run.
+    pub(crate) calls: Vec<(u64, Request)>,
+    pub(crate) end: Option<Result<Value, Failure>>,
+}
+
+pub(crate) struct Engine {
+    results: mpsc::UnboundedSender<String>,
+    steps: mpsc::UnboundedReceiver<Step>,
+    stop: Arc<AtomicBool>,
+    patience: Duration,
+}
+
+/// The engine's thread, which ends soon after the [`Engine`] is dropped.
+pub(crate) struct Thread {
+    handle: JoinHandle<()>,
+    ended: tokio::sync::oneshot::Receiver<()>,
+}
+
+impl Engine {
+    /// Starts the script. Its first step comes unasked.
+    pub(crate) fn start(run: RunStart, limits: Limits) -> std::io::Result<(Self, Thread)> {
+        let (results, inputs) = mpsc::unbounded_channel();
+        let (outputs, steps) = mpsc::unbounded_channel();
+        let (alive, ended) = tokio::sync::oneshot::channel();
+        let stop = Arc::<AtomicBool>::default();
+        let stopped = stop.clone();
+        let handle = std::thread::Builder::new().name("workflow".into()).stack_size(THREAD_STACK).spawn(move || {
+            let _alive = alive;
+            machine::run(&run, limits, stopped, inputs, &outputs);
+        })?;
+        let patience = limits.step_cpu.saturating_mul(12).max(Duration::from_secs(60));
+        Ok((Self { results, steps, stop, patience }, Thread { handle, ended }))
+    }
+
+    /// Gives the script one result: a journal record with its `seq` and `time`, as JSON.
+    pub(crate) fn settle(&self, result: String) {
+        // If the thread is gone, the next step says so.
+        let _ = self.results.send(result);
+    }
+
+    pub(crate) async fn step(&mut self) -> Step {
+        // A few built-in functions never check for an interrupt, hence a deadline from outside too.
+        let failure = match tokio::time::timeout(self.patience, self.steps.recv()).await {
+            Ok(Some(step)) => return step,
+            Ok(None) => Failure::new("SCRIPT_ERROR", "the script engine crashed"),
+            Err(_) => Failure::new("SCRIPT_CPU_LIMIT", format!("the script was stuck for {:?}", self.patience)),
+        };
+        Step { calls: Vec::new(), end: Some(Err(failure)) }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Thread {
+    pub(crate) async fn join(self) {
+        // Once the thread has let go of its end, joining it no longer blocks for long.
+        let _ = self.ended.await;
+        let _ = self.handle.join();
+    }
+}

@@ -1,0 +1,253 @@
+//! One life of a run: it replays the journal, goes on from there, and logs how it stopped.
+//!
+//! The script gets one result at a time, in log order, and runs until it waits again before it gets
+//! the next. That order is all that a replay needs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use troupe_kernel::{Ctx, Fault};
+use troupe_messages::agent::Agent;
+use troupe_messages::llm::Failure;
+use troupe_messages::log::{Draft, now};
+use troupe_messages::session::{Durability, Session};
+use troupe_messages::workflow::{
+    AgentEnd, AgentOutcome, Report, Request, RunEnd, RunPause, RunStart, ScriptCall, SleepEnd, StopReason,
+};
+
+use crate::child::{AgentCall, Cast, Progress};
+use crate::engine::Engine;
+use crate::journal::{Journal, Settled};
+use crate::options::AgentOptions;
+use crate::service::Settings;
+
+const PROBLEMS_SHOWN: usize = 5;
+const PROBLEM_CHARS: usize = 300;
+
+/// Runs `start` until it ends or pauses. `ctx` is an actor that lives no longer than this call.
+/// A fault means that the machinery broke, and leaves the run open for another life.
+pub(crate) async fn live(
+    ctx: &Ctx,
+    agent: &Agent,
+    start: RunStart,
+    settings: &Settings,
+    cancel: &CancellationToken,
+) -> Result<Report, Fault> {
+    let session = agent.session();
+    // A barrier: an earlier life may have queued events that the state does not show yet.
+    session.append_all(Durability::Buffered, Vec::new()).await?;
+    let journal = {
+        let state = session.state();
+        match Report::of(&state, &start.run_id) {
+            Some(report) if report.stop_reason != StopReason::Budget => return Ok(report),
+            _ => Journal::read(&state, &start.run_id),
+        }
+    };
+    let mut run = Run {
+        cast: Arc::new(Cast {
+            ctx: ctx.clone(),
+            parent: agent.clone(),
+            run: start.run_id.clone(),
+            provider: settings.provider.clone(),
+            slots: Semaphore::new(settings.concurrency()),
+            dismissed: CancellationToken::new(),
+        }),
+        session,
+        journal,
+        report: Report::new(start.run_id.clone(), start.workflow.name.clone(), StopReason::Completed),
+        clock: start.time,
+        labels: HashMap::new(),
+        unstarted: BTreeMap::new(),
+        agents: FuturesUnordered::new(),
+        sleeps: BTreeMap::new(),
+        out_of_budget: None,
+    };
+    let (engine, thread) = Engine::start(start, settings.limits())?;
+    ctx.defer(thread.join());
+    let stop = tokio::select! {
+        biased;
+        () = cancel.cancelled() => Err((StopReason::Cancelled, Failure::new("CANCELLED", "the run was cancelled"))),
+        stop = run.play(engine) => stop?,
+    };
+    run.finish(stop).await
+}
+
+/// The script's value, or why there is none.
+type Stop = Result<Value, (StopReason, Failure)>;
+
+struct Run {
+    cast: Arc<Cast>,
+    session: Session,
+    journal: Journal,
+    report: Report,
+    /// The time of the latest result.
+    clock: u64,
+    labels: HashMap<u64, String>,
+    /// Calls wait here during a replay, since the journal may yet answer them.
+    unstarted: BTreeMap<u64, AgentCall>,
+    agents: FuturesUnordered<BoxFuture<'static, Result<Progress, Fault>>>,
+    /// When each sleep ends, by the number of its call.
+    sleeps: BTreeMap<u64, u64>,
+    out_of_budget: Option<Failure>,
+}
+
+impl Run {
+    async fn play(&mut self, mut engine: Engine) -> Result<Stop, Fault> {
+        loop {
+            let step = engine.step().await;
+            let mut fresh = Vec::new();
+            let noted = step.calls.into_iter().try_for_each(|(seq, request)| self.note(seq, request, &mut fresh));
+            if !fresh.is_empty() {
+                self.session.append_all(Durability::Buffered, fresh).await?;
+            }
+            if let Some(end) = noted.err().map(Err).or(step.end) {
+                return Ok(end.map_err(|failure| (StopReason::Error, failure)));
+            }
+            let replayed = self.journal.results.pop_front();
+            let is_fresh = replayed.is_none();
+            let mut result = match replayed {
+                Some(result) => result,
+                None => match self.next_result().await? {
+                    Ok(result) => result,
+                    Err(stop) => return Ok(Err(stop)),
+                },
+            };
+            if is_fresh {
+                *result.time() = now().max(self.clock);
+            }
+            self.take(&mut result);
+            let draft = result.into_draft();
+            engine.settle(draft.data.as_ref().map_err(ToString::to_string)?.get().to_owned());
+            if is_fresh {
+                self.session.append(draft).await?;
+            }
+        }
+    }
+
+    /// Takes on one call of the script, and adds it to `fresh` unless the journal has it.
+    fn note(&mut self, seq: u64, request: Request, fresh: &mut Vec<Draft>) -> Result<(), Failure> {
+        match self.journal.calls.remove(&seq) {
+            None => fresh.push(ScriptCall::new(self.cast.run.clone(), seq, request.clone()).into()),
+            Some(logged) if logged == request => {}
+            Some(_) => {
+                let message = format!("call {seq} differs from the journal's, so the run cannot be continued");
+                return Err(Failure::new("REPLAY_DIVERGED", message));
+            }
+        }
+        match request {
+            Request::Agent { prompt, options } => {
+                let attempts = self.journal.attempts.remove(&seq).unwrap_or(0);
+                let call = AgentCall { seq, prompt, options: AgentOptions::parse(&options)?, attempts };
+                self.report.agents += 1;
+                self.labels.insert(seq, call.label());
+                self.unstarted.insert(seq, call);
+            }
+            Request::Sleep { ms } => _ = self.sleeps.insert(seq, self.clock + ms),
+            Request::Thrown { text } => {
+                self.report.thrown += 1;
+                self.add_problem(&text);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn next_result(&mut self) -> Result<Result<Settled, (StopReason, Failure)>, Fault> {
+        self.start_calls();
+        loop {
+            if let Some(failure) = self.out_of_budget.take_if(|_| self.agents.is_empty()) {
+                return Ok(Err((StopReason::Budget, failure)));
+            }
+            let alarm = self.sleeps.iter().map(|(seq, time)| (*time, *seq)).min();
+            let (time, seq) = alarm.unwrap_or_default();
+            let nap = async { tokio::time::sleep(Duration::from_millis(time.saturating_sub(now()))).await };
+            tokio::select! {
+                Some(progress) = self.agents.next() => match progress? {
+                    Progress::Ended(end) => return Ok(Ok(Settled::Agent(end))),
+                    // Children that are running may still finish with what they have reserved.
+                    Progress::OutOfBudget(failure) => {
+                        self.cast.slots.close();
+                        self.out_of_budget.get_or_insert(failure);
+                    }
+                    Progress::Skipped => {}
+                },
+                () = nap, if alarm.is_some() => {
+                    self.clock = self.clock.max(time);
+                    return Ok(Ok(Settled::Sleep(SleepEnd::new(self.cast.run.clone(), seq, time))));
+                }
+                else => {
+                    let message = "the script awaits a promise that nothing can settle: no agent or sleep is pending";
+                    return Ok(Err((StopReason::Error, Failure::new("SCRIPT_STALLED", message))));
+                }
+            }
+        }
+    }
+
+    fn start_calls(&mut self) {
+        let calls = std::mem::take(&mut self.unstarted).into_values();
+        self.agents.extend(calls.map(|call| call.run(self.cast.clone()).boxed()));
+    }
+
+    /// Closes the call that `result` answers.
+    fn take(&mut self, result: &mut Settled) {
+        self.clock = *result.time();
+        self.sleeps.remove(&result.seq());
+        if let Settled::Agent(end) = result {
+            self.count(end);
+        }
+    }
+
+    fn count(&mut self, end: &AgentEnd) {
+        self.unstarted.remove(&end.seq);
+        let label = self.labels.remove(&end.seq).unwrap_or_default();
+        if let Some(error) = end.error.as_ref().filter(|_| end.outcome != AgentOutcome::Cancelled) {
+            self.report.failed += 1;
+            self.add_problem(&format!("{label}: {error}"));
+        }
+        let changed = end.worktree.iter().filter(|worktree| !worktree.diff.is_empty());
+        self.report.branches.extend(changed.map(|worktree| worktree.branch.clone()));
+    }
+
+    fn add_problem(&mut self, text: &str) {
+        if self.report.problems.len() < PROBLEMS_SHOWN {
+            self.report.problems.push(text.chars().take(PROBLEM_CHARS).collect());
+        }
+    }
+
+    /// Stops the children that are left, so that none outlives the run, and logs the report.
+    async fn finish(mut self, stop: Stop) -> Result<Report, Fault> {
+        while let Some(mut result) = self.journal.results.pop_front() {
+            self.take(&mut result);
+        }
+        self.cast.slots.close();
+        self.cast.dismissed.cancel();
+        self.start_calls();
+        let mut last: Vec<Draft> = Vec::new();
+        while let Some(progress) = self.agents.next().await {
+            if let Progress::Ended(mut end) = progress? {
+                end.time = now();
+                self.count(&end);
+                last.push((*end).into());
+            }
+        }
+        let mut report = self.report;
+        match stop {
+            Ok(value) => report.value = value,
+            Err((reason, failure)) => (report.stop_reason, report.error) = (reason, Some(failure)),
+        }
+        last.push(match report.stop_reason {
+            StopReason::Budget => RunPause(report.clone()).into(),
+            _ => RunEnd(report.clone()).into(),
+        });
+        // One batch, so that a replay never meets the end of a call that the script did not see.
+        self.session.append_all(Durability::Synced, last).await?;
+        Ok(report)
+    }
+}
