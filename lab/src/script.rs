@@ -66,6 +66,8 @@ pub struct Reply {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) gate: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) pace: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     times: Option<usize>,
 }
 
@@ -139,6 +141,11 @@ impl Reply {
     /// [opened](crate::Provider::open).
     pub fn held(self, gate: &str) -> Self {
         Self { gate: Some(gate.to_owned()), ..self }
+    }
+
+    /// Sends one event at a time with this pause after each, as a real model does. For benchmarks and the soak.
+    pub fn paced(self, pause: Duration) -> Self {
+        Self { pace: Some(pause), ..self }
     }
 
     /// Gives this reply for `steps` steps in a row.

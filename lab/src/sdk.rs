@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::{ChildStdin, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -40,6 +41,7 @@ pub struct Heard {
     /// Lines that are not JSON, and responses whose id is not a whole number.
     pub strays: Vec<Value>,
     events: HashMap<String, Vec<Value>>,
+    first_chunks: HashMap<String, Instant>,
     responses: HashMap<u64, Value>,
     requests: VecDeque<Value>,
     forget_chunks: bool,
@@ -52,12 +54,21 @@ impl Heard {
         self.events.get(session).map_or(&[], Vec::as_slice)
     }
 
+    /// When a session's first chunk arrived.
+    pub fn first_chunk(&self, session: &str) -> Option<Instant> {
+        self.first_chunks.get(session).copied()
+    }
+
     fn file(&mut self, mut frame: Value) {
         match (frame["method"].as_str(), frame.get("id")) {
             (Some("session.event"), _) => {
                 let event = frame["params"]["event"].take();
-                if !(self.forget_chunks && event["type"] == "assistant/chunk") {
-                    let session = frame["params"]["sessionId"].as_str().unwrap_or_default();
+                let session = frame["params"]["sessionId"].as_str().unwrap_or_default();
+                let is_chunk = event["type"] == "assistant/chunk";
+                if is_chunk && !self.first_chunks.contains_key(session) {
+                    self.first_chunks.insert(session.to_owned(), Instant::now());
+                }
+                if !(self.forget_chunks && is_chunk) {
                     self.events.entry(session.to_owned()).or_default().push(event);
                 }
             }
@@ -107,6 +118,13 @@ impl Sdk {
     /// Stops keeping `assistant/chunk` events, for long runs.
     pub fn forget_chunks(&self) {
         self.heard.update(|heard| heard.forget_chunks = true);
+    }
+
+    /// Drops every event, notification and response so far, for long runs.
+    pub fn forget_all(&self) {
+        self.heard.update(|heard| {
+            *heard = Heard { forget_chunks: heard.forget_chunks, closed: heard.closed, ..Heard::default() };
+        });
     }
 
     /// Sends one line as it is.

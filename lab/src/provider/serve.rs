@@ -38,6 +38,7 @@ struct Response {
     step: (String, usize),
     stream: Stream,
     gate: Option<String>,
+    pace: Option<Duration>,
     fault: Option<Fault>,
 }
 
@@ -84,7 +85,7 @@ impl Server {
             Err(reason) => {
                 let fault = Some(Fault::message(400, &reason));
                 self.traffic.update(|traffic| traffic.invalid.push(reason));
-                return Response { step: Default::default(), stream: Stream::default(), gate: None, fault };
+                return Response { step: Default::default(), stream: Stream::default(), gate: None, pace: None, fault };
             }
         };
         let mut rules = self.rules.lock();
@@ -115,17 +116,25 @@ impl Server {
             if !rules.forget_requests {
                 traffic.requests.push(Arc::new(request));
             }
-            Response { step, stream, gate: reply.gate, fault }
+            Response { step, stream, gate: reply.gate, pace: reply.pace, fault }
         })
     }
 
     /// Plays the response up to its ending, and returns the bytes that are still to send.
     async fn stream_content(&self, connection: &mut Connection, response: &Response) -> io::Result<String> {
         let opening = [STREAM_HEAD, &chunk(&response.stream.content)].concat();
-        if response.gate.is_none() && response.fault.is_none() {
+        if response.gate.is_none() && response.pace.is_none() && response.fault.is_none() {
             return Ok(opening + &chunk(&response.stream.ending));
         }
-        connection.send(&[&opening]).await?;
+        if let Some(pause) = response.pace {
+            connection.send(&[STREAM_HEAD]).await?;
+            for event in response.stream.content.split_inclusive("\n\n") {
+                connection.send(&[&chunk(event)]).await?;
+                tokio::time::sleep(pause).await;
+            }
+        } else {
+            connection.send(&[&opening]).await?;
+        }
         if let Some(gate) = &response.gate {
             let mut gate = self.gate(gate).subscribe();
             self.hold(connection, async { _ = gate.wait_for(|open| *open).await }).await?;
