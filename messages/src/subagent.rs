@@ -8,12 +8,12 @@ use derive_new::new;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use troupe_kernel::{Emit, Service};
+use troupe_kernel::{Ctx, Emit, Entry, Service};
 
-use crate::agent::Agent;
+use crate::agent::{Agent, AgentError, Agents, NewAgent};
 use crate::content::Block;
 use crate::ids::SessionId;
-use crate::llm::CallConfig;
+use crate::llm::{CallConfig, Failure};
 use crate::log::required;
 use crate::records::{Cause, Ending};
 use crate::tools::ToolError;
@@ -37,6 +37,48 @@ pub struct Budget {
     pub max_time_ms: Option<u64>,
 }
 required!(Budget, "budget/set");
+
+/// The code of an [`Ending::Budget`] when the agent's own budget ran out.
+pub const BUDGET_EXHAUSTED: &str = "BUDGET_EXHAUSTED";
+/// The code of an [`Ending::Budget`] when the budget of an agent above it ran out.
+pub const TREE_BUDGET_EXHAUSTED: &str = "TREE_BUDGET_EXHAUSTED";
+
+/// What enforces budgets. Without this service a [`Budget`] has no effect, so refuse to set one.
+pub trait Budgets: Send + Sync {
+    /// Refuses a budget that cannot be kept with this model, such as money without a known price.
+    fn check(&self, ctx: &Ctx, budget: &Budget, model: &CallConfig) -> Result<(), Failure>;
+}
+
+impl Service for dyn Budgets {
+    const KEY: &'static str = "budgets";
+}
+
+/// One way to make a child. Register it with `ctx.register(Provider::new(name, launcher))`.
+#[async_trait]
+pub trait Launcher: Send + Sync + 'static {
+    /// Makes the agent that `child` describes. Its parent had closed `turns` turns when it asked.
+    async fn launch(&self, agents: &dyn Agents, child: NewAgent, turns: u32) -> Result<Agent, AgentError>;
+}
+
+/// A launcher under the name that [`NewChild::provider`] uses.
+#[non_exhaustive]
+pub struct Provider {
+    pub name: String,
+    pub launcher: Box<dyn Launcher>,
+}
+
+impl Provider {
+    /// Serves `name` with `launcher`.
+    pub fn new(name: impl Into<String>, launcher: impl Launcher) -> Self {
+        Self { name: name.into(), launcher: Box::new(launcher) }
+    }
+}
+
+impl Entry for Provider {
+    fn name(&self) -> &str {
+        &self.name
+    }
+}
 
 /// A child to be started.
 #[derive(Debug, Clone, new)]
@@ -106,7 +148,8 @@ pub trait Subagents: Send + Sync {
 
     /// Queues a child and waits for its end, with no notice. The parent holds no slot meanwhile.
     /// After a crash, the same id gives the stored outcome or continues the child; it never starts
-    /// over. Dropping the future leaves the child's log as it is, to be continued.
+    /// over. So does the same id after [`TREE_BUDGET_EXHAUSTED`]. The parent's log is on disk before
+    /// the child runs. A child that nobody has awaited for 2 s unloads, to be continued.
     async fn run(&self, parent: &Agent, child: NewChild) -> Result<Outcome, ToolError>;
 
     /// Cancels a child, whether queued or running.

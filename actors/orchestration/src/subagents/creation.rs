@@ -1,0 +1,141 @@
+//! From a request for a child to its terms, and from those to its agent.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use troupe_kernel::describe;
+use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, OutputSchema, Resume, WorkingDirectory};
+use troupe_messages::host::Loader;
+use troupe_messages::llm::Llm;
+use troupe_messages::log::Draft;
+use troupe_messages::session::SessionError;
+use troupe_messages::subagent::{Budgets, NewChild, Provider};
+use troupe_messages::tools::ToolError;
+
+use super::child::Child;
+use super::records::{CONTINUABLE, Descriptor, Terms};
+use super::worktree::Worktree;
+use crate::local::{closed_turns, own_events};
+
+/// A provider's row may be restarting, and registries do not announce changes.
+const PROVIDER_RETRIES: [Duration; 3] =
+    [Duration::from_millis(50), Duration::from_millis(250), Duration::from_millis(1_000)];
+
+/// Checks all that can be checked now, so that a mistake fails the call and not the child much later.
+pub(super) async fn terms(parent: &Agent, child: NewChild) -> Result<Terms, ToolError> {
+    let invalid = |message: String| ToolError::new("INVALID_ARGS", message);
+    let ctx = parent.ctx();
+    if child.prompt.trim().is_empty() {
+        return Err(invalid("the prompt is empty; say what the subagent is to do".into()));
+    }
+    provider(parent, &child.provider).await.map_err(|error| ToolError::new("NO_PROVIDER", error.to_string()))?;
+    if let Some(preset) = &child.preset {
+        ctx.await_service::<dyn Loader>().await?.preset(preset).map_err(|error| invalid(describe(&*error)))?;
+    }
+    if let Some(model) = &child.model {
+        let llm = ctx.await_service::<dyn Llm>().await?;
+        llm.resolve(&ctx, &mut model.clone()).map_err(|error| ToolError::new(error.code, error.message))?;
+    }
+    if let (Some(budget), Some(model)) = (&child.budget, child.model.clone().or_else(|| parent.options().model)) {
+        let budgets = ctx.await_service::<dyn Budgets>().await?;
+        budgets.check(&ctx, budget, &model).map_err(|error| ToolError::new(error.code, error.message))?;
+    }
+
+    let (mut workspace, mut directory) = (parent.header().cwd.clone(), parent.cwd());
+    if let Some(cwd) = &child.cwd {
+        directory = existing_directory(directory.join(cwd)).await?;
+        workspace.clone_from(&directory);
+    }
+    let mut worktree = None;
+    if child.worktree {
+        let (planned, inside) = Worktree::plan(parent, &child.id, &directory).await?;
+        (workspace, directory, worktree) = (planned.path.clone(), inside, Some(planned));
+    }
+    Ok(Terms {
+        provider: child.provider,
+        prompt: child.prompt,
+        turns: closed_turns(&parent.session().state()),
+        directory: (directory != workspace).then_some(directory),
+        workspace,
+        model: child.model,
+        preset: child.preset,
+        schema: child.schema,
+        budget: child.budget,
+        timeout_ms: child.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
+        worktree,
+    })
+}
+
+async fn existing_directory(path: PathBuf) -> Result<PathBuf, ToolError> {
+    // The trailing `.` makes the system refuse a file.
+    let resolved = tokio::fs::canonicalize(path.join(".")).await;
+    resolved.map_err(|error| ToolError::new("INVALID_ARGS", format!("cannot use {} as cwd: {error}", path.display())))
+}
+
+async fn provider(parent: &Agent, name: &str) -> Result<Arc<Provider>, AgentError> {
+    let mut retries = PROVIDER_RETRIES.into_iter();
+    loop {
+        let providers = parent.ctx().entries::<Provider>();
+        if let Some(provider) = providers.named(name) {
+            return Ok(provider.clone());
+        }
+        let Some(pause) = retries.next() else {
+            let known = providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>().join(", ");
+            return Err(AgentError::Refused(format!("there is no subagent provider `{name}`; there are: {known}")));
+        };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// The child's agent: made now, or loaded if an earlier runner made it.
+pub(super) async fn load(agents: &dyn Agents, parent: &Agent, child: &Child) -> Result<Agent, AgentError> {
+    let terms = &child.terms;
+    if !terms.provider.is_empty() {
+        let launcher = &provider(parent, &terms.provider).await?.launcher;
+        match launcher.launch(agents, new_agent(parent, child), terms.turns).await {
+            Err(AgentError::AlreadyOpen(_) | AgentError::Session(SessionError::Exists(_))) => {}
+            launched => return launched,
+        }
+    }
+    let agent = agents.wake(&child.id).await?;
+    if agent.header().owner() != Some(parent.id()) {
+        return Err(AgentError::Refused(format!("session {} exists, and is not this agent's child", child.id)));
+    }
+    if !own_events::<Descriptor>(&agent.session().state()).is_empty() {
+        return Ok(agent);
+    }
+    // The process died between the session's header and its first events.
+    let (new, mut options) = (new_agent(parent, child), agent.options());
+    options.model = new.options.model.or(options.model);
+    options.preset = new.options.preset.or(options.preset);
+    options.label = new.options.label;
+    agent.close().await;
+    agents.resume(&child.id, Resume::Continue, std::iter::once(options.into()).chain(new.records).collect()).await
+}
+
+fn new_agent(parent: &Agent, child: &Child) -> NewAgent {
+    let (terms, inherited) = (&child.terms, parent.options());
+    let model = terms.model.clone().or(inherited.model);
+    let descriptor = Descriptor {
+        version: 3,
+        mode: CONTINUABLE.into(),
+        provider: terms.provider.clone(),
+        label: child.label.clone(),
+        agent_provider: model.as_ref().map(|model| model.provider.clone()),
+        agent_model: model.as_ref().map(|model| model.model.clone()),
+    };
+    let mut new = NewAgent::new(child.id.clone(), &terms.workspace);
+    new.parent = Some(parent.clone());
+    new.options.model = model;
+    new.options.preset = terms.preset.clone().or(inherited.preset);
+    new.options.label = Some(child.label.clone());
+    new.records.push(descriptor.into());
+    // A fork would otherwise keep the schema in the turns that it inherits.
+    if terms.schema.is_some() || !parent.session().state().events::<OutputSchema>().is_empty() {
+        new.records.push(OutputSchema::new(terms.schema.clone()).into());
+    }
+    new.records.extend(terms.budget.clone().map(Draft::from));
+    new.records.extend(terms.directory.clone().map(|directory| WorkingDirectory::new(directory).into()));
+    new
+}
