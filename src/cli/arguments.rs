@@ -95,6 +95,7 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
             return refuse("that flag goes with a profile, not a command".into());
         }
         (Some(Command::Resume { .. }), _) => Invocation::Command(Command::Resume { arguments: app }),
+        (Some(Command::Workflow { .. }), _) => Invocation::Command(Command::Workflow { arguments: app }),
         (Some(command), _) => Invocation::Command(command),
         (None, None) => return refuse("name a profile, as in `troupe headless \"run the tests\"`".into()),
         (None, Some(word)) if RESERVED.contains(&word) => {
@@ -112,13 +113,13 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
 fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
     let (mut launcher, mut app) = (Vec::new(), Vec::new());
     let mut words = words.into_iter();
-    let (mut has_profile, mut resuming) = (false, false);
+    let (mut has_profile, mut app_command) = (false, None);
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
         let name = text.strip_prefix("--").and_then(|flag| flag.split('=').next());
         let flag = grammar.get_arguments().find(|flag| name.is_some() && flag.get_long() == name);
         // `--model` is ours wherever it stands, so that it can follow the task or `--json`.
-        match flag.filter(|_| app.is_empty() || resuming || name == Some("model")) {
+        match flag.filter(|_| app.is_empty() || app_command.is_some() || name == Some("model")) {
             Some(flag) => {
                 has_profile |= name == Some("profile");
                 launcher.push(word);
@@ -133,7 +134,7 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
                 app.extend(words.by_ref());
             }
             None if has_profile => app.push(word),
-            None if text == "resume" => (has_profile, resuming) = (true, true),
+            None if text == "resume" || text == "workflow" => (has_profile, app_command) = (true, Some(word)),
             None if text.starts_with('-') || grammar.find_subcommand(&text).is_some() => {
                 launcher.push(word);
                 launcher.extend(words.by_ref());
@@ -144,7 +145,7 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
             }
         }
     }
-    // The headless app does the resuming, so it reads that command's arguments.
-    launcher.extend(resuming.then(|| "resume".into()));
+    // The headless app does the work of these commands, so it reads their arguments.
+    launcher.extend(app_command);
     (launcher, app)
 }

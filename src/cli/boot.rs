@@ -36,7 +36,8 @@ pub(super) async fn run_app(launch: &Launch, profile: &str, arguments: Vec<Strin
     code
 }
 
-async fn serve(launch: &Launch, troupe: &Troupe, arguments: Vec<String>) -> anyhow::Result<u8> {
+/// Runs the front end of a booted profile.
+pub(super) async fn serve(launch: &Launch, troupe: &Troupe, arguments: Vec<String>) -> anyhow::Result<u8> {
     let app = troupe.ctx().service::<dyn App>().ok().with_context(|| {
         format!(
             "the profile `{}` has no front end; use `headless` or `sdk`, or list one among its bundles",

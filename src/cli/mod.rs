@@ -5,9 +5,12 @@
 
 mod arguments;
 mod boot;
+mod demo;
 mod doctor;
 mod launch;
 mod process;
+mod replay;
+mod sessions;
 mod settings;
 
 use std::io::{self, Write};
@@ -19,10 +22,21 @@ use self::launch::Launch;
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// See it work and recover from crashes, without a key
+    Demo(demo::Args),
     /// Check the key, the sandbox and the home directory
     Doctor,
+    /// List, show, fork, export, verify and remove stored sessions
+    Sessions(sessions::Args),
+    /// Run a recorded session again without a key, and report the first difference
+    Replay(replay::Args),
     /// Continue work that was cut short
     Resume {
+        #[arg(skip)]
+        arguments: Vec<String>,
+    },
+    /// Run a script that coordinates many agents
+    Workflow {
         #[arg(skip)]
         arguments: Vec<String>,
     },
@@ -31,7 +45,13 @@ enum Command {
 impl Command {
     async fn run(self, launch: &Launch) -> anyhow::Result<u8> {
         match self {
+            Self::Demo(args) => demo::run(args, launch).await,
+            Self::Workflow { arguments } => {
+                boot::run_app(launch, "headless", [vec!["--workflow".to_owned()], arguments].concat()).await
+            }
             Self::Doctor => doctor::run(launch).await,
+            Self::Sessions(args) => sessions::run(args, launch).await,
+            Self::Replay(args) => replay::run(args, launch).await,
             Self::Resume { arguments } => {
                 boot::run_app(launch, "headless", [vec!["--resume".to_owned()], arguments].concat()).await
             }

@@ -3,11 +3,11 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::mem;
-use std::path::Path;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use troupe_messages::content::Block;
+use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{Chunk, Usage};
 use troupe_messages::log::{Event, Header};
@@ -16,7 +16,7 @@ use troupe_messages::records::{
 };
 use troupe_messages::session::Logged;
 
-use super::progress;
+use super::{board, progress};
 use crate::outbox::{BACKLOG_LIMIT, Outbox};
 use crate::terminal::plain;
 
@@ -27,6 +27,8 @@ pub(super) struct Console {
     json: bool,
     /// Whether a person is watching stderr.
     watched: bool,
+    /// Whether that terminal can move its cursor.
+    can_draw: bool,
     seen: Mutex<Seen>,
 }
 
@@ -39,15 +41,21 @@ struct Seen {
     usage: Option<Usage>,
     /// While reasoning is being printed: whether its last line is complete.
     reasoning: Option<bool>,
+    /// The live display that is on the screen, below the cursor.
+    drawn: Vec<String>,
+    /// Whether workflows' lines are printed even when nobody is watching.
+    narrate: bool,
 }
 
 impl Console {
-    pub(super) fn new(home: &Path, json: bool) -> io::Result<Self> {
+    pub(super) fn new(host: &Host, json: bool) -> io::Result<Self> {
+        let (home, watched) = (&host.home, io::stderr().is_terminal());
         Ok(Self {
             stdout: Outbox::stdout(home, BACKLOG_LIMIT)?,
             stderr: Outbox::stderr(home)?,
             json,
-            watched: io::stderr().is_terminal(),
+            watched,
+            can_draw: watched && host.var("TERM") != Some("dumb"),
             seen: Mutex::default(),
         })
     }
@@ -82,7 +90,8 @@ impl Console {
             if let Some(line) = progress::retry(event) {
                 self.line(seen, "troupe:", &line);
             }
-            if let Some(line) = self.watched.then(|| progress::describe(event)).flatten() {
+            let line = self.watched.then(|| progress::describe(event)).flatten();
+            if let Some(line) = line.or_else(|| (self.watched || seen.narrate).then(|| board::describe(event))?) {
                 self.line(seen, "·", &line);
             }
         }
@@ -93,6 +102,7 @@ impl Console {
             Chunk::TextDelta { text, .. } => seen.partial.push_str(&text),
             Chunk::ReasoningDelta { text, .. } if !self.json && !text.is_empty() => {
                 if seen.reasoning.replace(text.ends_with('\n')).is_none() {
+                    self.erase(seen);
                     self.stderr.push(b"troupe: reasoning:\n");
                 }
                 self.stderr.push(plain(&text).as_bytes());
@@ -109,7 +119,37 @@ impl Console {
 
     fn line(&self, seen: &mut Seen, mark: &str, text: &str) {
         self.end_reasoning(seen);
+        self.erase(seen);
         self.stderr.push(format!("{mark} {}\n", plain(text)).as_bytes());
+    }
+
+    fn erase(&self, seen: &mut Seen) {
+        if !mem::take(&mut seen.drawn).is_empty() {
+            self.stderr.push(b"\r\x1b[J");
+        }
+    }
+
+    pub(super) fn can_draw(&self) -> bool {
+        self.can_draw
+    }
+
+    /// Shows `lines` below all other output, in the place of the last ones.
+    pub(super) fn draw(&self, lines: &[String]) {
+        let seen = &mut *self.seen.lock();
+        if lines.is_empty() {
+            self.erase(seen);
+        } else if seen.reasoning.is_none() && seen.drawn != lines {
+            // Wrapping is off meanwhile, so the height is known. The cursor goes back to the top,
+            // so that a warning from elsewhere lands above the next frame.
+            let (text, height) = (plain(&lines.join("\n")), lines.len());
+            self.stderr.push(format!("\r\x1b[J\x1b[?7l{text}\x1b[?7h\n\x1b[{height}A").as_bytes());
+            seen.drawn = lines.to_vec();
+        }
+    }
+
+    /// From here on, prints a workflow's phases, logs and failures to a file or pipe too.
+    pub(super) fn narrate_workflows(&self) {
+        self.seen.lock().narrate = true;
     }
 
     /// A line for a person who is watching.
@@ -142,6 +182,7 @@ impl Console {
         {
             let seen = &mut *self.seen.lock();
             seen.root = None;
+            self.erase(seen);
             self.end_reasoning(seen);
         }
         // On a shared terminal, the progress must come first.

@@ -1,10 +1,12 @@
 //! One task from the command line, or the rest of one that was cut short.
 
 mod arguments;
+mod board;
 mod console;
 mod open;
 mod progress;
 mod verdict;
+mod workflow;
 
 use std::sync::Arc;
 
@@ -16,8 +18,10 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, describe};
 use troupe_messages::agent::{Agent, Agents};
 use troupe_messages::host::{App, Host};
+use troupe_messages::ids::SessionId;
 use troupe_messages::session::Logged;
 use troupe_messages::subagent::{ChildFinished, ChildStarted};
+use troupe_messages::workflow::has_open_run;
 
 use self::arguments::{Continue, Start};
 use self::console::Console;
@@ -68,12 +72,16 @@ impl App for Runner {
 enum Job {
     Start(Start),
     Continue(Continue),
+    Workflow(workflow::Command),
 }
 
 impl Job {
     fn parse(arguments: &[String], defaults: Headless) -> Result<Self, clap::Error> {
         if let Some((_, rest)) = arguments.split_first().filter(|(first, _)| *first == "--resume") {
             return Continue::try_parse_from(rest).map(Self::Continue);
+        }
+        if let Some((_, rest)) = arguments.split_first().filter(|(first, _)| *first == "--workflow") {
+            return workflow::Command::try_parse_from(rest).map(Self::Workflow);
         }
         let mut start = Start::try_parse_from(arguments)?;
         start.task.extend(defaults.task.filter(|_| start.task.is_empty()));
@@ -82,13 +90,20 @@ impl Job {
     }
 
     fn wants_json(&self) -> bool {
-        matches!(self, Self::Start(Start { common, .. }) | Self::Continue(Continue { common, .. }) if common.json)
+        match self {
+            Self::Start(Start { common, .. })
+            | Self::Continue(Continue { common, .. })
+            | Self::Workflow(workflow::Command::Run(workflow::Run { common, .. })) => common.json,
+            Self::Workflow(_) => false,
+        }
     }
 
-    async fn open(&self, ctx: &Ctx, console: &Console) -> Result<Opened, Fault> {
+    /// Gives nothing if the job is done without a session.
+    async fn open(&self, ctx: &Ctx, console: &Console) -> Result<Option<Opened>, Fault> {
         match self {
-            Self::Start(start) => open::start(ctx, console, start).await,
-            Self::Continue(resume) => open::resume(ctx, console, resume).await,
+            Self::Start(start) => open::start(ctx, console, start).await.map(Some),
+            Self::Continue(resume) => open::resume(ctx, console, resume).await.map(Some),
+            Self::Workflow(command) => workflow::open(ctx, console, command).await,
         }
     }
 }
@@ -98,7 +113,7 @@ async fn run(ctx: Ctx, defaults: Headless, arguments: Vec<String>, stop: Stop) -
     let job = Job::parse(&arguments, defaults);
     // A script that asked for JSON gets even a bad flag as JSON.
     let json = json || job.as_ref().map_or_else(|_| arguments.iter().any(|word| word == "--json"), Job::wants_json);
-    let console = Arc::new(Console::new(&ctx.service::<Host>()?.home, json)?);
+    let console = Arc::new(Console::new(&*ctx.service::<Host>()?, json)?);
     let outcome = match job {
         Ok(job) => drive(&ctx, &console, &job, stop.clone()).await,
         Err(error) if error.use_stderr() => Err(error.to_string().trim_start_matches("error: ").trim_end().into()),
@@ -119,18 +134,21 @@ async fn run(ctx: Ctx, defaults: Headless, arguments: Vec<String>, stop: Stop) -
 
 async fn drive(ctx: &Ctx, console: &Arc<Console>, job: &Job, stop: Stop) -> Result<u8, Fault> {
     listen(ctx, console);
-    let Opened { mut agent, from } = tokio::select! {
+    let opened = tokio::select! {
         opened = job.open(ctx, console) => opened?,
         signal = stop.clone() => {
             console.note("stopped while starting; if the task was stored, `troupe resume` continues it");
             return Ok(signalled(signal));
         }
     };
+    let Some(Opened { mut agent, from }) = opened else { return Ok(0) };
+    let display = board::show(console, agent.clone());
     let stopped = tokio::select! {
         biased;
         settled = settle(ctx, &mut agent) => settled.map(|()| None)?,
         signal = stop => Some(signalled(signal)),
         _ = console.failed() => Some(FAILED),
+        never = display => match never {},
     };
     let resume = resume_command(&*ctx.service::<Host>()?, agent.id());
     if let Some(code) = stopped {
@@ -164,11 +182,22 @@ async fn drive(ctx: &Ctx, console: &Arc<Console>, job: &Job, stop: Stop) -> Resu
 fn listen(ctx: &Ctx, console: &Arc<Console>) {
     let (events, starts, ends) = (console.clone(), console.clone(), console.clone());
     ctx.on(move |logged: &Logged| events.hear(logged));
-    ctx.on(move |started: &ChildStarted| {
-        starts.progress(format_args!("subagent {:.8} started: {}", started.child, glimpse(&started.label)));
+    // A workflow's children are on the live display, and far too many for a line each.
+    let registry = ctx.clone();
+    let unlisted = move |parent: &SessionId| {
+        let parent = registry.service::<dyn Agents>().ok().and_then(|agents| agents.get(parent));
+        !parent.is_some_and(|parent| has_open_run(&parent.session().state()))
+    };
+    let also_unlisted = unlisted.clone();
+    ctx.on(move |ChildStarted { parent, child, label, .. }: &ChildStarted| {
+        if unlisted(parent) {
+            starts.progress(format_args!("subagent {child:.8} started: {}", glimpse(label)));
+        }
     });
-    ctx.on(move |finished: &ChildFinished| {
-        ends.progress(format_args!("subagent {:.8} {}", finished.child, glimpse(&finished.outcome.ending.to_string())));
+    ctx.on(move |ChildFinished { parent, child, outcome, .. }: &ChildFinished| {
+        if also_unlisted(parent) {
+            ends.progress(format_args!("subagent {child:.8} {}", glimpse(&outcome.ending.to_string())));
+        }
     });
 }
 

@@ -15,7 +15,7 @@ use troupe_messages::subagent::Budget;
 use super::arguments::{Common, Continue, Start, read_task};
 use super::console::Console;
 use crate::terminal::quoted;
-use crate::work::{root_of, unfinished_roots};
+use crate::work::{check_budget, root_of, unfinished_roots};
 
 /// An agent at work, and the first event of that work.
 pub(super) struct Opened {
@@ -48,9 +48,8 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
             agent
         }
         None => {
-            let mut new = NewAgent::new(format!("session-{}", SessionId::random()).into(), &host.cwd);
+            let mut new = new_agent(&host, &start.common);
             new.options.preset.clone_from(&start.preset);
-            new.records.extend(start.common.has_limits().then(|| start.common.budget(Budget::default()).into()));
             new.records.extend(schema.map(|schema| OutputSchema::new(Some(schema)).into()));
             agents.create(new).await?
         }
@@ -59,6 +58,13 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
     console.follow(agent.header());
     agents.send(agent.id(), Delivery::Followup, task.into()).await?;
     Ok(Opened { agent, from })
+}
+
+/// A new session in the working directory, under the limits given.
+pub(super) fn new_agent(host: &Host, common: &Common) -> NewAgent {
+    let mut new = NewAgent::new(format!("session-{}", SessionId::random()).into(), &host.cwd);
+    new.records.extend(common.has_limits().then(|| common.budget(Budget::default()).into()));
+    new
 }
 
 async fn adopt(ctx: &Ctx, id: &SessionId, preset: Option<&str>) -> Result<Agent, Fault> {

@@ -5,7 +5,6 @@ use serde_json::Value;
 use troupe_messages::llm::Failure;
 use troupe_messages::log::{Event, Record, SurfaceOp};
 use troupe_messages::records::{ActorRestarted, AssistantMessage, ToolCalled, ToolResult};
-use troupe_messages::workflow::{Request, ScriptCall};
 
 use crate::terminal::glimpse;
 
@@ -47,9 +46,6 @@ pub(super) fn describe(event: &Event) -> Option<String> {
     }
     if let Some(ActorRestarted { actor, cause, .. }) = event.parse() {
         return Some(format!("restarted {actor}: {}", glimpse(&cause)));
-    }
-    if let Some(ScriptCall { request: Request::Phase { title: text } | Request::Log { text }, .. }) = event.parse() {
-        return Some(format!("workflow: {}", glimpse(&text)));
     }
     (event.kind == "compaction/start").then(|| "summarising the conversation".to_owned())
 }

@@ -47,7 +47,8 @@ impl Verdict {
             _ => (Some(Problem::Failed(summary)), None),
         };
         let value = (report.stop_reason == StopReason::Completed).then_some(report.value);
-        Self { text: value.as_ref().map(|value| format!("{value:#}")).unwrap_or_default(), value, problem, remark }
+        let text = value.as_ref().map(|value| value.as_str().map_or_else(|| format!("{value:#}"), str::to_owned));
+        Self { text: text.unwrap_or_default(), value, problem, remark }
     }
 
     /// Only a completed turn with all that was asked for succeeds.
