@@ -6,9 +6,12 @@ mod files;
 mod headless;
 mod profiles;
 mod providers;
+mod replay;
 mod resume;
 mod sdk;
+mod sessions;
 mod steering;
+mod workflow;
 
 use troupe_lab::{Provider, World};
 

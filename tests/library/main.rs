@@ -7,3 +7,4 @@ mod lifecycle;
 mod llm;
 mod support;
 mod turns;
+mod workflow;

@@ -218,7 +218,7 @@ impl Retrier {
             self.shun(config);
         }
         if route_name(&self.choose(config.clone())) != route_name(config) && error.since.elapsed() <= deadline {
-            Verdict::Retry(Duration::ZERO)
+            Verdict::Retry(policy.backoff.after(0))
         } else if exhausted {
             Verdict::GiveUp(format!("gave up after attempt {}", earlier.len() + 1))
         } else if too_long {

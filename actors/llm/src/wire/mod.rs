@@ -8,6 +8,8 @@ mod messages;
 mod reply;
 mod responses;
 mod sse;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 use std::hash::{DefaultHasher, Hash, Hasher};

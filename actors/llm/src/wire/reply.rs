@@ -7,7 +7,7 @@ use troupe_messages::content::{Block, ToolCall};
 use troupe_messages::ids::CallId;
 use troupe_messages::llm::{BlockType, Chunk, Failure, Finish, FinishKind, Usage, code};
 
-const LARGEST_REPLY: usize = 64 << 20;
+const LARGEST_REPLY: usize = 32 << 20;
 const MOST_BLOCKS: usize = 10_000;
 /// A block is searched for a loop once in this many deltas.
 const LOOP_CHECK_EVERY: usize = 256;
@@ -51,7 +51,15 @@ pub(super) struct Reply {
 impl Reply {
     pub(super) fn new(wire: &str) -> Self {
         let notes = Map::from_iter([("kind".into(), wire.into()), ("version".into(), 1.into())]);
-        Self { blocks: Vec::new(), usage: None, closed: 0, size: 0, notes, ready: VecDeque::new(), ended: false }
+        Self {
+            blocks: Vec::with_capacity(1),
+            usage: None,
+            closed: 0,
+            size: 0,
+            notes,
+            ready: VecDeque::new(),
+            ended: false,
+        }
     }
 
     /// Keeps something that is needed to send the whole reply back.
@@ -66,7 +74,6 @@ impl Reply {
             return Err(Failure::new(crate::code::MALFORMED_RESPONSE, "the reply has over 10,000 blocks"));
         }
         let (content, name, notes) = Default::default();
-        self.blocks.reserve_exact(usize::from(index == 0));
         self.blocks.push(Draft { kind, content, id: "".into(), name, notes, deltas: 0, complete: false });
         self.ready.push_back(Ok(Chunk::BlockStart { index: index as u32, block_type: kind }));
         Ok(index)
@@ -87,7 +94,7 @@ impl Reply {
     pub(super) fn grow(&mut self, bytes: usize) -> Result<(), Failure> {
         self.size += bytes;
         if self.size > LARGEST_REPLY {
-            return Err(Failure::new(crate::code::MALFORMED_RESPONSE, "the reply is over 64 MiB"));
+            return Err(Failure::new(crate::code::MALFORMED_RESPONSE, "the reply is over 32 MiB"));
         }
         Ok(())
     }

@@ -63,9 +63,9 @@ impl Sse {
         self.feed(b"\n\n", emit)
     }
 
-    /// The start of the body, if it held text and no event.
+    /// The start of the body, if it held text and no event. A few bytes may be a field's name, cut short.
     pub(super) fn other_text(&self) -> Option<String> {
-        (!self.seen_data && !self.other.is_empty()).then(|| String::from_utf8_lossy(&self.other).into_owned())
+        (!self.seen_data && self.other.len() > 8).then(|| String::from_utf8_lossy(&self.other).into_owned())
     }
 
     fn take_line(

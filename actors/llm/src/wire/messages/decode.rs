@@ -17,7 +17,7 @@ struct Event<'a> {
     index: Option<u32>,
     #[serde(borrow, alias = "content_block")]
     delta: Option<Content<'a>>,
-    message: Option<&'a RawValue>,
+    message: Option<Start>,
     usage: Option<Counts>,
     error: Option<&'a RawValue>,
 }
@@ -36,6 +36,17 @@ struct Content<'a> {
     input: Option<&'a RawValue>,
     partial_json: Option<Text<'a>>,
     stop_reason: Option<Text<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Kind {
+    r#type: String,
+}
+
+impl Kind {
+    fn is_new(&self) -> bool {
+        !["message_", "content_block_"].iter().any(|known| self.r#type.starts_with(known))
+    }
 }
 
 #[derive(Deserialize)]
@@ -62,7 +73,14 @@ pub(in crate::wire) struct Messages {
 
 impl Reader for Messages {
     fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure> {
-        let event: Event<'_> = parse(data)?;
+        let event: Event<'_> = match parse(data) {
+            Err(_) if parse::<Kind>(data).is_ok_and(|event| event.r#type == "error") => {
+                return Err(errors::classify(None, data));
+            }
+            // A new kind of event may give the usual names other shapes.
+            Err(_) if parse::<Kind>(data).is_ok_and(|event| event.is_new()) => return Ok(()),
+            parsed => parsed?,
+        };
         let (index, content) = (event.index.unwrap_or(0), event.delta.unwrap_or_default());
         match text(&event.kind) {
             kind if kind == "error" || event.error.is_some() => {
@@ -71,10 +89,7 @@ impl Reader for Messages {
                 failure.status = (reply.blocks.is_empty() && data.contains("overloaded_error")).then_some(529);
                 return Err(failure);
             }
-            "message_start" => count(
-                event.message.map(|raw| parse::<Start>(raw.get())).transpose()?.and_then(|start| start.usage),
-                reply,
-            ),
+            "message_start" => count(event.message.and_then(|message| message.usage), reply),
             "content_block_start" => {
                 self.close(index, reply)?;
                 self.add(index, &content, reply)?;
