@@ -13,7 +13,7 @@ use troupe_messages::log::{Event, Header, RecordType};
 use troupe_messages::session::{Durability, SessionError, SessionLog, State, Update};
 use troupe_messages::store::{Detail, Standing, Title, Writer};
 
-use crate::fold::{Fold, Types, standing};
+use crate::fold::{Fold, Types, is_unfinished, standing};
 use crate::outbox::{Ack, Outbox};
 use crate::service::Directory;
 
@@ -125,7 +125,7 @@ impl SessionActor {
             Ok(admitted) => {
                 let events = admitted.apply(&mut state.write());
                 let title = events.iter().rev().find_map(Event::parse::<Title>);
-                let unfinished = state.read().has_work();
+                let unfinished = is_unfinished(&state.read());
                 let restand = |standing: &mut Standing| {
                     standing.unfinished = unfinished;
                     standing.title = title.map(|title| title.title.into()).or(standing.title.take());

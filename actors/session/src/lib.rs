@@ -7,6 +7,8 @@ mod listing;
 mod memory;
 mod outbox;
 mod service;
+#[cfg(test)]
+mod tests;
 mod title;
 
 use troupe_kernel::Definition;

@@ -72,7 +72,7 @@ impl Plugin for FileStorePlugin {
         };
         let store = Arc::new(FileStore { shelf: Arc::new(shelf), runtime, turns: Semaphore::new(AT_ONCE) });
         ctx.provide::<dyn Store>(store.clone())?;
-        ctx.register(Check::new("home", move || {
+        ctx.register(Check::new("sessions", move || {
             let store = store.clone();
             async move { store.run(probe).await.map_err(|error| format!("{error}; mend that, or set TROUPE_HOME")) }
         }))?;

@@ -11,6 +11,7 @@ use troupe_messages::ids::Seq;
 use troupe_messages::log::{Draft, Event, RecordType, now};
 use troupe_messages::session::{SessionError, State};
 use troupe_messages::store::{Standing, Stored, Title};
+use troupe_messages::workflow::has_open_run;
 
 use self::fact::Fact;
 pub(crate) use self::known::CHUNK;
@@ -114,7 +115,12 @@ impl Admitted {
 
 /// How `state` shows in a list of sessions.
 pub(crate) fn standing(state: &State) -> Standing {
-    Standing::new(state.latest::<Title>().map(|title| title.title.into()), state.has_work())
+    Standing::new(state.latest::<Title>().map(|title| title.title.into()), is_unfinished(state))
+}
+
+/// Whether continuing the session would do anything. A person's workflow runs outside any turn.
+pub(crate) fn is_unfinished(state: &State) -> bool {
+    state.has_work() || has_open_run(state)
 }
 
 fn blame(event: &Event, why: String) -> String {

@@ -1,6 +1,5 @@
 //! What a log may hold: turns nest steps, calls pair with results, and replacements fit the surface.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use troupe_messages::content::{Message, Node, Role};
@@ -87,7 +86,7 @@ impl Rules {
     /// a call and its result. A request made from such a log is paired up when it is encoded.
     pub(super) fn check_new(&self, event: &Event, fact: &Fact) -> Result<(), String> {
         let moves_on = match fact {
-            Fact::StepEnd(_) | Fact::TurnEnd(..) => true,
+            Fact::StepStart(_) | Fact::StepEnd(_) | Fact::TurnEnd(..) => true,
             Fact::Said(said) if event.surface_op == Some(SurfaceOp::Append) => {
                 matches!(said.message.role, Role::User | Role::Assistant)
             }
@@ -122,6 +121,7 @@ impl Rules {
                 require(!place.in_step, "a step is still open")?;
                 require(at.step > place.at.step, "that step has been before")?;
                 (place.at, place.in_step) = (*at, true);
+                place.unanswered.clear();
                 place.chunks.clear();
             }
             Fact::StepEnd(at) => {
@@ -179,15 +179,13 @@ impl Rules {
         let (first, last) = (find(range.start_seq)?, find(range.end_seq)?);
         require(first <= last, "its range runs backwards")?;
         let shadowed = &self.surface[first..=last];
-        let (before, after) = (loose_ends(shadowed.iter().map(|node| &*node.message)), loose_ends([&*said.message]));
+        let (results, mut calls) = loose_ends(shadowed.iter().map(|node| &*node.message));
         // A call that an imported log never answered may go, unless its result lies outside the range.
-        let answered = |call: &CallId| {
-            let mut later = self.surface[last + 1..].iter().take_while(|node| node.message.role != Role::Assistant);
-            later.any(|node| node.message.tool_call_id.as_ref() == Some(call))
-                || self.place.unanswered.iter().any(|(open, _)| open == call)
-        };
-        let before = before.into_iter().filter(|(call, count)| *count < 0 || answered(call));
-        require(before.eq(after), "it would part a call from its result")?;
+        let later = &self.surface[last + 1..];
+        let exchange = &later[..later.iter().take_while(|node| node.message.role != Role::Assistant).count()];
+        let awaited = exchange.len() == later.len() && !self.place.unanswered.is_empty();
+        calls.retain(|call| awaited || exchange.iter().any(|node| node.message.tool_call_id.as_ref() == Some(call)));
+        require((results, calls) == loose_ends([&*said.message]), "it would part a call from its result")?;
 
         let visible = |nodes: &[Node]| nodes.iter().filter(|node| in_history(&node.message)).count();
         let start = visible(&self.surface[..first]);
@@ -200,15 +198,18 @@ impl Rules {
     }
 }
 
-/// The calls (positive) and results (negative) whose other half is not among `messages`.
-fn loose_ends<'a>(messages: impl IntoIterator<Item = &'a Message>) -> BTreeMap<&'a CallId, i64> {
-    let mut ends = BTreeMap::new();
+/// The ids of the results whose call is not among `messages`, and of the calls whose result is not.
+fn loose_ends<'a>(messages: impl IntoIterator<Item = &'a Message>) -> (Vec<&'a CallId>, Vec<&'a CallId>) {
+    let (mut results, mut calls) = (Vec::new(), Vec::new());
     for message in messages {
-        let calls = message.calls().map(|call| (&call.id, 1));
-        for (call, count) in calls.chain(message.tool_call_id.iter().map(|call| (call, -1))) {
-            *ends.entry(call).or_default() += count;
+        if let Some(answered) = &message.tool_call_id {
+            match calls.iter().position(|call| *call == answered) {
+                Some(call) => drop(calls.remove(call)),
+                None => results.push(answered),
+            }
+        } else if message.role == Role::Assistant {
+            calls = message.calls().map(|call| &call.id).collect();
         }
     }
-    ends.retain(|_, count| *count != 0);
-    ends
+    (results, calls)
 }

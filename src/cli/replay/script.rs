@@ -1,0 +1,274 @@
+//! What a log says should happen: the points to compare, and what came from outside between them.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use serde_json::Value;
+use troupe::messages::agent::{Delivery, Options, OutputSchema, WorkingDirectory};
+use troupe::messages::content::Message;
+use troupe::messages::ids::{CallId, Seq, SessionId};
+use troupe::messages::llm::{Failure, code};
+use troupe::messages::log::{Event, Header, Record, SurfaceOp};
+use troupe::messages::policy::Verdict;
+use troupe::messages::records::{
+    AssistantAttempt, AssistantMessage, At, EndSeed, Ending, InboxSpliced, Queue, RequestHeader, StepEnd, StepStart,
+    SystemMessage, ToolResult, TurnEnd, UserMessage,
+};
+use troupe::messages::store::Stored;
+use troupe::messages::workflow::{RunEnd, RunStart, Workflow};
+
+/// Settings that a person or a front end logs, and that no step would log again.
+const SETTINGS: [&str; 7] = [
+    Options::TYPE,
+    OutputSchema::TYPE,
+    WorkingDirectory::TYPE,
+    "sandbox/mode",
+    "approval/policy",
+    "permission/preset",
+    "plan/mode",
+];
+
+/// The kinds of message that arrive in their own time, besides those from another agent.
+const UNTIMELY: [&str; 2] = ["tool-jobs", "tool-workflow"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Compare {
+    All,
+    /// The runtime context names the sandbox's mode, which is not the recorded one.
+    AllButContext,
+    Results,
+}
+
+/// Something that both runs must have, in the same order.
+pub(super) struct Point {
+    pub(super) seq: Seq,
+    pub(super) time: u64,
+    pub(super) at: At,
+    pub(super) what: String,
+    pub(super) text: String,
+    pub(super) kind: Kind,
+}
+
+#[derive(Clone)]
+pub(super) enum Kind {
+    Step,
+    Reply(Arc<AssistantMessage>),
+    /// The one failure of a request that changes the history. Others were retried, or ended the turn.
+    Overflow(Failure),
+    End(Ending),
+    Other,
+}
+
+/// Turns events into points, for the recording and the replay alike.
+pub(super) struct Observer {
+    compare: Compare,
+    at: At,
+    tools: Option<String>,
+    calls: HashMap<CallId, String>,
+}
+
+impl Observer {
+    pub(super) fn new(compare: Compare) -> Self {
+        Self { compare, at: At::default(), tools: None, calls: HashMap::new() }
+    }
+
+    pub(super) fn point(&mut self, event: &Event) -> Option<Point> {
+        let all = self.compare != Compare::Results;
+        let (what, text, kind) = match &*event.kind {
+            StepStart::TYPE => {
+                self.at = event.parse::<StepStart>()?.0;
+                ("a new step".into(), String::new(), Kind::Step)
+            }
+            SystemMessage::TYPE if all => {
+                ("the system prompt".into(), event.parse::<SystemMessage>()?.message.text(), Kind::Other)
+            }
+            RequestHeader::TYPE if all => {
+                let tools = serde_json::to_string_pretty(&event.parse::<RequestHeader>()?.header.tools).ok()?;
+                (self.tools.replace(tools.clone()).as_ref() != Some(&tools)).then_some(())?;
+                ("the tools offered".into(), tools, Kind::Other)
+            }
+            UserMessage::TYPE => {
+                let UserMessage(message) = event.parse()?;
+                match (&*message.source.kind, self.compare) {
+                    ("user", _) => ("the prompt".into(), message.text(), Kind::Other),
+                    (_, Compare::Results) | ("runtime-context", Compare::AllButContext) => return None,
+                    (kind, _) => (format!("a notice ({kind})"), message.text(), Kind::Other),
+                }
+            }
+            AssistantMessage::TYPE if event.surface_op == Some(SurfaceOp::Append) => {
+                let reply = event.parse::<AssistantMessage>()?;
+                self.calls.extend(reply.message.calls().map(|call| (call.id.clone(), call.name.clone())));
+                ("the model's reply".into(), String::new(), Kind::Reply(reply.into()))
+            }
+            AssistantAttempt::TYPE => {
+                let failure = event.parse::<AssistantAttempt>()?.failure;
+                let overflow = failure.filter(|failure| failure.code == code::CONTEXT_WINDOW_EXCEEDED)?;
+                ("a request that was too large".into(), String::new(), Kind::Overflow(overflow))
+            }
+            ToolResult::TYPE => {
+                let message = event.parse::<ToolResult>()?.message;
+                let tool = self.calls.get(message.tool_call_id.as_ref()?)?;
+                let outcome = if message.is_error == Some(true) { "failure" } else { "result" };
+                (format!("the {outcome} of `{tool}`"), message.text(), Kind::Other)
+            }
+            // A turn without a step showed the model nothing, and may be gone with the input that it dropped.
+            TurnEnd::TYPE => {
+                let end = event.parse::<TurnEnd>().filter(|end| end.turn == self.at.turn)?;
+                ("the end of the turn".into(), end.reason.kind().to_owned(), Kind::End(end.reason))
+            }
+            RunEnd::TYPE => {
+                let RunEnd(report) = event.parse()?;
+                ("the end of a workflow".into(), format!("{report}\n{:#}", report.value), Kind::Other)
+            }
+            _ => return None,
+        };
+        Some(Point { seq: event.seq, time: event.time, at: self.at, what, text, kind })
+    }
+}
+
+/// What a person or a program did to the root agent.
+#[derive(Clone)]
+pub(super) enum Action {
+    Send(Delivery, Arc<Message>),
+    Setting(Event),
+    Command(String),
+    Run(Workflow),
+}
+
+/// One agent's recording. What has happened in the replay is taken off the front.
+pub(super) struct Script {
+    pub(super) header: Header,
+    pub(super) options: Options,
+    pub(super) points: VecDeque<Point>,
+    pub(super) actions: VecDeque<(Seq, Action)>,
+    /// Messages that came in their own time, each with its sender if that is an agent.
+    pub(super) arrivals: VecDeque<(Seq, Option<SessionId>)>,
+    /// Its first input, by which the child that a replay starts is recognised.
+    pub(super) task: Option<String>,
+    pub(super) children: Vec<SessionId>,
+    pub(super) results: HashMap<CallId, ToolResult>,
+    pub(super) approvals: HashMap<CallId, Verdict>,
+    pub(super) summaries: Vec<Value>,
+    pub(super) providers: HashSet<String>,
+    /// The log stops in the middle of its work.
+    pub(super) cut_short: bool,
+}
+
+impl Script {
+    pub(super) fn of(log: &Stored, compare: Compare) -> Self {
+        let is_root = log.header.owner().is_none();
+        let seeded = |event: &Event| event.parse::<EndSeed>().is_some_and(|seed| seed.inherited);
+        let own = &log.events[log.events.iter().rposition(seeded).filter(|_| !is_root).unwrap_or(0)..];
+        let mut observer = Observer::new(compare);
+        let models = || log.events.iter().filter_map(Event::parse::<RequestHeader>).map(|it| it.header.config);
+        let mut options: Options = own.iter().find_map(Event::parse).unwrap_or_default();
+        options.model = options.model.or_else(|| models().next());
+        let data = |kind: &'static str| own.iter().filter(move |event| event.kind == kind).map(value);
+        let asked: HashMap<_, _> = data("approval/asked").map(|asked| (asked["id"].to_string(), asked)).collect();
+        let verdict = |decided: Value| {
+            let call = asked.get(&decided["id"].to_string())?["callId"].as_str()?;
+            Some((call.into(), serde_json::from_value(decided["outcome"].clone()).ok()?))
+        };
+        let results = own.iter().filter(|event| event.surface_op == Some(SurfaceOp::Append)).filter_map(Event::parse);
+        let marks = || own.iter().filter(|event| event.is::<StepStart>() || event.is::<TurnEnd>());
+        let runs = |kind| own.iter().filter(|event| event.kind == kind).count();
+        Self {
+            header: log.header.clone(),
+            providers: models().chain(options.model.clone()).map(|model| model.provider).collect(),
+            options,
+            points: own.iter().filter_map(|event| observer.point(event)).collect(),
+            actions: if is_root { actions(own) } else { VecDeque::new() },
+            arrivals: own.iter().flat_map(|event| arrivals(event).into_iter().map(|from| (event.seq, from))).collect(),
+            task: own.iter().find_map(task),
+            children: children_named(own).collect(),
+            results: results.filter_map(|it: ToolResult| Some((it.message.tool_call_id.clone()?, it))).collect(),
+            approvals: data("approval/decided").filter_map(verdict).collect(),
+            summaries: data("compaction/summary").collect(),
+            cut_short: marks().next_back().is_some_and(Event::is::<StepStart>)
+                || runs(RunStart::TYPE) > runs(RunEnd::TYPE),
+        }
+    }
+
+    /// The seq of the next point. All that was logged before it is due.
+    pub(super) fn horizon(&self) -> Seq {
+        self.points.front().map_or(Seq::MAX, |point| point.seq)
+    }
+}
+
+fn value(event: &Event) -> Value {
+    serde_json::from_str(event.data.get()).unwrap_or_default()
+}
+
+pub(super) fn task(event: &Event) -> Option<String> {
+    Some(event.parse::<InboxSpliced>().filter(|splice| !splice.quiet)?.inserted.first()?.text())
+}
+
+pub(super) fn arrivals(event: &Event) -> Vec<Option<SessionId>> {
+    let inserted = event.parse::<InboxSpliced>().into_iter().flat_map(|splice| splice.inserted);
+    let untimely = inserted.filter_map(|message| {
+        let sender = message.source.detail("senderSessionId").map(SessionId::from);
+        (sender.is_some() || UNTIMELY.contains(&&*message.source.kind)).then_some(sender)
+    });
+    untimely.collect()
+}
+
+/// The children that these events start, in order.
+pub(super) fn children_named(events: &[Event]) -> impl Iterator<Item = SessionId> {
+    let starts = ["subagent/catalog", "tool-workflow/agent-start", "tool-workflow/agent-retry"];
+    let starts = events.iter().filter(move |event| starts.contains(&&*event.kind));
+    starts.filter_map(|event| value(event)["childId"].as_str().map(SessionId::from))
+}
+
+pub(super) fn had_full_access(log: &Stored) -> bool {
+    let granted =
+        log.events.iter().any(|event| event.kind == "approval/decided" && value(event)["outcome"] == "allowed-once");
+    let asks = |event: &Event| {
+        let kinds = ["sandbox/mode", "tool/call"];
+        kinds[..1 + usize::from(granted)].contains(&&*event.kind) && event.data.get().contains("danger-full-access")
+    };
+    log.events.iter().any(asks)
+}
+
+fn actions(events: &[Event]) -> VecDeque<(Seq, Action)> {
+    let shown: HashSet<_> =
+        events.iter().filter_map(Event::parse).map(|UserMessage(message)| message.id.clone()).collect();
+    let (mut actions, mut in_step, mut in_command) = (VecDeque::new(), false, false);
+    for event in events {
+        let mut add = |action| actions.push_back((event.seq, action));
+        match &*event.kind {
+            StepStart::TYPE => (in_step, in_command) = (true, false),
+            StepEnd::TYPE => in_step = false,
+            "command/done" => in_command = false,
+            "command/run" => {
+                let run = value(event);
+                let [name, rest] = ["name", "args"].map(|key| run[key].as_str().unwrap_or_default());
+                add(Action::Command(format!("/{name} {rest}")));
+                in_command = true;
+            }
+            _ if in_command => {}
+            InboxSpliced::TYPE => {
+                let Some(splice) = event.parse::<InboxSpliced>() else { continue };
+                let delivery = match splice.target {
+                    _ if splice.quiet => Delivery::Inject,
+                    Queue::NextTurn => Delivery::Followup,
+                    _ => Delivery::Steer,
+                };
+                // Outside a step, only a front end announces a working directory or a salvage.
+                let outside = |kind: &str| {
+                    kind == "user" || (!in_step && ["working-directory", "session-salvaged"].contains(&kind))
+                };
+                let sent = splice.inserted.into_iter().filter(|it| outside(&it.source.kind) && shown.contains(&it.id));
+                sent.for_each(|message| add(Action::Send(delivery, message)));
+            }
+            RunStart::TYPE => {
+                let own = event.parse::<RunStart>().filter(|start| start.call_id.is_none());
+                own.into_iter().for_each(|start| add(Action::Run(start.workflow)));
+            }
+            kind if SETTINGS.contains(&kind) && (!in_step || kind == Options::TYPE) => {
+                add(Action::Setting(event.clone()))
+            }
+            _ => {}
+        }
+    }
+    actions
+}

@@ -1,0 +1,246 @@
+//! `troupe sessions`: looking at stored sessions, and forking, checking and removing them.
+
+pub(super) mod export;
+mod request;
+pub(super) mod text;
+mod transcript;
+pub(super) mod tree;
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::Context;
+use troupe::Troupe;
+use troupe::messages::ids::SessionId;
+use troupe::messages::log::Header;
+use troupe::messages::session::{Query, SessionError, Sessions, Summary};
+use troupe::messages::store::{Detail, Store, Stored};
+
+use self::text::{json_line, one_line, table, time};
+use super::{Launch, print};
+
+const LISTED: usize = 20;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List sessions, newest first, dsh's included
+    #[command(alias = "ls")]
+    List(List),
+    /// Print a session's conversation
+    Show {
+        id: String,
+        /// Print all that the model was sent in its Nth request, from 1, as JSON
+        #[arg(long, value_name = "N", conflicts_with = "tree")]
+        request: Option<NonZeroUsize>,
+        /// Print the tokens and cost of the session and each subagent
+        #[arg(long)]
+        tree: bool,
+        /// With --tree: one JSON object for each agent
+        #[arg(long, requires = "tree")]
+        json: bool,
+    },
+    /// Start a new session from the closed turns of another, and print its id
+    Fork {
+        id: String,
+        /// The last turn to keep. Default: the last closed one
+        #[arg(long, value_name = "N")]
+        turn: Option<u32>,
+        /// The new session's id. Default: a random one
+        #[arg(long = "id", value_name = "NEW_ID")]
+        new_id: Option<String>,
+    },
+    /// Print a session's whole log as JSON lines
+    Export {
+        id: String,
+        /// Follow it with the logs of its subagents
+        #[arg(long)]
+        tree: bool,
+    },
+    /// Check logs for damage and broken rules, and change nothing
+    Verify {
+        /// Default: all
+        ids: Vec<String>,
+    },
+    /// Delete sessions with their subagents; forks stay whole
+    #[command(alias = "remove")]
+    Rm {
+        #[arg(required = true)]
+        ids: Vec<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct List {
+    /// Only those of this directory
+    #[arg(long)]
+    here: bool,
+    /// Only those with an open turn, queued input or a running workflow
+    #[arg(long)]
+    unfinished: bool,
+    /// Subagents too
+    #[arg(long)]
+    children: bool,
+    /// The most to list
+    #[arg(long, short = 'n', value_name = "N", default_value_t = LISTED)]
+    limit: usize,
+    /// No limit
+    #[arg(long, conflicts_with = "limit")]
+    all: bool,
+    /// One JSON object for each session
+    #[arg(long)]
+    json: bool,
+}
+
+/// The stored sessions of a runtime.
+pub(super) struct Archive {
+    troupe: Troupe,
+    sessions: Arc<dyn Sessions>,
+    store: Arc<dyn Store>,
+}
+
+pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
+    Archive::with(launch, async |archive| match args.action {
+        Action::List(list) => archive.list(list).await.map(|()| 0),
+        Action::Show { id, tree: true, json, .. } => tree::show(archive, &id.into(), json).await.map(|()| 0),
+        Action::Show { id, request: Some(n), .. } => request::show(archive, &id.into(), n).await.map(|()| 0),
+        Action::Show { id, .. } => {
+            transcript::show(&archive.read(&id.into(), Detail::WithoutChunks).await?).map(|()| 0)
+        }
+        Action::Fork { id, turn, new_id } => archive.fork(&id.into(), turn, new_id).await.map(|()| 0),
+        Action::Export { id, tree } => export::run(archive, &id.into(), tree).await,
+        Action::Verify { ids } => archive.verify(ids).await,
+        Action::Rm { ids } => archive.remove(ids).await,
+    })
+    .await
+}
+
+impl Archive {
+    /// Boots the user's profile, since a patch may move or swap the store, and stops it after `work`.
+    pub(super) async fn with<T>(
+        launch: &Launch,
+        work: impl AsyncFnOnce(&Self) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let troupe = launch.builder("headless").start().await?;
+        let outcome = match (troupe.ctx().service(), troupe.ctx().service()) {
+            (Ok(sessions), Ok(store)) => work(&Self { troupe: troupe.clone(), sessions, store }).await,
+            (Err(missing), _) | (_, Err(missing)) => Err(missing.into()),
+        };
+        troupe.shutdown().await;
+        outcome
+    }
+
+    /// Reads a log, and says so if that is only its good prefix.
+    pub(super) async fn read(&self, id: &SessionId, detail: Detail) -> anyhow::Result<Stored> {
+        let stored = self.store.read(id, detail).await?;
+        if let Some(damage) = &stored.damage {
+            tracing::warn!("the log of session {id} is damaged: {damage}");
+        }
+        Ok(stored)
+    }
+
+    async fn list(&self, list: List) -> anyhow::Result<()> {
+        let mut query = Query::default();
+        query.cwd = list.here.then(|| self.troupe.host().cwd.clone());
+        (query.unfinished, query.children) = (list.unfinished, list.children);
+        query.limit = (!list.all).then(|| list.limit.saturating_add(1));
+        let mut found = self.sessions.list(query).await?;
+        let more = !list.all && found.len() > list.limit;
+        found.truncate(found.len() - usize::from(more));
+        if list.json {
+            print(found.iter().map(json_line).collect::<Result<String, _>>()?)?;
+        } else if !found.is_empty() {
+            print(table(["ID", "UPDATED", "STATE", "WORKSPACE", "TITLE"], found.iter().map(row)))?;
+        } else if !more {
+            eprintln!("No sessions.");
+        }
+        if more {
+            eprintln!("There are older ones; --all lists them.");
+        }
+        Ok(())
+    }
+
+    async fn fork(&self, from: &SessionId, turn: Option<u32>, id: Option<String>) -> anyhow::Result<()> {
+        let id = SessionId::from(id.unwrap_or_else(|| format!("session-{}", SessionId::random())));
+        let header = Header::new(id.clone(), self.sessions.header(from).await?.cwd);
+        self.sessions.fork(from, turn, header).await?;
+        print(format_args!("{}\n", one_line(id.as_str())))
+    }
+
+    async fn verify(&self, ids: Vec<String>) -> anyhow::Result<u8> {
+        let mut ids: Vec<_> = ids.into_iter().map(SessionId::from).collect();
+        if ids.is_empty() {
+            ids = self.everything().await?.into_iter().map(|summary| summary.header.id).collect();
+        }
+        let mut failed = false;
+        for id in &ids {
+            let finding = self.check(id).await;
+            failed |= finding.is_err();
+            let (mark, text) = finding.map_or_else(|error| ("FAIL", format!("{error:#}")), |text| ("ok", text));
+            print(format_args!("{mark:4}  {}  {}\n", one_line(id.as_str()), one_line(&text)))?;
+        }
+        Ok(failed.into())
+    }
+
+    async fn check(&self, id: &SessionId) -> anyhow::Result<String> {
+        let stored = self.store.read(id, Detail::All).await?;
+        if let Some(damage) = stored.damage {
+            anyhow::bail!("damaged: {damage}. Resuming it keeps the original aside and continues from the rest");
+        }
+        let state = self.sessions.inspect(id, None).await?;
+        Ok(format!("{} events{}", stored.next_seq, if state.has_work() { ", unfinished" } else { "" }))
+    }
+
+    async fn remove(&self, ids: Vec<String>) -> anyhow::Result<u8> {
+        let (families, mut failed) = (self.families().await?, false);
+        for id in ids.into_iter().map(SessionId::from) {
+            if let Err(error) = self.remove_tree(&families, &id).await {
+                super::report(&error);
+                failed = true;
+            }
+        }
+        Ok(failed.into())
+    }
+
+    /// The root goes first: if it is in use, so may its subagents be, and nothing is removed.
+    async fn remove_tree(&self, families: &tree::Families, root: &SessionId) -> anyhow::Result<()> {
+        self.sessions.remove(root).await?;
+        let mut removed = 0;
+        for (_, child) in families.below(root).into_iter().filter(|(_, child)| !child.foreign) {
+            match self.sessions.remove(&child.header.id).await {
+                Ok(()) => removed += 1,
+                Err(SessionError::NotFound(_)) => {}
+                Err(error) => {
+                    return Err(error).with_context(|| format!("{root} is removed, but not all of its subagents"));
+                }
+            }
+        }
+        let subagents = if removed > 0 { format!(" and {}", text::count(removed, "subagent")) } else { String::new() };
+        print(format_args!("Removed {}{subagents}\n", one_line(root.as_str())))
+    }
+
+    async fn everything(&self) -> anyhow::Result<Vec<Summary>> {
+        let mut query = Query::default();
+        query.children = true;
+        Ok(self.sessions.list(query).await?)
+    }
+
+    pub(super) async fn families(&self) -> anyhow::Result<tree::Families> {
+        Ok(tree::Families::of(self.everything().await?))
+    }
+}
+
+fn row(summary: &Summary) -> [String; 5] {
+    let state = match summary {
+        Summary { foreign: true, .. } => "dsh",
+        Summary { unfinished: true, .. } => "unfinished",
+        _ => "done",
+    };
+    let (header, title) = (&summary.header, summary.title.clone().unwrap_or_default());
+    [header.id.to_string(), time(summary.updated_at), state.into(), header.cwd.display().to_string(), title]
+}
