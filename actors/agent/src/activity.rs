@@ -47,6 +47,10 @@ impl Activity {
         Hold { activity: self.clone(), kind, in_time }
     }
 
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.counts.borrow().busy == 0
+    }
+
     pub(crate) async fn quiet(&self) {
         let _ = self.counts.subscribe().wait_for(|counts| counts.busy == 0 || counts.closed).await;
     }

@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::OwnedMutexGuard;
 use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restarted, Spec, Stopping, Strategy};
-use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, NewAgent, Reason, Resume};
+use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, NewAgent, Resume};
 use troupe_messages::content::Message;
 use troupe_messages::ids::{MessageId, SessionId};
 use troupe_messages::log::Draft;
@@ -236,8 +236,8 @@ impl Agents for Service {
         let (exclusive, found) = self.0.exclusive(id).await?;
         let how = match (how, found) {
             (Resume::Continue, None) => How::Continue(records),
-            (Resume::Continue, Some((live, _))) if live.control.lock().reason == Reason::Repaired => {
-                live.close().await; // Its plugins were told to start nothing, and must hear otherwise.
+            (Resume::Continue, Some((live, _))) if live.activity.is_quiet() => {
+                live.close().await; // Plugins pick their unfinished work up at `agent/setup`.
                 How::Continue(records)
             }
             (Resume::Continue, Some((live, _hold))) => {
