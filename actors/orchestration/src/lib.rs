@@ -1,6 +1,9 @@
 //! Subagents, budgets and goals.
 
+mod budget;
+mod goal;
 mod local;
+mod ralph;
 mod subagents;
 mod text;
 
@@ -15,5 +18,11 @@ pub fn plugins() -> Vec<Definition> {
         Definition::of::<subagents::SubagentTool>(),
         Definition::of::<subagents::ControlTools>(),
         Definition::of::<subagents::ListTool>(),
+        Definition::of::<budget::Enforcer>(),
+        Definition::of::<goal::Goals>(),
+        Definition::of::<goal::RoundDriver>(),
+        Definition::of::<goal::GoalTools>(),
+        Definition::of::<goal::GoalCommand>(),
+        Definition::of::<ralph::Ralph>(),
     ]
 }

@@ -23,3 +23,15 @@
       config:
         provider: fork
         toolName: subagent_fork
+    - id: budget
+      name: budget
+    - id: goal
+      name: goal
+    - id: goal-round-driver
+      name: goal-round-driver
+    - id: command-goal
+      name: command-goal
+    - id: tool-goal
+      name: tool-goal
+    - id: tool-ralph
+      name: tool-ralph

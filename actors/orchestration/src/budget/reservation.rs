@@ -1,0 +1,113 @@
+//! What one request has set aside from each budget above it, and the stream that settles it.
+
+use std::task::Poll;
+
+use futures::future::{BoxFuture, select_all};
+use futures::{FutureExt, StreamExt};
+use troupe_messages::llm::{Chunk, Chunks, Failure, FinishKind, Price, Usage};
+
+use super::account::{Hold, Payer};
+use super::book::{Amount, Need};
+
+/// For a reply whose provider never counted it.
+const BYTES_PER_TOKEN: u64 = 3;
+
+pub(super) struct Reservation {
+    holds: Vec<Hold>,
+    need: Need,
+    price: Option<Price>,
+    /// The budget that could not afford a reply of full length, if one could not.
+    capped_by: Option<Payer>,
+    reported: Usage,
+    /// The bytes of the reply, once any of it has come.
+    streamed: Option<u64>,
+    finished: bool,
+}
+
+impl Reservation {
+    /// Every request reserves from the nearest budget up, so none can wait for another in a circle.
+    pub(super) async fn make(payers: &[Payer], need: Need, price: Option<Price>) -> Result<Self, Failure> {
+        let (reported, holds) = (Usage::default(), Vec::new());
+        let mut made = Self { holds, need, price, capped_by: None, reported, streamed: None, finished: false };
+        for payer in payers {
+            let (hold, output) = payer.reserve(made.need).await?;
+            made.holds.push(hold);
+            if output < made.need.output {
+                (made.need.output, made.capped_by) = (output, Some(payer.clone()));
+            }
+        }
+        Ok(made)
+    }
+
+    /// The longest reply that it covers; 0 if no budget limits that.
+    pub(super) fn output(&self) -> u64 {
+        self.need.output
+    }
+
+    /// Settles before the stream's last item is passed on, or else when the stream is dropped.
+    pub(super) fn meter(self, mut chunks: Chunks, mut deadline: Option<BoxFuture<'static, Failure>>) -> Chunks {
+        let mut open = Some(self);
+        let metered = futures::stream::poll_fn(move |task| {
+            let Some(reservation) = &mut open else { return Poll::Ready(None) };
+            let item = match deadline.as_mut().map(|deadline| deadline.poll_unpin(task)) {
+                Some(Poll::Ready(failure)) => Some(Err(failure)),
+                _ => std::task::ready!(chunks.poll_next_unpin(task)),
+            };
+            let item = item.map(|item| item.and_then(|chunk| reservation.observe(chunk)));
+            if matches!(item, None | Some(Err(_) | Ok(Chunk::Finish { .. }))) {
+                open = None;
+            }
+            Poll::Ready(item)
+        });
+        metered.boxed()
+    }
+
+    fn observe(&mut self, chunk: Chunk) -> Result<Chunk, Failure> {
+        let streamed = self.streamed.get_or_insert(0);
+        match &chunk {
+            Chunk::TextDelta { text, .. }
+            | Chunk::ReasoningDelta { text, .. }
+            | Chunk::ToolCallDelta { arguments_delta: text, .. } => *streamed += text.len() as u64,
+            Chunk::Usage { usage } => self.reported = *usage,
+            Chunk::Finish { reason, .. } => {
+                self.finished = true;
+                // Half an answer is no answer; with a larger budget the request is made again.
+                if let Some(payer) = self.capped_by.as_ref().filter(|_| reason.kind == FinishKind::MaxTokens) {
+                    return Err(payer.exhausted(&format!("the reply was cut off at {} tokens", self.need.output)));
+                }
+            }
+            _ => {}
+        }
+        Ok(chunk)
+    }
+
+    /// What the provider counted, or our own count where it gave none. A request that it turned
+    /// away unanswered costs nothing.
+    fn used(&self) -> Amount {
+        let Some(streamed) = self.streamed else { return Amount::default() };
+        let mut usage = self.reported;
+        let counted = usage.total_tokens > 0;
+        if !(counted && self.finished) {
+            let guess = streamed / BYTES_PER_TOKEN;
+            let output = usage.output_tokens.max(if self.output() > 0 { guess.min(self.output()) } else { guess });
+            let input = if counted { usage.input_tokens } else { self.need.input };
+            usage = Usage::new(input, output, usage.cache_read_tokens, usage.cache_write_tokens);
+        }
+        let cost = self.price.map_or(0.0, |price| price.of(&usage));
+        Amount { tokens: usage.total_tokens, cost, steps: self.need.steps }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let used = self.used();
+        self.holds.iter_mut().for_each(|hold| hold.used = used);
+    }
+}
+
+/// Resolves when the first of these budgets runs out of time, if any limits it.
+pub(super) fn deadline(payers: Vec<Payer>) -> Option<BoxFuture<'static, Failure>> {
+    let timed = payers.into_iter().filter(|payer| payer.time_left().is_some());
+    let expiries: Vec<_> = timed.map(|payer| async move { payer.expired().await }.boxed()).collect();
+    (!expiries.is_empty()).then(|| select_all(expiries).map(|(failure, ..)| failure).boxed())
+}
