@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-use troupe_kernel::{Cell, Ctx};
+use troupe_kernel::{Cell, Ctx, State, Status};
 use troupe_messages::agent::{Agent, AgentError, AgentHandle, Cancelled, Delivery, Guard, Reason};
 use troupe_messages::content::Message;
 use troupe_messages::ids::{MessageId, SessionId};
@@ -163,7 +163,20 @@ impl AgentHandle for Handle {
     }
 
     async fn quiet(&self) {
-        self.0.activity.quiet().await;
+        let running = |status: &Status| status.state == State::Running;
+        loop {
+            self.0.activity.quiet().await;
+            // A restart drops the guards of the work in the scope, and `agent/setup` takes them again.
+            let (top, scope) = (&self.0.cell, self.ctx().cell().clone());
+            if self.0.activity.is_closing() || (running(&top.status()) && running(&scope.status())) {
+                return;
+            }
+            top.wait_for(running).await;
+            if self.ctx().cell().wait_for(running).await.state.is_final() && top.status().state.is_final() {
+                return;
+            }
+            tokio::task::yield_now().await;
+        }
     }
 
     async fn close(&self) {
