@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use troupe_lab::{Call, Fault, Provider, Reply, Request, Role, World};
+use troupe_lab::{Call, Fault, Provider, Reply, Request, Role, World, script};
 
 const TASK: &str = "Read every file, and touch nothing.";
 const SUMMARY: &str = "Some files were read.";
@@ -265,4 +265,49 @@ fn a_person_can_compact_between_turns() {
     let told = request.texts(Role::User).concat();
     assert!(request.results().is_empty() && told.contains(SUMMARY) && !told.contains("/compact "), "{told}");
     assert_eq!(request.texts(Role::Assistant), ["done"]);
+}
+
+#[test]
+fn children_that_are_still_working_are_named_after_a_summary() {
+    let (provider, world) = crate::world();
+    provider.respond_with(|request| is_summary(request).then(|| Reply::text(SUMMARY)));
+    let child = json!({"description": "Count the sheep", "prompt": script("child", [Reply::text("12").held("never")])});
+    let sdk = world.sdk();
+    sdk.prompt("s", &script("s", [Reply::call("subagent", child).filler(2000), Reply::text("started")]));
+    sdk.wait_notification("session.status", |status| status["sessionId"] == "s" && status["status"] == "idle");
+    provider.wait_held(1);
+
+    sdk.call("session/command", json!({"sessionId": "s", "line": "/compact"}));
+    sdk.prompt("s", "next");
+    sdk.wait_turns("s", 2);
+
+    let request = provider.last_request();
+    let names_child = |text: &&str| text.contains("Count the sheep") && text.contains("not reported yet");
+    assert!(
+        request.results().is_empty() && request.texts(Role::User).iter().any(names_child),
+        "{:?}",
+        request.messages
+    );
+}
+
+#[test]
+fn an_outage_during_a_summary_that_the_step_needs_is_waited_out() {
+    let (provider, world) = model(1_000_000, 8).start(1_000_000, 1500);
+    world.headless([TASK]).success();
+    let mut outage = 4;
+    provider.respond_with(move |request| {
+        Some(match is_summary(request) {
+            true if outage > 0 => {
+                outage -= 1;
+                refusal(500, "down")
+            }
+            true => Reply::text(SUMMARY),
+            false if tokens(request) > 12_000 => refusal(400, "prompt is too long"),
+            false => Reply::text("done"),
+        })
+    });
+
+    world.headless(["--session-id", world.root_log().id(), "more"]).success();
+
+    assert!(matches!(&errors(&world)[..], [Value::String(error), Value::Null] if error.contains("down")));
 }

@@ -241,7 +241,8 @@ fn a_search_with_too_many_results_shows_the_first_and_saves_all() {
     world.headless([steps(calls)]).success();
 
     let request = provider.last_request();
-    assert!(request.results().iter().all(|result| result.contains("(Showing 2 of 3.")));
+    assert!(request.results()[0].starts_with("a\nb\n\n(Showing 2 of 3 paths."));
+    assert!(request.results()[1].starts_with("Found 2 of 3 matches"));
     assert_eq!(world.read(spill_file(request.results()[0])), "a\nb\nc");
     assert!(world.read(spill_file(request.results()[1])).ends_with("\n\nc\nLine 1: hit"));
 }

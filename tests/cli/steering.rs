@@ -152,3 +152,20 @@ fn a_turn_ends_at_the_step_limit_and_can_be_continued() {
     assert_eq!(provider.requests().len(), 3);
     assert_eq!(world.headless(["--resume", world.root_log().id()]).success().stdout.trim(), "done");
 }
+
+#[test]
+fn the_children_of_a_planning_agent_change_nothing_either() {
+    let (provider, world) = crate::world();
+    let sdk = world.sdk();
+    let task = script("child", [Reply::calls([write("a"), Call::bash("touch b")]), propose()]);
+    command(&sdk, "/plan").unwrap();
+
+    sdk.prompt("s", &script("s", [Reply::call("subagent", json!({"description": "Try", "prompt": task}))]));
+    sdk.call("session/wait", json!({"sessionId": "s"}));
+
+    let request = provider.request("child", 2);
+    assert!(
+        request.results()[0].contains("plan mode refuses") && request.results()[2].contains("no plan mode of your own")
+    );
+    assert_eq!(std::fs::read_dir(world.workspace()).unwrap().count(), 0);
+}

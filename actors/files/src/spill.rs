@@ -97,13 +97,9 @@ fn remove_old(root: &Path, keep: Duration) {
     }
 }
 
-/// Makes the text to be saved. It runs on the pool.
-pub(crate) trait Render: FnOnce() -> String + Send + 'static {}
-
-impl<F: FnOnce() -> String + Send + 'static> Render for F {}
-
 /// Saves a call's whole output, and gives a sentence that tells the model where, or why not.
-pub(crate) async fn save(ctx: &Ctx, call: &Call, text: impl Render) -> String {
+/// The text can be megabytes, so it is made on the pool.
+pub(crate) async fn save(ctx: &Ctx, call: &Call, text: impl FnOnce() -> String + Send + 'static) -> String {
     let saved: Result<PathBuf, Fault> = async {
         let (path, mut file) = ctx.service::<dyn Spill>()?.create(&call.agent, call.name()).await?;
         tokio::task::spawn_blocking(move || file.write_all(text().as_bytes())).await??;

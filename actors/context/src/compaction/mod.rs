@@ -74,11 +74,11 @@ impl Plugin for CompactionBasic {
             }
         });
         // Outermost, as sending the same request again cannot help.
-        ctx.first().around(move |error: RequestError, next: Next<RequestError>| {
+        ctx.first().around(move |mut error: RequestError, next: Next<RequestError>| {
             let compaction = shared.clone();
             async move {
                 if error.failure.code == code::CONTEXT_WINDOW_EXCEEDED
-                    && let Some(recovery) = Box::pin(compaction.recover(&error)).await?
+                    && let Some(recovery) = Box::pin(compaction.recover(&mut error)).await?
                 {
                     return Ok(recovery);
                 }
@@ -165,7 +165,8 @@ impl Compaction {
         Ok(())
     }
 
-    async fn recover(&self, error: &RequestError) -> Result<Option<Recovery>, Fault> {
+    /// None leaves the error, which may have become that of a summary request, to the other listeners.
+    async fn recover(&self, error: &mut RequestError) -> Result<Option<Recovery>, Fault> {
         let RequestError { agent, failure, earlier, .. } = error;
         let Some(mut resolved) = self.model(agent, Some(error.config.clone())).await? else { return Ok(None) };
         let model = &mut resolved.1;
@@ -178,7 +179,7 @@ impl Compaction {
         if overflows == 0
             && blames_output
             && model.window.is_none_or(|window| tokens < policy.threshold(window))
-            && model.lower_output(tokens, [failure]).is_some()
+            && model.lower_output(tokens, [&*failure]).is_some()
         {
             return Ok(Some(Recovery::Retry));
         }
@@ -192,7 +193,16 @@ impl Compaction {
             match self.round(agent, &resolved, Occasion::Overflow, tokens.max(resolved.1.window.unwrap_or(0))).await {
                 Ok(0) => "Nothing in it can be shortened".to_owned(),
                 Ok(_) => return Ok(Some(Recovery::Retry)),
-                Err(cause) => format!("Compacting it failed ({cause})"),
+                Err(cause) if [FAILED, code::CONTEXT_WINDOW_EXCEEDED].contains(&cause.code.as_str()) => {
+                    format!("Compacting it failed ({cause})")
+                }
+                // An outage or a spent budget is waited out or reported just as for any other request.
+                Err(mut cause) => {
+                    cause.message =
+                        format!("the conversation needs a summary to fit, and that failed: {}", cause.message);
+                    *failure = cause;
+                    return Ok(None);
+                }
             }
         };
         let mut error = failure.clone();

@@ -15,7 +15,7 @@ use crate::meter::{BYTES_PER_TOKEN, estimate_all, overhead};
 const TASK: &str = "Write a summary of the conversation so far. It will replace that conversation, so the work must be \
                     able to go on from it alone. Keep what the user asked for and ruled out, what was decided, done \
                     and learnt, the exact paths, names, commands and errors that still matter, and what is left to \
-                    do. Be brief. Call no tool, and answer with the summary only.";
+                    do. Call no tool, and answer with the summary only.";
 
 const ATTEMPTS: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -56,7 +56,7 @@ impl Summariser<'_> {
         if !self.own_model || overhead(&state) + estimate_all(span) > self.capacity {
             return None;
         }
-        let mut request = self.request(span, TASK.to_owned());
+        let mut request = self.request(span, self.task());
         request.system = state.system.as_ref().map(|node| node.message.clone());
         request.tools = state.prefix.as_ref().map(|prefix| prefix.tools.clone()).unwrap_or_default();
         Some(request)
@@ -65,12 +65,12 @@ impl Summariser<'_> {
     /// Folds the transcript into a summary a part at a time, halving the parts whenever one is too large.
     async fn in_parts(&mut self, mut rest: &str) -> Result<String, Failure> {
         let mut room = usize::try_from(self.capacity).unwrap_or(usize::MAX).saturating_mul(BYTES_PER_TOKEN);
-        let mut summary = String::new();
+        let (task, mut summary) = (self.task(), String::new());
         for _ in 0..MAX_PARTS {
-            let size = room.saturating_sub(summary.len() + TASK.len()).max(SMALLEST_PART);
+            let size = room.saturating_sub(summary.len() + task.len()).max(SMALLEST_PART);
             let (part, after) = rest.split_at(rest.floor_char_boundary(size));
             let earlier = if summary.is_empty() { String::new() } else { format!("[summary so far]\n{summary}\n\n") };
-            let prompt = format!("<conversation>\n{earlier}{part}</conversation>\n\n{TASK}");
+            let prompt = format!("<conversation>\n{earlier}{part}</conversation>\n\n{task}");
             let sent = prompt.len();
             match self.ask(self.request(&[], prompt)).await {
                 Ok(Some(whole)) if after.is_empty() => return Ok(whole),
@@ -85,8 +85,13 @@ impl Summariser<'_> {
         Err(Failure::new(FAILED, format!("a summary would take more than {MAX_PARTS} requests to this model")))
     }
 
+    /// A summary that is cut off is worthless, so the length asked for leaves room, also for reasoning.
+    fn task(&self) -> String {
+        format!("{TASK} Use at most {} words.", self.config.max_tokens.unwrap_or(u64::MAX).min(16_000) / 4)
+    }
+
     fn request(&self, before: &[Node], prompt: String) -> Request {
-        // The newest seq, since a node that is newer than those after it marks an edited history.
+        // It is no event of the log, so it has no seq of its own.
         let task = Node::new(u64::MAX, Arc::new(Message::user(prompt)));
         let history = before.iter().cloned().chain([task]).collect();
         let mut request = Request::new(Purpose::Side, self.config.clone(), Arc::new(history));
@@ -132,7 +137,8 @@ impl Summariser<'_> {
         match finish {
             None => Err(Failure::new(code::STREAM_CLOSED, "the summary ended early")),
             Some(FinishKind::MaxTokens) => {
-                Err(Failure::new(FAILED, "the summary was cut off; raise maxTokens in the row compaction-basic"))
+                let why = "the summary was cut off; see maxTokens and summarizationModel in the row compaction-basic";
+                Err(Failure::new(FAILED, why))
             }
             Some(_) => Ok(Some(text.trim().to_owned()).filter(|text| !called && !text.is_empty())),
         }

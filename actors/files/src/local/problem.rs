@@ -39,6 +39,8 @@ pub(super) enum Problem {
     Stale,
     #[error("the text to replace does not occur; it must match exactly, whitespace included, without line numbers")]
     NoMatch,
+    #[error("the file ends its lines with a lone carriage return, so write \\r where the text has \\n")]
+    LoneReturns,
     #[error("the text to replace occurs {0} times; include more of what surrounds the one that you mean")]
     Ambiguous(usize),
     #[error("{0}")]
@@ -65,7 +67,7 @@ impl Problem {
             Self::Unwritable(_) | Self::Hidden(_) | Self::Process => "FS_SANDBOX_DENIED",
             Self::NotObserved => "FS_NOT_OBSERVED",
             Self::Stale => "FS_STALE_VERSION",
-            Self::NoMatch => "FS_EDIT_NOT_FOUND",
+            Self::NoMatch | Self::LoneReturns => "FS_EDIT_NOT_FOUND",
             Self::Ambiguous(_) => "FS_AMBIGUOUS_EDIT",
             Self::Pointless(_) => "INVALID_ARGS",
             Self::Pattern(_) => "SEARCH_INVALID_PATTERN",

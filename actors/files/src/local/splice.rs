@@ -101,7 +101,10 @@ fn replace(body: &str, old: &str, new: &str, all: bool) -> Result<Splice, Proble
     // Only a match that spans lines can be affected by their endings.
     let plain = if old.contains(['\n', '\r']) { with_lf(body) } else { body.into() };
     let finder = memmem::Finder::new(old);
-    let first = finder.find(plain.as_bytes()).ok_or(Problem::NoMatch)?;
+    let Some(first) = finder.find(plain.as_bytes()) else {
+        let lone_returns = old.contains('\n') && body.contains(&old.replace('\n', "\r"));
+        return Err(if lone_returns { Problem::LoneReturns } else { Problem::NoMatch });
+    };
     let count = finder.find_iter(&plain.as_bytes()[first..]).count();
     // A second occurrence may overlap the first, which the count leaves out.
     if !all && finder.find(&plain.as_bytes()[first + 1..]).is_some() {
@@ -168,6 +171,11 @@ mod tests {
         assert_eq!(apply(mixed, replacing("d", "x\ny", false)).unwrap(), "a\r\nb\nc\r\nx\r\ny");
         assert_eq!(apply(mixed, replacing("a\r\nb\n", "", false)).unwrap(), "c\r\nd");
         assert_eq!(apply("x\r\nx\n", replacing("x", "1\n2", true)).unwrap(), "1\r\n2\r\n1\n2\n");
+    }
+
+    #[test]
+    fn a_miss_that_is_due_to_lone_carriage_returns_says_so() {
+        assert!(matches!(apply("a\rb\r", replacing("a\nb", "c", false)), Err(Problem::LoneReturns)));
     }
 
     #[test]

@@ -108,7 +108,9 @@ async fn read(files: Arc<Files<ToolFs>>, arguments: ReadArguments, call: Call) -
     if !rows.is_empty() {
         content.push('\n');
     }
-    if last < total {
+    if last < total && rows.len() < limit.get() {
+        write!(content, "(Output capped. Showing lines {offset}-{last}. Use offset={} to continue.)", last + 1)?;
+    } else if last < total {
         write!(content, "(Showing lines {offset}-{last} of {total}. Use offset={} to continue.)", last + 1)?;
     } else {
         write!(content, "(End of file - total {total} lines)")?;
@@ -128,7 +130,11 @@ fn object(fields: impl IntoIterator<Item = (&'static str, Value)>) -> Value {
 /// A hint for syntax highlighting.
 fn language(path: &str) -> Option<String> {
     let extension = Path::new(path).extension()?.to_str()?.to_ascii_lowercase();
-    (extension != "txt").then_some(extension)
+    match extension.as_str() {
+        "txt" => None,
+        "yml" => Some("yaml".to_owned()),
+        _ => Some(extension),
+    }
 }
 
 fn envelope(path: &str, content: &str) -> Output {
@@ -170,8 +176,9 @@ struct EditArguments {
 
 async fn edit(files: Arc<Files<ToolFs>>, arguments: EditArguments, call: Call) -> Result<Output, ToolError> {
     let EditArguments { file_path, old_string: old, new_string: new, replace_all, escalation } = arguments;
-    let change = Change::Replace { old, new, all: replace_all == Some(true) };
-    let changed = files.change(&call, &escalation, &file_path, change, None).await?;
-    let done = format!("The file {} has been updated successfully.", changed.observed.path);
+    let all = replace_all == Some(true);
+    let changed = files.change(&call, &escalation, &file_path, Change::Replace { old, new, all }, None).await?;
+    let how = if all { ". All occurrences were successfully replaced" } else { " successfully" };
+    let done = format!("The file {} has been updated{how}.", changed.observed.path);
     Ok(Output::from(done).with_meta(diff_meta(&changed)))
 }

@@ -80,11 +80,6 @@ impl Files<ToolFsSearch> {
         }
         Ok(Walk::new(path.unwrap_or_default(), self.config.raw_output_max_bytes.get()))
     }
-
-    /// Says how much was shown, and where the rest is. Up to megabytes are rendered, so on the pool.
-    async fn overflow(&self, call: &Call, shown: usize, total: usize, all: impl spill::Render) -> String {
-        format!("\n\n(Showing {shown} of {total}. {})", spill::save(&self.ctx, call, all).await)
-    }
 }
 
 fn unreadable_note(count: usize) -> String {
@@ -109,7 +104,8 @@ async fn glob(files: Arc<Files<ToolFsSearch>>, arguments: GlobArguments, call: C
     let (total, truncated) = (all.len(), all.len() > shown.len());
     let mut text = if total == 0 { "No files found".to_owned() } else { shown.join("\n") };
     if truncated {
-        text += &files.overflow(&call, shown.len(), total, move || all.join("\n")).await;
+        let place = spill::save(&files.ctx, &call, move || all.join("\n")).await;
+        text += &format!("\n\n(Showing {limit} of {total} paths. {place})");
     }
     text += &unreadable_note(found.unreadable);
     Ok(Output::from(text).with_meta(json!({"shape": "paths", "paths": shown, "truncated": truncated, "total": total})))
@@ -166,7 +162,7 @@ async fn grep(files: Arc<Files<ToolFsSearch>>, arguments: GrepArguments, call: C
     let shown: Vec<_> = shown.collect();
     let mut text = render(&shown, total);
     if total > limit {
-        text += &files.overflow(&call, limit, total, move || render(&all, total)).await;
+        text += &format!("\n\n({})", spill::save(&files.ctx, &call, move || render(&all, total)).await);
     }
     text += &unreadable_note(found.unreadable);
 
@@ -178,9 +174,11 @@ async fn grep(files: Arc<Files<ToolFsSearch>>, arguments: GrepArguments, call: C
 }
 
 fn render(files: &[Matches], total: usize) -> String {
+    let shown: usize = files.iter().map(|file| file.lines.len()).sum();
     let mut text = match total {
         0 => "No matches found".to_owned(),
         1 => "Found 1 match".to_owned(),
+        _ if shown < total => format!("Found {shown} of {total} matches"),
         _ => format!("Found {total} matches"),
     };
     for file in files {
