@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, Options, Resume};
 use troupe_messages::ids::SessionId;
-use troupe_messages::llm::{DefaultModel, Llm};
+use troupe_messages::llm::{CallConfig, DefaultModel, Llm};
 use troupe_messages::log::Draft;
-use troupe_messages::session::Sessions;
-use troupe_messages::subagent::Budget;
+use troupe_messages::session::{Sessions, State};
+use troupe_messages::subagent::{Budget, Budgets};
 
 use crate::{AgentRef, Error, Result, Troupe};
 
@@ -108,8 +108,10 @@ impl AgentBuilder {
             (None, None) => self.troupe.host().cwd.clone(),
         };
         let mut new = NewAgent::new(self.id.clone().unwrap_or_else(SessionId::random), workspace);
-        new.options = self.options(Options::default()).await?;
-        new.records.extend(self.budget(Budget::default())?);
+        let source = self.stored(fork.as_ref().map(|(from, _)| from)).await?;
+        new.options.preset.clone_from(&self.preset);
+        new.options.model = self.choose_model(&source).await?;
+        new.records.extend(self.budget(Budget::default(), &source).await?);
         new.fork = fork;
         let agent = self.troupe.service::<dyn Agents>().await?.create(new).await?;
         Ok(self.finish(&agent))
@@ -119,13 +121,12 @@ impl AgentBuilder {
         if self.id.is_some() || self.workspace.is_some() || self.preset.is_some() {
             return Err(refused("a stored session keeps its id, workspace and preset; fork it to change them"));
         }
-        let mut records = Vec::new();
-        if self.model.is_some() || self.budget != Budget::default() {
-            let stored = self.troupe.service::<dyn Sessions>().await?.inspect(&id, None).await?;
-            records.extend(self.budget(stored.latest().unwrap_or_default())?);
-            if self.model.is_some() {
-                records.push(self.options(stored.latest().unwrap_or_default()).await?.into());
-            }
+        let stored = self.stored(Some(&id)).await?;
+        let mut records = Vec::from_iter(self.budget(stored.own().next_back().unwrap_or_default(), &stored).await?);
+        if let Some(model) = self.choose_model(&stored).await? {
+            let mut options: Options = stored.latest().unwrap_or_default();
+            options.model = Some(model);
+            records.push(options.into());
         }
         let agent = self.troupe.service::<dyn Agents>().await?.resume(&id, how, records).await?;
         Ok(self.finish(&agent))
@@ -135,26 +136,37 @@ impl AgentBuilder {
         AgentRef::new(self.troupe, agent.id().clone())
     }
 
-    async fn options(&self, mut options: Options) -> Result<Options> {
-        options.preset = self.preset.clone().or(options.preset);
-        if let Some(name) = &self.model {
-            let (llm, default) =
-                (self.troupe.service::<dyn Llm>().await?, self.troupe.service::<DefaultModel>().await?);
-            let config = llm.parse_model(self.troupe.ctx(), name, options.model.as_ref().unwrap_or(&default.config));
-            llm.resolve(self.troupe.ctx(), &mut config.clone()).map_err(|failure| refused(failure.message))?;
-            options.model = Some(config);
+    /// What a session holds, if any setting here builds on that.
+    async fn stored(&self, id: Option<&SessionId>) -> Result<State> {
+        match id.filter(|_| self.model.is_some() || self.budget != Budget::default()) {
+            Some(id) => Ok(self.troupe.service::<dyn Sessions>().await?.inspect(id, None).await?),
+            None => Ok(State::default()),
         }
-        Ok(options)
     }
 
-    /// The limits that were set here, over those `before`.
-    fn budget(&self, mut before: Budget) -> Result<Option<Draft>> {
+    async fn present_model(&self, stored: &State) -> Result<CallConfig> {
+        match stored.latest::<Options>().and_then(|options| options.model) {
+            Some(model) => Ok(model),
+            None => Ok(self.troupe.service::<DefaultModel>().await?.config.clone()),
+        }
+    }
+
+    async fn choose_model(&self, stored: &State) -> Result<Option<CallConfig>> {
+        let Some(name) = &self.model else { return Ok(None) };
+        let llm = self.troupe.service::<dyn Llm>().await?;
+        let config = llm.parse_model(self.troupe.ctx(), name, &self.present_model(stored).await?);
+        llm.resolve(self.troupe.ctx(), &mut config.clone()).map_err(|failure| refused(failure.message))?;
+        Ok(Some(config))
+    }
+
+    /// The limits that were set here, over those `before`. A limit that nothing would enforce is refused.
+    async fn budget(&self, mut before: Budget, stored: &State) -> Result<Option<Draft>> {
         if self.budget == Budget::default() {
             return Ok(None);
         }
-        if !cfg!(feature = "orchestration") {
-            return Err(refused("budgets need troupe-harness's cargo feature `orchestration`"));
-        }
+        let budgets = self.troupe.ctx().service::<dyn Budgets>().map_err(|_| {
+            refused("no plugin enforces budgets; enable the row `budget` and the cargo feature `orchestration`")
+        })?;
         if self.budget.max_cost.is_some_and(|dollars| !dollars.is_finite() || dollars < 0.0) {
             return Err(refused("a limit on cost must be a number of dollars, zero or more"));
         }
@@ -162,6 +174,8 @@ impl AgentBuilder {
         before.max_cost = self.budget.max_cost.or(before.max_cost);
         before.max_steps = self.budget.max_steps.or(before.max_steps);
         before.max_time_ms = self.budget.max_time_ms.or(before.max_time_ms);
+        let model = self.choose_model(stored).await?.unwrap_or(self.present_model(stored).await?);
+        budgets.check(self.troupe.ctx(), &before, &model).map_err(|failure| refused(failure.message))?;
         Ok(Some(before.into()))
     }
 }

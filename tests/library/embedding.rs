@@ -193,7 +193,18 @@ async fn a_spent_budget_is_an_ending_that_a_larger_one_continues() {
     assert_eq!(ending(agent.ask("go").await).0.kind(), "budget");
     let agent = troupe.agent().max_steps(2).continue_from(agent.id().clone()).await.unwrap();
     assert_eq!(agent.reply().await.unwrap(), "done");
-    assert!(troupe.agent().max_cost(f64::NAN).create().await.is_err());
+    troupe.shutdown().await;
+}
+
+#[tokio::test]
+async fn a_budget_that_could_not_be_kept_is_refused() {
+    let scratch = Scratch::new();
+    let troupe = scratch.builder().scripted(recounting()).start().await.unwrap();
+    let refusal = |result: troupe::Result<AgentRef>| result.unwrap_err().to_string();
+    assert!(refusal(troupe.agent().max_cost(f64::NAN).create().await).contains("number of dollars"));
+    assert!(refusal(troupe.agent().max_cost(1.0).create().await).contains("price"));
+    troupe.rows().iter().find(|row| row.cell().name() == "budget").unwrap().unload().await;
+    assert!(refusal(troupe.agent().max_steps(1).create().await).contains("no plugin enforces budgets"));
     troupe.shutdown().await;
 }
 
