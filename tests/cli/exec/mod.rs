@@ -43,8 +43,7 @@ impl Desk {
     }
 
     fn launched(server: impl FnOnce(&mut World) -> Command) -> Self {
-        let provider = Provider::start();
-        let mut world = World::new(env!("CARGO_BIN_EXE_troupe"), &provider);
+        let (provider, mut world) = crate::world();
         // The server is killed at the end, so its private directory must go with the world.
         let temp = world.write(world.root().join("tmp/.keep"), "");
         world.set_env("TMPDIR", temp.with_file_name(""));

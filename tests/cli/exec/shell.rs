@@ -195,3 +195,14 @@ fn commands_queue_when_descriptors_run_out() {
         assert_eq!(desk.sdk.call("session/wait", json!({"sessionId": session}))["text"], "ran\n");
     }
 }
+
+#[test]
+fn a_providers_key_is_withheld_whatever_its_name_and_other_secrets_can_be_passed() {
+    let desk = Desk::with(|world| {
+        world.set_env("PLAIN", "unusual").set_env("NPM_TOKEN", "passed");
+        world.patch(
+            "- id: llm-deepseek\n  config: {apiKeyEnv: PLAIN}\n- id: subprocess\n  config: {passEnv: [NPM_TOKEN]}\n",
+        );
+    });
+    assert_eq!(desk.bash("echo ${PLAIN-withheld} $NPM_TOKEN"), "withheld passed\n");
+}
