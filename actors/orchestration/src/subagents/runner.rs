@@ -140,8 +140,8 @@ impl Runner {
     /// Hands the child all that it is owed, also what comes meanwhile, until its subtree is quiet.
     async fn serve(&self, agents: &dyn Agents) -> Result<Exit, AgentError> {
         let child = &self.child;
-        let agent = creation::load(agents, &self.roster.parent, child).await?;
-        let _stays = agent.pin();
+        let mut agent = creation::load(agents, &self.roster.parent, child).await?;
+        let mut _stays = agent.pin();
         // Also after a child was stopped in the queue. The inbox drops a prompt that it has seen.
         if !child.terms.prompt.is_empty() {
             let source = Source::new("user").with("senderSessionId", self.roster.parent.id().as_str());
@@ -157,7 +157,11 @@ impl Runner {
                 match queued.work {
                     Work::Prompt => {}
                     Work::Message { message } => drop(agent.send(Delivery::Steer, *message).await?),
-                    Work::Continue => drop(agents.resume(&child.id, Resume::Continue, Vec::new()).await?),
+                    Work::Continue => {
+                        // A quiet agent is reloaded for this, which leaves the old handle stale.
+                        agent = agents.resume(&child.id, Resume::Continue, Vec::new()).await?;
+                        _stays = agent.pin();
+                    }
                 }
             }
             child.seat.leave_if(|| !agent.is_running());
