@@ -63,3 +63,22 @@
       name: tool-bash-persistent
       config:
         timeoutMs: 300000
+    - id: jobs
+      name: jobs-local
+
+    # No file tool is on, but a patch that adds one finds what it needs.
+    - id: filesystem
+      name: fs-local
+    - id: tool-fs
+      name: tool-fs
+      config:
+        read: false
+        write: false
+        edit: false
+
+    - id: token-meter
+      name: token-meter
+    - id: compaction-basic
+      name: compaction-basic
+    - id: budget
+      name: budget

@@ -3,10 +3,13 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use troupe_kernel::{Ctx, Fault};
 use troupe_messages::content::Role;
 use troupe_messages::ids::{Seq, SessionId};
+use troupe_messages::llm::CallConfig;
 use troupe_messages::log::Header;
 use troupe_messages::session::{Query, SessionError, Sessions, State};
+use troupe_messages::subagent::{Budget, Budgets};
 use troupe_messages::workflow::{Report, RunStart};
 
 /// The stored session at the top of the tree that `header` is in.
@@ -49,4 +52,10 @@ pub(crate) fn persons_run(state: &State) -> Option<(Seq, Option<Report>)> {
     let mut starts = own.filter_map(|event| Some((event.seq, event.parse::<RunStart>()?)));
     let (seq, start) = starts.find(|(_, start)| start.call_id.is_none())?;
     Some((seq, Report::of(state, &start.run_id)))
+}
+
+/// Refuses a budget that would not be kept. Without `model`, a missing price is found at the first request.
+pub(crate) fn check_budget(ctx: &Ctx, budget: &Budget, model: Option<&CallConfig>) -> Result<(), Fault> {
+    let budgets = ctx.service::<dyn Budgets>().map_err(|_| "no plugin enforces budgets; enable the row `budget`")?;
+    Ok(model.map_or(Ok(()), |model| budgets.check(ctx, budget, model))?)
 }

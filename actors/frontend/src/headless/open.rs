@@ -48,7 +48,7 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
             agent
         }
         None => {
-            let mut new = new_agent(&host, &start.common);
+            let mut new = new_agent(ctx, &start.common)?;
             new.options.preset.clone_from(&start.preset);
             new.records.extend(schema.map(|schema| OutputSchema::new(Some(schema)).into()));
             agents.create(new).await?
@@ -61,10 +61,14 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
 }
 
 /// A new session in the working directory, under the limits given.
-pub(super) fn new_agent(host: &Host, common: &Common) -> NewAgent {
-    let mut new = NewAgent::new(format!("session-{}", SessionId::random()).into(), &host.cwd);
-    new.records.extend(common.has_limits().then(|| common.budget(Budget::default()).into()));
-    new
+pub(super) fn new_agent(ctx: &Ctx, common: &Common) -> Result<NewAgent, Fault> {
+    let mut new = NewAgent::new(format!("session-{}", SessionId::random()).into(), &ctx.service::<Host>()?.cwd);
+    if common.has_limits() {
+        let budget = common.budget(Budget::default());
+        check_budget(ctx, &budget, Some(&ctx.service::<DefaultModel>()?.config))?;
+        new.records.push(budget.into());
+    }
+    Ok(new)
 }
 
 async fn adopt(ctx: &Ctx, id: &SessionId, preset: Option<&str>) -> Result<Agent, Fault> {
@@ -124,14 +128,15 @@ async fn choose(sessions: &dyn Sessions, workspace: &Path, resume: &Continue) ->
 
 /// The events that bring a stored session in line with the command line.
 fn changes(ctx: &Ctx, common: &Common, stored: &State) -> Result<Vec<Draft>, Fault> {
-    let mut records = Vec::new();
-    if common.has_limits() {
-        records.push(common.budget(stored.own().next_back().unwrap_or_default()).into());
-    }
+    let (mut records, mut options) = (Vec::new(), stored.latest::<Options>().unwrap_or_default());
     if ctx.service::<Host>()?.model.is_some() {
-        let mut options: Options = stored.latest().unwrap_or_default();
         options.model = Some(ctx.service::<DefaultModel>()?.config.clone());
-        records.push(options.into());
+        records.push(options.clone().into());
+    }
+    if common.has_limits() {
+        let budget = common.budget(stored.own().next_back().unwrap_or_default());
+        check_budget(ctx, &budget, options.model.as_ref())?;
+        records.push(budget.into());
     }
     Ok(records)
 }

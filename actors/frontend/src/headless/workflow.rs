@@ -77,7 +77,7 @@ async fn start(ctx: &Ctx, console: &Console, workflows: &dyn Workflows, run: &Ru
             format!(r#"--args is not JSON: {error}; write it as in --args '{{"files": ["a.py"]}}', or as @FILE"#)
         })?;
     }
-    let agent = ctx.service::<dyn Agents>()?.create(new_agent(&host, &run.common)).await?;
+    let agent = ctx.service::<dyn Agents>()?.create(new_agent(ctx, &run.common)?).await?;
     let from = agent.session().state().next_seq;
     console.follow(agent.header());
     console.narrate_workflows();

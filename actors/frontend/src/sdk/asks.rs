@@ -58,6 +58,12 @@ impl Asks {
         *self.capabilities.lock() = capabilities;
     }
 
+    /// No more answers will come, so what is asked now or later goes unanswered.
+    pub(super) fn hang_up(&self) {
+        self.offer(Capabilities::default());
+        self.pending.lock().clear();
+    }
+
     /// Takes the client's response. One to a request that was withdrawn is dropped.
     pub(super) fn answered(&self, id: &Value, result: Option<Value>) {
         let waiting = id.as_str().and_then(|id| self.pending.lock().remove(id));
@@ -67,27 +73,34 @@ impl Asks {
     }
 
     async fn approval(&self, request: &ApprovalRequest) -> Option<Verdict> {
-        self.capabilities.lock().approvals.then_some(())?;
         let ApprovalRequest { id, call, reason, .. } = request;
         let params = json!({"approvalId": id, "toolName": call.name(), "arguments": call.arguments, "reason": reason});
-        self.ask("approval/request", call, params).await.map(|Decision { outcome }| outcome)
+        self.ask(|client| client.approvals, "approval/request", call, params).await.map(|Decision { outcome }| outcome)
     }
 
     async fn questions(&self, request: &QuestionRequest) -> Option<Vec<Answer>> {
-        self.capabilities.lock().questions.then_some(())?;
         let params = json!({"questions": request.questions});
-        self.ask("question/request", &request.call, params).await.map(|Answers { answers }| answers)
+        self.ask(|client| client.questions, "question/request", &request.call, params)
+            .await
+            .map(|Answers { answers }| answers)
     }
 
-    /// Gives nothing for an error or a malformed result, which therefore denies.
-    async fn ask<T: DeserializeOwned>(&self, method: &str, call: &Call, mut params: Value) -> Option<T> {
+    /// Gives nothing if the client has not opted in, or for an error or a malformed result, which therefore denies.
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        can: fn(&Capabilities) -> bool,
+        method: &str,
+        call: &Call,
+        mut params: Value,
+    ) -> Option<T> {
         params["sessionId"] = json!(call.agent.root().id());
         params["agentId"] = json!(call.agent.id());
         params["agentLabel"] = json!(call.agent.options().label);
         params["callId"] = json!(call.id);
         let (reply, result) = oneshot::channel();
         let pending = Pending { asks: self, id: MessageId::random().to_string() };
-        self.pending.lock().insert(pending.id.clone(), reply);
+        // Under one lock, so that no request slips in after a hang-up.
+        can(&self.capabilities.lock()).then(|| self.pending.lock().insert(pending.id.clone(), reply))?;
         self.feed.outbox.push_json(&json!({"jsonrpc": "2.0", "id": pending.id, "method": method, "params": params}));
         let parsed = serde_json::from_value(result.await.ok()?);
         parsed.inspect_err(|error| tracing::warn!("the client's answer to {method} counts as none: {error}")).ok()

@@ -30,7 +30,6 @@ const GRACE: Duration = Duration::from_secs(10);
 pub(super) struct Connection {
     server: Arc<Server>,
     frames: mpsc::UnboundedReceiver<io::Result<(Frame, OwnedSemaphorePermit)>>,
-    in_flight: Arc<Semaphore>,
     waiting: Arc<Semaphore>,
     lanes: Lanes,
 }
@@ -39,8 +38,7 @@ impl Connection {
     /// Starts reading standard input. Parsing happens on that thread, so a large line stalls no actor.
     pub(super) fn open(server: Arc<Server>, line_limit: u64) -> io::Result<Self> {
         let (sender, frames) = mpsc::unbounded_channel();
-        let in_flight = Arc::new(Semaphore::new(IN_FLIGHT as usize));
-        let (permits, runtime) = (in_flight.clone(), tokio::runtime::Handle::current());
+        let (permits, runtime) = (Arc::new(Semaphore::new(IN_FLIGHT as usize)), tokio::runtime::Handle::current());
         std::thread::Builder::new().name("troupe-input".into()).spawn(move || {
             let mut input = BufReader::with_capacity(REQUEST_BYTES, io::stdin().lock());
             while let Some(read) = wire::read(&mut input, line_limit).transpose() {
@@ -55,19 +53,18 @@ impl Connection {
                 }
             }
         })?;
-        Ok(Self { server, frames, in_flight, waiting: Arc::new(Semaphore::new(WAITING)), lanes: Lanes::default() })
+        Ok(Self { server, frames, waiting: Arc::new(Semaphore::new(WAITING)), lanes: Lanes::default() })
     }
 
     /// Serves until the input ends or asks for a shutdown, and gives the id of that request.
     pub(super) async fn serve(&mut self) -> io::Result<Option<Value>> {
-        let mut shutdown = None;
         while let Some((frame, permit)) = self.frames.recv().await.transpose()? {
             match frame {
                 Frame::Invalid { id, error } => self.server.feed.respond(&id, &Err(error)),
                 Frame::Response { id, result } => self.server.asks.answered(&id, result),
                 Frame::Request { id, method, .. } if method == "shutdown" => {
-                    shutdown = id;
-                    break;
+                    let _ = tokio::time::timeout(GRACE, self.lanes.drained()).await;
+                    return Ok(id);
                 }
                 // It changes what later requests mean, so it runs alone.
                 Frame::Request { id, method, params } if method == "initialize" => {
@@ -80,9 +77,11 @@ impl Connection {
                 }
             }
         }
-        self.in_flight.close();
-        let _ = tokio::time::timeout(GRACE, self.lanes.drained()).await;
-        Ok(shutdown)
+        // A script that pipes its requests in still wants every answer, though it can give none.
+        self.server.asks.hang_up();
+        self.lanes.drained().await;
+        let _ = self.waiting.acquire_many(WAITING as u32).await;
+        Ok(None)
     }
 
     /// Gives the request its place in line now, and returns the rest of its handling.
@@ -115,8 +114,9 @@ impl Connection {
                 Ok(Answer::Now(result)) => respond(Ok(result)),
                 Ok(Answer::Before(result, _held)) => respond(Ok(result)),
                 Ok(Answer::Later(outcome)) => {
+                    let admitted = waiting.try_acquire();
                     drop((tickets, permit, running));
-                    match waiting.try_acquire() {
+                    match admitted {
                         Ok(_waiting) => respond(outcome.await),
                         Err(_) => respond(Err(Code::Refused.because(format!("{WAITING} requests already wait")))),
                     }

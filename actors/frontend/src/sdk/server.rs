@@ -21,11 +21,11 @@ use troupe_messages::session::Sessions;
 use troupe_messages::subagent::Budget;
 
 use super::asks::Asks;
-use super::error::{Code, Result, RpcError};
+use super::error::{Code, Result, RpcError, refused};
 use super::feed::{Feed, Hold};
 use super::wire::Params;
 use super::{Unfinished, inspect, sessions, turns, workflow};
-use crate::work::unfinished_roots;
+use crate::work::{check_budget, unfinished_roots};
 
 /// A method's answer.
 pub(super) enum Answer {
@@ -162,6 +162,10 @@ impl Server {
         resolved.map(drop).map_err(|failure| Code::InvalidParams.because(failure.message))
     }
 
+    pub(super) fn check_budget(&self, budget: Option<&Budget>, model: Option<&CallConfig>) -> Result<()> {
+        budget.map_or(Ok(()), |budget| check_budget(&self.ctx, budget, model).map_err(refused))
+    }
+
     async fn initialize(&self, mut params: Params) -> Result<Answer> {
         let mut model = CallConfig::new(params.required::<String>("provider")?, params.required::<String>("model")?);
         model.reasoning_effort = params.optional("reasoningEffort")?;
@@ -170,6 +174,7 @@ impl Server {
         let host = self.ctx.service::<Host>()?;
         let cwd = directory(&host.cwd, &params.required::<PathBuf>("cwd")?).await?;
         let (preset, budget) = (params.optional("preset")?, params.optional("budget")?);
+        self.check_budget(budget.as_ref(), Some(&model))?;
         let unfinished = params.optional::<Unfinished>("continueUnfinished")?;
         self.asks.offer(params.optional("capabilities")?.unwrap_or_default());
         *self.defaults.lock() = Some(Arc::new(Defaults { cwd: cwd.clone(), model, preset, budget }));

@@ -28,6 +28,7 @@ pub(super) async fn make(
     settings.model = settings.model.or_else(|| Some(defaults.model.clone()));
     settings.preset = settings.preset.or_else(|| defaults.preset.clone());
     settings.budget = settings.budget.or_else(|| defaults.budget.clone());
+    server.check_budget(settings.budget.as_ref(), settings.model.as_ref())?;
     admit(server, settings.fill(NewAgent::new(id, cwd))).await
 }
 

@@ -42,6 +42,7 @@ impl Settings {
             server.check_model(model).await?;
         }
         let (preset, budget) = (params.optional("preset")?, params.optional("budget")?);
+        server.check_budget(budget.as_ref(), model.as_ref())?;
         Ok(Self { model, preset, budget, output_schema: params.nullable("outputSchema")? })
     }
 
@@ -60,6 +61,7 @@ impl Settings {
 
     /// Gives them to an agent that exists, and returns once they are on disk. A new preset reloads the agent.
     pub(super) async fn apply(mut self, server: &Server, mut agent: Agent) -> Result<Agent> {
+        server.check_budget(self.budget.as_ref(), self.model.as_ref().or(agent.options().model.as_ref()))?;
         if let Some(preset) = self.preset.take().filter(|preset| agent.options().preset.as_ref() != Some(preset)) {
             agent = server.agents().await?.switch_preset(agent.id(), &preset).await?;
         }

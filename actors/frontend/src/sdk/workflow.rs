@@ -19,6 +19,7 @@ pub(super) async fn run(server: &Server, mut params: Params) -> Result<Answer> {
         None => shipped(&*workflows, name.as_deref())?,
     };
     workflow.args = params.optional("args")?.unwrap_or_default();
+    let wait = params.optional("wait")?.unwrap_or(true);
     let settings = Settings::take(server, &mut params).await?;
     params.finish()?;
     let agent = match server.open.contains(&id) {
@@ -26,6 +27,9 @@ pub(super) async fn run(server: &Server, mut params: Params) -> Result<Answer> {
         false => make(server, id, None, settings).await?,
     };
     let run = workflows.start(&agent, workflow).await?;
+    if !wait {
+        return Answer::of(json!({"runId": run}));
+    }
     Ok(once_quiet(server, agent, move |state| Report::of(state, &run).map(|report| json!(report))))
 }
 
