@@ -34,7 +34,8 @@ fn the_task_is_the_words_or_else_stdin() {
 fn bad_input_is_named_and_makes_no_session() {
     let (provider, world) = world();
     world.write("schema.json", "{");
-    let cases: [(&[&str], &str); 7] = [
+    world.write("banana.json", r#"{"type": "banana"}"#);
+    let cases: [(&[&str], &str); 8] = [
         (&[], "no task"),
         (&["  "], "no task"),
         (&["--max-step=3", "x"], "--max-steps"),
@@ -42,6 +43,7 @@ fn bad_input_is_named_and_makes_no_session() {
         (&["--session-id", "nope", "x"], "no session nope"),
         (&["--preset", "nope", "x"], "nope"),
         (&["--output-schema", "schema.json", "x"], "not JSON"),
+        (&["--output-schema", "banana.json", "x"], "not a valid JSON Schema"),
     ];
     for (arguments, cause) in cases {
         let output = world.headless(arguments).exits(1);

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use serde_json::Value;
 use troupe_kernel::{Ctx, Fault};
+use troupe_messages::agent::OutputSchema;
 use troupe_messages::content::Role;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::llm::CallConfig;
@@ -58,4 +60,18 @@ pub(crate) fn persons_run(state: &State) -> Option<(Seq, Option<Report>)> {
 pub(crate) fn check_budget(ctx: &Ctx, budget: &Budget, model: Option<&CallConfig>) -> Result<(), Fault> {
     let budgets = ctx.service::<dyn Budgets>().map_err(|_| "no plugin enforces budgets; enable the row `budget`")?;
     Ok(model.map_or(Ok(()), |model| budgets.check(ctx, budget, model))?)
+}
+
+/// Refuses a schema that no value could be checked against, before a model is paid to fill it.
+pub(crate) async fn check_schema(schema: Value) -> Result<Value, Fault> {
+    let check = move || match jsonschema::Validator::new(&schema) {
+        Ok(_) => Ok(schema),
+        Err(error) => Err(format!("the output schema is not a valid JSON Schema: {error}").into()),
+    };
+    tokio::task::spawn_blocking(check).await?
+}
+
+/// The output schema in force. A fork inherits none.
+pub(crate) fn output_schema(state: &State) -> Option<Value> {
+    state.own::<OutputSchema>().next_back()?.schema
 }

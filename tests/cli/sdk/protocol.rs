@@ -17,6 +17,7 @@ fn initialize_comes_first_is_checked_and_may_be_repeated() {
         json!({"maxTokens": 0}),
         json!({"model": null}),
         json!({"cwd": file}),
+        json!({"preset": "nope"}),
         json!({"budget": {"maxStep": 1}}),
     ];
     for more in bad {
@@ -46,6 +47,7 @@ fn bad_lines_get_their_codes_and_the_server_lives_on() {
     assert_eq!(code(&sdk, "session/prompt", saying("", json!({"contentBlocks": [{"type": "text"}]}))), -32602);
     assert_eq!(code(&sdk, "session/prompt", saying("hi", json!({"sessionId": ""}))), -32602);
     assert_eq!(code(&sdk, "session/create", json!({"budgets": {}})), -32602);
+    assert_eq!(code(&sdk, "session/create", json!({"outputSchema": {"type": "banana"}})), -32602);
     assert_eq!(code(&sdk, "session/cancel", session("s")), -32008);
     assert_eq!(code(&sdk, "session/resume", session("s")), -32001);
 

@@ -11,11 +11,12 @@ use troupe_messages::subagent::Budget;
 /// Several times what the largest context window holds.
 const TASK_LIMIT: u64 = 32 << 20;
 
-pub(super) const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 3 a budget ran out, 130 Ctrl-C, 143 SIGTERM";
+pub(super) const FOOTNOTES: &str = "Before these, --patch <FILE> applies a patch and --model <PROVIDER/MODEL> picks the model.\n\n\
+     Exit codes: 0 done, 1 failed, 3 a budget ran out, 130 Ctrl-C, 143 SIGTERM";
 
 /// Do one task and exit. The answer goes to stdout, and everything else to stderr.
 #[derive(Parser)]
-#[command(name = "troupe headless", no_binary_name = true, after_help = EXIT_CODES)]
+#[command(name = "troupe headless", no_binary_name = true, after_help = FOOTNOTES)]
 pub(super) struct Start {
     /// The task. Without one, or with `-`, it is read from stdin
     pub(super) task: Vec<String>,
@@ -34,7 +35,7 @@ pub(super) struct Start {
 
 /// Continue a session that was stopped, killed or out of budget, with its subagents and workflows.
 #[derive(Parser)]
-#[command(name = "troupe resume", no_binary_name = true, after_help = EXIT_CODES)]
+#[command(name = "troupe resume", no_binary_name = true, after_help = FOOTNOTES)]
 pub(super) struct Continue {
     /// The session. Default: the one with unfinished work in this directory
     pub(super) id: Option<String>,

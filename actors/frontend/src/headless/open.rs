@@ -15,7 +15,7 @@ use troupe_messages::subagent::Budget;
 use super::arguments::{Common, Continue, Start, read_task};
 use super::console::Console;
 use crate::terminal::quoted;
-use crate::work::{check_budget, root_of, unfinished_roots};
+use crate::work::{check_budget, check_schema, output_schema, root_of, unfinished_roots};
 
 /// An agent at work, and the first event of that work.
 pub(super) struct Opened {
@@ -28,7 +28,7 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
     let (host, agents) = (ctx.service::<Host>()?, ctx.service::<dyn Agents>()?);
     let task = read_task(&start.task).await?;
     let schema = match &start.output_schema {
-        Some(path) => Some(read_schema(&host.cwd.join(path)).await?),
+        Some(path) => Some(check_schema(read_schema(&host.cwd.join(path)).await?).await?),
         None => None,
     };
     let agent = match start.session_id.as_deref().map(SessionId::from) {
@@ -36,7 +36,7 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
             let agent = adopt(ctx, &id, start.preset.as_deref()).await?;
             let mut records = changes(ctx, &start.common, &agent.session().state())?;
             // A schema belongs to the run that asks for it.
-            if agent.session().state().latest::<OutputSchema>().and_then(|stored| stored.schema) != schema {
+            if output_schema(&agent.session().state()) != schema {
                 records.push(OutputSchema::new(schema).into());
             }
             for record in records {

@@ -1,13 +1,13 @@
 //! What a run came to, read from its log.
 
 use serde_json::Value;
-use troupe_messages::agent::{OutputSchema, StructuredOutput};
+use troupe_messages::agent::StructuredOutput;
 use troupe_messages::ids::Seq;
 use troupe_messages::records::Ending;
 use troupe_messages::session::State;
 use troupe_messages::workflow::{Report, StopReason};
 
-use crate::work::{last_words, persons_run};
+use crate::work::{last_words, output_schema, persons_run};
 
 /// The answer of a run, and why it is not a success if it is not.
 pub(super) struct Verdict {
@@ -53,7 +53,7 @@ impl Verdict {
 
     /// Only a completed turn with all that was asked for succeeds.
     fn of_turns(state: &State, from: Seq) -> Self {
-        let wants_value = state.latest::<OutputSchema>().is_some_and(|output| output.schema.is_some());
+        let wants_value = output_schema(state).is_some();
         let given = state.events::<StructuredOutput>().last().filter(|event| wants_value && event.seq >= from);
         let value = given.and_then(|event| event.parse::<StructuredOutput>()).map(|output| output.value);
         let failed = |text: &str| Some(Problem::Failed(text.to_owned()));

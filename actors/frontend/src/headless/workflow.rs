@@ -10,7 +10,7 @@ use troupe_messages::agent::Agents;
 use troupe_messages::host::Host;
 use troupe_messages::workflow::{Workflow, Workflows};
 
-use super::arguments::{Common, EXIT_CODES};
+use super::arguments::{Common, FOOTNOTES};
 use super::console::Console;
 use super::open::{Opened, new_agent};
 
@@ -22,7 +22,7 @@ const FILE_LIMIT: u64 = 32 << 20;
 #[command(name = "troupe workflow", bin_name = "troupe workflow", no_binary_name = true)]
 pub(super) enum Command {
     /// Run a script. Its value goes to stdout, and progress to stderr
-    #[command(after_help = EXIT_CODES)]
+    #[command(after_help = FOOTNOTES)]
     Run(Run),
     /// List the workflows that come with troupe
     List,

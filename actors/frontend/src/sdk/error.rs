@@ -85,3 +85,8 @@ impl From<troupe_kernel::Error> for RpcError {
 pub(super) fn refused(fault: Fault) -> RpcError {
     Code::Refused.because(describe(&*fault))
 }
+
+/// What is wrong with a parameter.
+pub(super) fn invalid(fault: Fault) -> RpcError {
+    Code::InvalidParams.because(describe(&*fault))
+}

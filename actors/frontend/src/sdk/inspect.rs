@@ -12,7 +12,7 @@ use troupe_messages::log::Event;
 use troupe_messages::session::{Query, Summary};
 
 use super::error::{Code, Result};
-use super::server::{Answer, Server, encode};
+use super::server::{Answer, Server, encode, off_arbiter};
 use super::wire::Params;
 
 const DEFAULT_LIST_LIMIT: usize = 100;
@@ -98,9 +98,4 @@ pub(super) async fn tree(server: &Server, mut params: Params) -> Result<Answer> 
         None => std::iter::successors(Some(server.ctx.cell().clone()), Cell::parent).last(),
     };
     Ok(Answer::Now(off_arbiter(move || encode(json!({"tree": top.as_ref().map(Cell::tree)}))).await?))
-}
-
-/// Runs work that grows with a log or with the number of agents.
-async fn off_arbiter<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Code::Internal.because(error.to_string()))?
 }

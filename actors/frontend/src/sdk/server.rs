@@ -23,6 +23,7 @@ use troupe_messages::subagent::Budget;
 use super::asks::Asks;
 use super::error::{Code, Result, RpcError, refused};
 use super::feed::{Feed, Hold};
+use super::settings::take_preset;
 use super::wire::Params;
 use super::{Unfinished, inspect, sessions, turns, workflow};
 use crate::work::{check_budget, unfinished_roots};
@@ -173,7 +174,7 @@ impl Server {
         self.check_model(&model).await?;
         let host = self.ctx.service::<Host>()?;
         let cwd = directory(&host.cwd, &params.required::<PathBuf>("cwd")?).await?;
-        let (preset, budget) = (params.optional("preset")?, params.optional("budget")?);
+        let (preset, budget) = (take_preset(self, &mut params).await?, params.optional("budget")?);
         self.check_budget(budget.as_ref(), Some(&model))?;
         let unfinished = params.optional::<Unfinished>("continueUnfinished")?;
         self.asks.offer(params.optional("capabilities")?.unwrap_or_default());
@@ -217,4 +218,9 @@ pub(super) async fn directory(base: &Path, path: &Path) -> Result<PathBuf> {
     // The trailing dot makes anything but a directory fail.
     let resolved = tokio::fs::canonicalize(path.join(".")).await;
     resolved.map_err(|error| Code::InvalidParams.because(format!("{} is not a directory: {error}", path.display())))
+}
+
+/// Runs work that reads files, or grows with a log or with the number of agents.
+pub(super) async fn off_arbiter<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Code::Internal.because(error.to_string()))?
 }

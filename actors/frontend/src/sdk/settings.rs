@@ -3,14 +3,16 @@
 use serde::Deserialize;
 use serde_json::Value;
 use troupe_messages::agent::{Agent, NewAgent, OutputSchema};
+use troupe_messages::host::Loader;
 use troupe_messages::llm::{CallConfig, Llm};
 use troupe_messages::log::Draft;
 use troupe_messages::session::Durability;
 use troupe_messages::subagent::Budget;
 
-use super::error::Result;
-use super::server::Server;
+use super::error::{Result, invalid};
+use super::server::{Server, off_arbiter};
 use super::wire::Params;
+use crate::work::check_schema;
 
 #[derive(Default, PartialEq)]
 pub(super) struct Settings {
@@ -41,9 +43,13 @@ impl Settings {
         if let Some(model) = &model {
             server.check_model(model).await?;
         }
-        let (preset, budget) = (params.optional("preset")?, params.optional("budget")?);
+        let (preset, budget) = (take_preset(server, params).await?, params.optional("budget")?);
         server.check_budget(budget.as_ref(), model.as_ref())?;
-        Ok(Self { model, preset, budget, output_schema: params.nullable("outputSchema")? })
+        let output_schema = match params.nullable("outputSchema")? {
+            Some(Some(schema)) => Some(Some(check_schema(schema).await.map_err(invalid)?)),
+            absent_or_null => absent_or_null,
+        };
+        Ok(Self { model, preset, budget, output_schema })
     }
 
     /// The settings that are events of their own.
@@ -74,4 +80,11 @@ impl Settings {
         agent.session().append_all(Durability::Synced, records).await?;
         Ok(agent)
     }
+}
+
+/// The `preset` parameter, if it names one that loads.
+pub(super) async fn take_preset(server: &Server, params: &mut Params) -> Result<Option<String>> {
+    let Some(name) = params.optional::<String>("preset")? else { return Ok(None) };
+    let loader = server.ctx.service::<dyn Loader>()?;
+    off_arbiter(move || loader.preset(&name).map(|_| Some(name)).map_err(invalid)).await
 }
