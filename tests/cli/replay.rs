@@ -12,6 +12,7 @@ fn replay(provider: &Provider, world: &mut World, arguments: &[&str]) -> Output 
     let before = provider.requests().len();
     let output = world.unset_env("DEEPSEEK_API_KEY").run(["replay"].iter().chain(arguments));
     assert_eq!(provider.requests().len(), before);
+    assert!(!output.stderr.contains("no longer waits"), "{output:?}");
     output
 }
 
@@ -114,7 +115,10 @@ fn steering_cancels_errors_commands_and_a_kill_are_replayed_in_place() {
     sdk.call("session/cancel", session.clone());
     sdk.call("session/wait", session.clone());
     sdk.call("session/command", json!({"sessionId": "s", "line": "/permission read-only"}));
-    sdk.prompt("s", &script("failed", [Reply::bash("touch denied"), Reply::empty().after([Fault::status(400)])]));
+    sdk.prompt(
+        "s",
+        &script("failed", [Reply::bash("touch denied"), Reply::text("at last").after([Fault::status(400)])]),
+    );
     assert_eq!(sdk.wait_turns("s", 4), ["completed", "aborted", "aborted", "error"]);
     sdk.call("session/resume", json!({"sessionId": "s", "continue": true}));
     sdk.wait_turns("s", 5);
@@ -172,6 +176,49 @@ fn a_tree_of_subagents_and_a_workflow_is_replayed_whole() {
         "{report}"
     );
     assert!(replay(&provider, &mut world, &[leaf.id()]).exits(1).stderr.contains("replay its parent"));
+}
+
+#[test]
+fn a_subagent_works_in_a_worktree_of_the_copy() {
+    let (provider, mut world) = world();
+    world.write("a.txt", "old\n");
+    world.git_init();
+    let child = script("child", [Reply::bash("cat a.txt; echo new > a.txt"), Reply::text("changed")]);
+    let spawn = Reply::call("subagent", json!({"description": "editor", "prompt": child, "worktree": true}));
+    world.headless([script("root", [spawn, Reply::call("wait_agents", json!({})), Reply::text("ok")])]).success();
+    let branches = world.git(&["show-ref"]);
+    assert_eq!(branches.lines().count(), 2);
+
+    replay_root(&provider, &mut world, &[]).success();
+    assert_eq!(world.git(&["show-ref"]), branches);
+}
+
+#[test]
+fn jobs_keep_their_names_and_approvals_their_answers() {
+    let (provider, mut world) = world();
+    world.set_env("TROUPE_PERMISSION_MODE", "read-only");
+    provider.respond_with(|request| {
+        let started = request.results().first()?.split_whitespace().find(|word| word.starts_with("bash-"))?;
+        let wait = json!({"job_id": started[..21], "wait": true});
+        (request.results().len() == 1).then(|| Reply::call("job_output", wait))
+    });
+    let bash = |command, key: &str, value: serde_json::Value| {
+        Reply::call("bash", json!({"description": "d", "command": command, "justification": "j", key: value}))
+    };
+    let background = bash("sleep 0.5; echo out", "run_in_background", json!(true));
+    let escalated = bash("touch made && ls", "sandbox_permissions", json!("workspace-write"));
+    let sdk = world.sdk();
+    let asks = json!({"approvals": true});
+    let model = json!({"cwd": world.workspace(), "provider": "deepseek-official", "model": "m", "capabilities": asks});
+    sdk.call("initialize", model);
+    sdk.prompt("s", &script("t", [background, Reply::empty(), escalated, Reply::text("done")]));
+    sdk.respond(&sdk.server_request(), json!({"outcome": "allowed-once"}));
+    sdk.call("session/wait", json!({"sessionId": "s"}));
+    sdk.shutdown();
+    assert!(provider.last_request().results()[1].starts_with("out\n"));
+
+    fs::remove_file(world.path("made")).unwrap();
+    replay(&provider, world.unset_env("TROUPE_PERMISSION_MODE"), &["s"]).success();
 }
 
 #[test]

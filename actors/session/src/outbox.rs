@@ -52,8 +52,6 @@ struct Queue {
     unheard: VecDeque<Arc<[Event]>>,
     /// Every event is synced or in a batch that will be. Not so at first: the last writer may have died.
     synced: bool,
-    /// An event has been accepted since the session was opened.
-    touched: bool,
     writing: bool,
     paused: bool,
 }
@@ -98,7 +96,7 @@ impl Outbox {
             let urgent = run.iter().any(Event::is::<AssistantMessage>) || (chunks && !queue.unheard.is_empty());
             queue.next.bytes += run.iter().map(|event| size_of::<Event>() + event.data.get().len()).sum::<usize>();
             queue.next.runs.push(run.clone());
-            (queue.synced, queue.touched) = (false, true);
+            queue.synced = false;
             if chunks && queue.unheard.is_empty() {
                 self.audience.emit(Logged::new(self.id.clone(), run));
             } else {
@@ -129,8 +127,7 @@ impl Outbox {
         let (ack, flushed) = tokio::sync::oneshot::channel();
         {
             let mut queue = self.queue.lock();
-            queue.next.sync |=
-                durability == Durability::Synced && queue.touched && !mem::replace(&mut queue.synced, true);
+            queue.next.sync |= durability == Durability::Synced && !mem::replace(&mut queue.synced, true);
             if queue.writing || queue.next.sync {
                 queue.next.acks.push((ack, 0));
                 self.schedule(&mut queue, Duration::ZERO);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use troupe::messages::agent::{Delivery, Options, OutputSchema, WorkingDirectory};
-use troupe::messages::content::Message;
+use troupe::messages::content::{Message, text_of};
 use troupe::messages::ids::{CallId, Seq, SessionId};
 use troupe::messages::llm::{Failure, code};
 use troupe::messages::log::{Event, Header, Record, SurfaceOp};
@@ -90,7 +90,7 @@ impl Observer {
             UserMessage::TYPE => {
                 let UserMessage(message) = event.parse()?;
                 match (&*message.source.kind, self.compare) {
-                    ("user", _) => ("the prompt".into(), message.text(), Kind::Other),
+                    ("user", _) => ("the prompt".into(), text_of(message.content.get(..1)?), Kind::Other),
                     (_, Compare::Results) | ("runtime-context", Compare::AllButContext) => return None,
                     (kind, _) => (format!("a notice ({kind})"), message.text(), Kind::Other),
                 }
@@ -200,7 +200,8 @@ fn value(event: &Event) -> Value {
 }
 
 pub(super) fn task(event: &Event) -> Option<String> {
-    Some(event.parse::<InboxSpliced>().filter(|splice| !splice.quiet)?.inserted.first()?.text())
+    // dsh adds a block of its own after the prompt.
+    Some(text_of(event.parse::<InboxSpliced>().filter(|splice| !splice.quiet)?.inserted.first()?.content.get(..1)?))
 }
 
 pub(super) fn arrivals(event: &Event) -> Vec<Option<SessionId>> {

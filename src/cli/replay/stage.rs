@@ -75,8 +75,8 @@ impl Stage {
             new.options = progress.scripts[0].options.clone();
             new
         });
-        let root = agents.create(new).await?;
-        let (_loaded, mut continued) = (root.pin(), None);
+        let mut root = agents.create(new).await?;
+        let (mut _loaded, mut continued) = (root.pin(), None);
         loop {
             changed.mark_unchanged();
             let cut_short = |progress: &Progress| progress.scripts.iter().any(|script| script.cut_short);
@@ -99,7 +99,8 @@ impl Stage {
             }
             // A step without input: the recorded session was continued after an error or a crash.
             if matches!(self.next(&root), Some(Kind::Step)) && continued.replace(horizon) != Some(horizon) {
-                agents.resume(root.id(), Resume::Continue, Vec::new()).await?;
+                root = agents.resume(root.id(), Resume::Continue, Vec::new()).await?;
+                _loaded = root.pin();
                 continue;
             }
             self.change(Progress::conclude);
@@ -126,9 +127,10 @@ impl Stage {
                 root.session().append(setting).await?;
             }
             Some(Action::Command(line)) => {
-                // The turn's end is in the log a moment before the agent counts as idle.
-                let between_turns = root.session().state().open.is_none();
-                self.until(|_| !between_turns || !root.is_running()).await;
+                // A turn's end is in the log a moment before the agent counts as idle, which has no event.
+                while root.is_running() && root.session().state().open.is_none() {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
                 self.0.ctx.service::<dyn Commands>()?.run(root, &live(&line)).await;
             }
             Some(Action::Run(mut workflow)) => {
@@ -223,7 +225,7 @@ impl Stage {
             return Ok(self.summary(&agent));
         }
         self.gate(&agent).await?;
-        self.until(|progress| progress.is_its_turn(agent.id())).await;
+        self.until("other agents", |progress| progress.is_its_turn(agent.id())).await;
         Ok(match self.next(&agent) {
             Some(Kind::Reply(reply)) => {
                 let message = self.to_live(&reply.message);
@@ -273,7 +275,7 @@ impl Stage {
             return Ok(output);
         }
         if name == "send_message" {
-            self.until(|progress| progress.may_report(agent.id())).await;
+            self.until("a subagent's parent", |progress| progress.may_report(agent.id())).await;
         }
         next.run(execute).await
     }
@@ -298,20 +300,20 @@ impl Stage {
         if let Ending::Aborted { reason } = &ending {
             if agent.parent().is_some() {
                 // Its parent or its deadline will cancel it again, which drops this future.
-                self.until(|_| false).await;
+                self.until("a subagent to be stopped", |_| false).await;
             } else {
-                self.until(|progress| progress.is_its_turn(agent.id())).await;
+                self.until("other agents", |progress| progress.is_its_turn(agent.id())).await;
             }
             agent.cancel(reason.clone());
         }
-        self.until(|progress| progress.may_report(agent.id())).await;
+        self.until("a subagent's parent", |progress| progress.may_report(agent.id())).await;
         ending
     }
 
     /// Waits until the agent has the input that it had at this place. Never returns if it is to go no further.
     async fn gate(&self, agent: &Agent) -> Result<(), Fault> {
         self.catch_up(agent).await?;
-        self.until(|progress| progress.has_its_input(agent.id())).await;
+        self.until("an agent's input", |progress| progress.has_its_input(agent.id())).await;
         let at_the_cut =
             |it: &Progress| it.script(agent.id()).is_some_and(|own| own.cut_short && own.points.is_empty());
         if self.read(|progress| progress.difference.is_some() || at_the_cut(progress)) {
@@ -327,9 +329,13 @@ impl Stage {
         Ok(())
     }
 
-    async fn until(&self, holds: impl Fn(&Progress) -> bool) {
+    async fn until(&self, what: &str, holds: impl Fn(&Progress) -> bool) {
         let mut changed = self.0.changed.subscribe();
-        while !self.read(&holds) && tokio::time::timeout(STALL, changed.changed()).await.is_ok() {}
+        while !self.read(&holds) {
+            if tokio::time::timeout(STALL, changed.changed()).await.is_err() {
+                return tracing::warn!("after {STALL:?}, the replay no longer waits for {what}");
+            }
+        }
     }
 
     fn next(&self, agent: &Agent) -> Option<Kind> {

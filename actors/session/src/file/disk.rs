@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -70,6 +71,13 @@ pub(crate) fn sync(path: &Path) -> io::Result<()> {
         Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
         outcome => outcome.at("sync", path),
     }
+}
+
+/// Starts writing a file out without waiting. It is only a hint: the sync that follows reports any error.
+#[expect(unsafe_code, reason = "a system call that neither std nor rustix offers")]
+pub(crate) fn start_sync(file: &File) {
+    // SAFETY: the descriptor is open, and no memory is passed.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
 /// Gives `path` this content, durably, and so that a crash leaves either the old or the new.

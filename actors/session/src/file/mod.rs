@@ -6,6 +6,7 @@ mod index;
 mod layout;
 mod load;
 mod lock;
+mod log;
 mod reader;
 mod shelf;
 mod writer;

@@ -18,7 +18,8 @@ use super::index::{Index, Line};
 use super::layout::{self, LogFile};
 use super::load::{self, Inherited, Loaded};
 use super::lock::{Lock, Locks};
-use super::writer::{Log, Pool};
+use super::log::Log;
+use super::writer::Pool;
 use crate::fold::{Fold, Types, standing};
 use crate::listing::{matches, summary};
 

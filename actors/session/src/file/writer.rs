@@ -1,125 +1,42 @@
-//! Appending to log files. No file stays open between batches, and a few threads serve all sessions.
+//! The few threads that append to every session's log, a group of batches at a time.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use troupe_messages::log::{Header, now};
 use troupe_messages::session::Durability;
-use troupe_messages::store::{Batch, Standing, WriteError, Writer};
+use troupe_messages::store::{Batch, WriteError, Writer};
 
-use super::disk::{self, Context};
+use super::disk;
 use super::format::Encoder;
-use super::index::{Index, Line};
-use super::layout::LogFile;
-use super::lock::Lock;
+use super::index::Index;
+use super::log::Log;
 
-/// The most threads at work, and the most batches that one takes at a time.
+/// The most threads that sync, and the most batches that one takes at a time.
 const THREADS: usize = 4;
 const GROUP: usize = 16;
-/// A log is synced unasked once this many bytes are not, since they are held in memory until then.
-const UNSYNCED_LIMIT: usize = 64 << 10;
-
-/// A log that is open for writing.
-pub(crate) struct Log {
-    file: LogFile,
-    header: Header,
-    /// Bytes before this are durable, or were there when the log was opened.
-    settled: u64,
-    /// The bytes after them. A failed sync leaves unknown what reached the disk, and a second sync
-    /// would report success regardless, so these are then written again.
-    unsynced: Vec<u8>,
-    /// How many of `unsynced` are known to be in the file.
-    written: usize,
-    /// A write failed, and may have left part of a batch behind.
-    ragged: bool,
-    exists: bool,
-    /// The folders that lead to the file have been synced.
-    anchored: bool,
-    /// What this writer last told the index.
-    listed: Option<Standing>,
-    _lock: Lock,
-}
-
-impl Log {
-    /// A log that has `length` good bytes on disk, to which `unsynced` is to be added.
-    pub(crate) fn new(file: LogFile, header: Header, length: u64, unsynced: Vec<u8>, lock: Lock) -> Self {
-        let (written, ragged, exists, anchored, listed) = (0, false, length > 0, false, None);
-        Self { file, header, settled: length, unsynced, written, ragged, exists, anchored, listed, _lock: lock }
-    }
-
-    /// Writes what the file lacks.
-    pub(crate) fn write(&mut self) -> io::Result<File> {
-        let path = self.file.path();
-        if !self.exists {
-            disk::make_folders(&self.file.folder)?;
-        }
-        let file = disk::open(&path, File::options().write(true).create(!self.exists))?;
-        self.exists = true;
-        let failed_before = std::mem::replace(&mut self.ragged, true);
-        file.write_all_at(&self.unsynced[self.written..], self.settled + self.written as u64).at("write", &path)?;
-        if failed_before {
-            file.set_len(self.settled + self.unsynced.len() as u64).at("write", &path)?;
-        }
-        (self.written, self.ragged) = (self.unsynced.len(), false);
-        Ok(file)
-    }
-
-    fn sync(&mut self, file: File) -> io::Result<()> {
-        self.written = 0;
-        file.sync_data().at("sync", &self.file.path())?;
-        drop(file);
-        if !self.anchored {
-            self.file.folder.ancestors().take(3).try_for_each(disk::sync)?;
-            self.anchored = true;
-        }
-        self.settled += std::mem::take(&mut self.unsynced).len() as u64;
-        Ok(())
-    }
-
-    /// Adds a line for the index to `lines`, if it needs one.
-    fn relist(&self, standing: &Standing, lines: &mut Vec<u8>) -> io::Result<()> {
-        match &self.listed {
-            Some(listed) if listed == standing => Ok(()),
-            _ => Line::new(&self.header, &self.file.folder, standing, now()).write_to(lines),
-        }
-    }
-}
 
 struct Job {
     /// Shared with the writer, so that the lock is held until the last write has ended.
     log: Arc<Mutex<Log>>,
     batch: Arc<Batch>,
     reply: oneshot::Sender<io::Result<()>>,
-    /// How long `unsynced` was before this batch.
-    undo: usize,
 }
 
 impl Job {
-    fn syncs(&self) -> bool {
-        self.batch.durability == Durability::Synced
-    }
-
-    fn write(&mut self, encoder: &mut Encoder) -> io::Result<Option<File>> {
-        let log = &mut *self.log.lock();
-        self.undo = log.unsynced.len();
-        encoder.events(self.batch.events(), log.file.compression, &mut log.unsynced)?;
-        let file = log.write()?;
-        Ok((self.syncs() || log.unsynced.len() > UNSYNCED_LIMIT).then_some(file))
+    /// Whether the index must hear of it before the log does.
+    fn starts_work(&self) -> bool {
+        self.batch.standing.unfinished && !self.log.lock().listed.as_ref().is_some_and(|listed| listed.unfinished)
     }
 
     fn finish(self, outcome: io::Result<()>) {
-        if outcome.is_err() {
-            let log = &mut *self.log.lock();
-            log.unsynced.truncate(self.undo);
-            (log.written, log.ragged) = (log.written.min(self.undo), true);
-        }
+        self.log.lock().conclude(outcome.is_ok());
         // Whoever hears may drop the writer, and expect the lock to be free at once.
         drop(self.log);
         let _ = self.reply.send(outcome);
@@ -129,19 +46,24 @@ impl Job {
 pub(crate) struct Pool {
     runtime: Handle,
     index: Arc<Index>,
-    queue: Mutex<Queue>,
+    /// Batches that wait for a sync, and those that need none. A reply is among the latter, so it
+    /// does not sit in memory behind a slow disk.
+    lanes: [Mutex<Lane>; 2],
+    spare_encoders: Mutex<Vec<Encoder>>,
+    /// The projects whose own entry in the root is known to be durable.
+    anchored: Mutex<HashSet<PathBuf>>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct Lane {
     jobs: VecDeque<Job>,
     threads: usize,
-    spare_encoders: Vec<Encoder>,
 }
 
 impl Pool {
     pub(crate) fn new(runtime: Handle, index: Arc<Index>) -> Arc<Self> {
-        Arc::new(Self { runtime, index, queue: Mutex::default() })
+        let (lanes, spare_encoders, anchored) = Default::default();
+        Arc::new(Self { runtime, index, lanes, spare_encoders, anchored })
     }
 
     pub(crate) fn writer(self: &Arc<Self>, log: Log) -> Box<dyn Writer> {
@@ -150,92 +72,100 @@ impl Pool {
 
     /// Lends out an encoder. Its compressor is too large to make for each use or keep for each session.
     pub(crate) fn encode<T>(&self, work: impl FnOnce(&mut Encoder) -> T) -> T {
-        let spare = self.queue.lock().spare_encoders.pop();
-        let mut encoder = spare.unwrap_or_default();
+        let mut encoder = self.spare_encoders.lock().pop().unwrap_or_default();
         let outcome = work(&mut encoder);
-        let spare = &mut self.queue.lock().spare_encoders;
-        spare.extend((spare.len() < THREADS).then_some(encoder));
+        let mut spare = self.spare_encoders.lock();
+        if spare.len() < THREADS {
+            spare.push(encoder);
+        }
         outcome
     }
 
     fn submit(self: &Arc<Self>, job: Job) {
-        let mut queue = self.queue.lock();
+        let syncs = job.batch.durability == Durability::Synced || job.starts_work();
+        let (lane, most) = if syncs { (0, THREADS) } else { (1, 1) };
+        let mut queue = self.lanes[lane].lock();
         queue.jobs.push_back(job);
-        if queue.threads < THREADS {
+        if queue.threads < most {
             queue.threads += 1;
             drop(queue);
             let pool = self.clone();
             self.runtime.spawn_blocking(move || {
-                while let Some(group) = pool.next_group() {
+                while let Some(group) = pool.next_group(lane) {
                     pool.commit(group);
                 }
             });
         }
     }
 
-    fn next_group(&self) -> Option<Vec<Job>> {
-        let mut queue = self.queue.lock();
+    fn next_group(&self, lane: usize) -> Option<Vec<Job>> {
+        let mut queue = self.lanes[lane].lock();
         let count = queue.jobs.len().min(GROUP);
         queue.threads -= usize::from(count == 0);
         (count > 0).then(|| queue.jobs.drain(..count).collect())
     }
 
-    /// Writes every batch before it syncs any, so that they can share a commit of the file system's journal.
+    /// Sends every batch on its way to the disk before it waits for any, which halves the cost of a sync.
     ///
     /// The index errs toward unfinished, so that no work is overlooked after a crash: it hears of new
-    /// work before the log does and durably, and of finished work only once the log is synced.
+    /// work before the log does, and durably; and of finished work only once the log is synced.
     fn commit(&self, group: Vec<Job>) {
-        let (starting, others): (Vec<_>, Vec<_>) = group.into_iter().partition(|job| {
-            job.batch.standing.unfinished && !job.log.lock().listed.as_ref().is_some_and(|listed| listed.unfinished)
-        });
-        let mut group = others;
-        match self.relist(starting.iter()).and_then(|index| index.map_or(Ok(()), |index| index.sync_data())) {
-            Ok(()) => group.extend(starting.into_iter().inspect(note_listed)),
+        let (mut starting, mut group): (Vec<_>, Vec<_>) = group.into_iter().partition(Job::starts_work);
+        match self.relist(&starting, File::sync_data) {
+            Ok(()) => group.append(&mut starting),
             Err(error) => {
-                for job in starting {
-                    let _ = job.reply.send(Err(io::Error::new(error.kind(), error.to_string())));
-                }
+                starting.into_iter().for_each(|job| job.finish(Err(io::Error::new(error.kind(), error.to_string()))))
             }
         }
 
-        let mut to_sync = Vec::new();
+        let (mut to_sync, mut to_list) = (Vec::new(), Vec::new());
         self.encode(|encoder| {
-            for mut job in group {
-                match job.write(encoder) {
-                    Ok(Some(file)) => to_sync.push((job, file)),
-                    Ok(None) if job.log.lock().listed.is_none() => self.finish_listed(vec![job]),
+            for job in group {
+                let outcome = job.log.lock().append(&job.batch, encoder);
+                match outcome {
+                    Ok(true) => to_sync.push(job),
+                    Ok(false) if job.log.lock().listed.is_none() => to_list.push(job),
                     outcome => job.finish(outcome.map(drop)),
                 }
             }
         });
-        let mut synced = Vec::new();
-        for (job, file) in to_sync {
-            let outcome = job.log.lock().sync(file);
+        let mut synced_projects = HashSet::new();
+        for job in to_sync {
+            let outcome = job.log.lock().sync(|folder| self.anchor(folder, &mut synced_projects));
             match outcome {
-                Ok(()) if job.log.lock().listed.as_ref() != Some(&job.batch.standing) => synced.push(job),
+                Ok(()) if job.log.lock().listed.as_ref() != Some(&job.batch.standing) => to_list.push(job),
                 outcome => job.finish(outcome),
             }
         }
-        self.finish_listed(synced);
+        // The batches are stored whatever happens to the index, which hears again with their next sync.
+        let _ = self.relist(&to_list, |_| Ok(()));
+        to_list.into_iter().for_each(|job| job.finish(Ok(())));
     }
 
-    /// The batches are stored whatever happens to the index. It hears again with the next sync.
-    fn finish_listed(&self, jobs: Vec<Job>) {
-        if self.relist(jobs.iter()).is_ok() {
-            jobs.iter().for_each(note_listed);
+    /// Makes the path to a session's log durable. One sync of a project serves a whole group.
+    fn anchor(&self, folder: &Path, synced_projects: &mut HashSet<PathBuf>) -> io::Result<()> {
+        disk::sync(folder)?;
+        let Some(project) = folder.parent().filter(|project| !synced_projects.contains(*project)) else {
+            return Ok(());
+        };
+        disk::sync(project)?;
+        if !self.anchored.lock().contains(project) {
+            project.parent().map_or(Ok(()), disk::sync)?;
+            self.anchored.lock().insert(project.to_owned());
         }
-        jobs.into_iter().for_each(|job| job.finish(Ok(())));
+        synced_projects.insert(project.to_owned());
+        Ok(())
     }
 
-    fn relist<'a>(&self, mut jobs: impl Iterator<Item = &'a Job>) -> io::Result<Option<File>> {
+    fn relist(&self, jobs: &[Job], then: fn(&File) -> io::Result<()>) -> io::Result<()> {
         let mut lines = Vec::new();
-        jobs.try_for_each(|job| job.log.lock().relist(&job.batch.standing, &mut lines))?;
-        (!lines.is_empty()).then(|| self.index.add(&lines)).transpose()
+        jobs.iter().try_for_each(|job| job.log.lock().line(&job.batch.standing).write_to(&mut lines))?;
+        if !lines.is_empty() {
+            then(&self.index.add(&lines)?)?;
+        }
+        jobs.iter().for_each(|job| job.log.lock().listed = Some(job.batch.standing.clone()));
+        Ok(())
     }
-}
-
-fn note_listed(job: &Job) {
-    job.log.lock().listed = Some(job.batch.standing.clone());
 }
 
 struct FileWriter {
@@ -247,7 +177,7 @@ struct FileWriter {
 impl Writer for FileWriter {
     async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError> {
         let (reply, outcome) = oneshot::channel();
-        self.pool.submit(Job { log: self.log.clone(), batch, reply, undo: 0 });
+        self.pool.submit(Job { log: self.log.clone(), batch, reply });
         match outcome.await {
             Ok(Ok(())) => Ok(()),
             Ok(Err(error)) if error.kind() == ErrorKind::NotFound => Err(WriteError::Lasting(error.into())),

@@ -1,0 +1,113 @@
+//! One log's file, and what must be remembered of it between batches. It is open only during a call.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use troupe_messages::log::{Header, now};
+use troupe_messages::session::Durability;
+use troupe_messages::store::{Batch, Standing};
+
+use super::disk::{self, Context};
+use super::format::Encoder;
+use super::index::Line;
+use super::layout::LogFile;
+use super::lock::Lock;
+
+/// A log is synced unasked once this many bytes are not, since they are held in memory until then.
+const UNSYNCED_LIMIT: usize = 64 << 10;
+
+pub(crate) struct Log {
+    file: LogFile,
+    header: Header,
+    /// Bytes before this are durable, or were there when the log was opened.
+    settled: u64,
+    /// The bytes after them. A failed sync leaves unknown what reached the disk, and a second sync
+    /// would report success regardless, so these are then written again.
+    unsynced: Vec<u8>,
+    /// How many of `unsynced` are known to be in the file.
+    written: usize,
+    /// How many of them belong to batches that were acknowledged.
+    accepted: usize,
+    /// A batch failed, and may have left a part of itself behind.
+    ragged: bool,
+    exists: bool,
+    /// It has been synced, and so have the folders that lead to it.
+    anchored: bool,
+    /// What this writer last told the index.
+    pub(crate) listed: Option<Standing>,
+    _lock: Lock,
+}
+
+impl Log {
+    /// A log that has `length` good bytes on disk, to which `unsynced` is to be added.
+    pub(crate) fn new(file: LogFile, header: Header, length: u64, unsynced: Vec<u8>, lock: Lock) -> Self {
+        Self {
+            file,
+            header,
+            settled: length,
+            accepted: unsynced.len(),
+            unsynced,
+            written: 0,
+            ragged: false,
+            exists: length > 0,
+            anchored: false,
+            listed: None,
+            _lock: lock,
+        }
+    }
+
+    /// Writes a batch, and tells whether [`Log::sync`] must follow. [`Log::conclude`] ends it either way.
+    pub(crate) fn append(&mut self, batch: &Batch, encoder: &mut Encoder) -> io::Result<bool> {
+        encoder.events(batch.events(), self.file.compression, &mut self.unsynced)?;
+        let file = self.write()?;
+        let syncs = batch.durability == Durability::Synced || self.unsynced.len() > UNSYNCED_LIMIT;
+        if syncs {
+            disk::start_sync(&file);
+        }
+        Ok(syncs)
+    }
+
+    /// Writes what the file lacks.
+    pub(crate) fn write(&mut self) -> io::Result<File> {
+        let path = self.file.path();
+        if !self.exists {
+            disk::make_folders(&self.file.folder)?;
+        }
+        let file = disk::open(&path, File::options().write(true).create(!self.exists))?;
+        self.exists = true;
+        file.write_all_at(&self.unsynced[self.written..], self.settled + self.written as u64).at("write", &path)?;
+        if self.ragged {
+            file.set_len(self.settled + self.unsynced.len() as u64).at("write", &path)?;
+        }
+        (self.written, self.ragged) = (self.unsynced.len(), false);
+        Ok(file)
+    }
+
+    /// Makes all that was written durable. The first time, `anchor` must do so for the log's folder.
+    pub(crate) fn sync(&mut self, anchor: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        let path = self.file.path();
+        self.written = 0;
+        disk::open(&path, File::options().write(true))?.sync_data().at("sync", &path)?;
+        if !self.anchored {
+            anchor(&self.file.folder)?;
+            self.anchored = true;
+        }
+        self.settled += std::mem::take(&mut self.unsynced).len() as u64;
+        Ok(())
+    }
+
+    /// Keeps the latest batch, or forgets it so that it can come again.
+    pub(crate) fn conclude(&mut self, stored: bool) {
+        if !stored {
+            self.unsynced.truncate(self.accepted);
+            (self.written, self.ragged) = (self.written.min(self.accepted), true);
+        }
+        self.accepted = self.unsynced.len();
+    }
+
+    pub(crate) fn line(&self, standing: &Standing) -> Line {
+        Line::new(&self.header, &self.file.folder, standing, now())
+    }
+}
