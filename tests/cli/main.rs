@@ -11,6 +11,7 @@ mod resume;
 mod sdk;
 mod sessions;
 mod steering;
+mod subagents;
 mod workflow;
 
 use troupe_lab::{Provider, World};

@@ -5,6 +5,7 @@ mod exec;
 mod layout;
 mod lifecycle;
 mod llm;
+mod orchestration;
 mod support;
 mod turns;
 mod workflow;

@@ -1,5 +1,6 @@
 //! One `agent()` call: a slot, then a child for each attempt.
 
+use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use troupe_messages::content::text_of;
 use troupe_messages::ids::{RunId, SessionId};
 use troupe_messages::llm::{CallConfig, DefaultModel, Failure, Llm, code};
 use troupe_messages::records::{Cause, Ending};
-use troupe_messages::subagent::{NewChild, Outcome, Subagents};
+use troupe_messages::subagent::{NewChild, Outcome, Subagents, TREE_BUDGET_EXHAUSTED};
 use troupe_messages::tools::ToolError;
 use troupe_messages::workflow::{AgentEnd, AgentOutcome, AgentRetry, AgentStart};
 
@@ -62,16 +63,16 @@ impl AgentCall {
         let session = cast.parent.session();
         let mut attempt = self.attempts.max(1);
         if self.attempts == 0 {
-            // Synced, with every result before it: else a replay after a power cut could take
-            // another path and give this call's number, and so its child, to another prompt.
+            // The journal is on disk before the child runs, as `Subagents::run` promises. Else a replay
+            // after a power cut could take another path, and give this call's child to another prompt.
             let (phase, id) = (self.options.phase.clone(), child_id(&cast.run, self.seq, attempt));
-            session.commit(AgentStart::new(cast.run.clone(), self.seq, self.label(), phase, id)).await?;
+            session.append(AgentStart::new(cast.run.clone(), self.seq, self.label(), phase, id)).await?;
         }
         loop {
             let id = child_id(&cast.run, self.seq, attempt);
             let mut end = AgentEnd::new(cast.run.clone(), self.seq, AgentOutcome::Failed, id.clone(), attempt);
             match self.attempt(&cast, id).await? {
-                Ok(Outcome { ending: Ending::Budget { error }, .. }) if self.is_shared_budget(&error) => {
+                Ok(Outcome { ending: Ending::Budget { error }, .. }) if error.code == TREE_BUDGET_EXHAUSTED => {
                     return Ok(Progress::OutOfBudget(error));
                 }
                 Ok(outcome) => self.judge(outcome, &mut end),
@@ -89,7 +90,7 @@ impl AgentCall {
                 {
                     attempt += 1;
                     let next = child_id(&cast.run, self.seq, attempt);
-                    session.commit(AgentRetry::new(cast.run.clone(), self.seq, error, next)).await?;
+                    session.append(AgentRetry::new(cast.run.clone(), self.seq, error, next)).await?;
                 }
                 _ => return Ok(Progress::Ended(end.into())),
             }
@@ -142,10 +143,6 @@ impl AgentCall {
         }))
     }
 
-    fn is_shared_budget(&self, error: &Failure) -> bool {
-        self.options.budget.is_none() || error.code == "TREE_BUDGET_EXHAUSTED"
-    }
-
     fn judge(&self, outcome: Outcome, end: &mut AgentEnd) {
         (end.value, end.worktree) = (text_of(&outcome.content).into(), outcome.worktree);
         let failure = |code: &str, message: &str| Some(Failure::new(code, message));
@@ -171,6 +168,15 @@ impl AgentCall {
         if end.error.is_none() {
             end.outcome = AgentOutcome::Completed;
         }
+    }
+}
+
+/// Stops the children of earlier lives that no call will come back for, so that they do not stay
+/// unfinished for ever. `attempts` is as in [`crate::journal::Journal`].
+pub(crate) fn dismiss(parent: &Agent, run: &RunId, attempts: &HashMap<u64, u32>) {
+    let Ok(subagents) = parent.ctx().service::<dyn Subagents>() else { return };
+    for (seq, attempt) in attempts {
+        subagents.interrupt(parent, &child_id(run, *seq, *attempt), Cause::parent());
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 
 use serde_json::Value;
-use troupe_messages::ids::{RunId, SessionId};
-use troupe_messages::log::{Draft, Record};
+use troupe_messages::ids::{RunId, Seq, SessionId};
+use troupe_messages::log::{Draft, Event, Record};
 use troupe_messages::session::State;
-use troupe_messages::workflow::{AgentEnd, AgentRetry, AgentStart, Request, ScriptCall, SleepEnd};
+use troupe_messages::workflow::{AgentEnd, AgentRetry, AgentStart, Request, RunStart, ScriptCall, SleepEnd};
 use uuid::Uuid;
 
 /// Well within what the log's parser reads back, with the record and event around it.
@@ -47,34 +47,45 @@ pub(crate) struct Journal {
     pub(crate) calls: HashMap<u64, Request>,
     /// In the order in which the script got them.
     pub(crate) results: VecDeque<Settled>,
-    /// How many children each call has started.
+    /// How many children each call that has no result yet has started.
     pub(crate) attempts: HashMap<u64, u32>,
 }
 
 impl Journal {
     pub(crate) fn read(state: &State, run: &RunId) -> Self {
-        let mut attempts = HashMap::new();
-        let starts = state.own::<AgentStart>().filter(|start| start.run_id == *run).map(|start| start.seq);
-        let retries = state.own::<AgentRetry>().filter(|retry| retry.run_id == *run).map(|retry| retry.seq);
-        starts.chain(retries).for_each(|seq| *attempts.entry(seq).or_default() += 1);
+        // Only what follows the run's start is parsed, so earlier runs cost a new one nothing.
+        let is_start = |event: &&Event| event.parse().is_some_and(|start: RunStart| start.run_id == *run);
+        let from = state.events::<RunStart>().iter().rfind(is_start).map_or(0, |event| event.seq);
 
-        let agents = positioned::<AgentEnd>(state).filter(|(_, end)| end.run_id == *run);
-        let sleeps = positioned::<SleepEnd>(state).filter(|(_, end)| end.run_id == *run);
+        let mut attempts = HashMap::new();
+        let starts = since::<AgentStart>(state, from).map(|(_, start)| (start.run_id, start.seq));
+        let retries = since::<AgentRetry>(state, from).map(|(_, retry)| (retry.run_id, retry.seq));
+        for (_, seq) in starts.chain(retries).filter(|(id, _)| id == run) {
+            *attempts.entry(seq).or_default() += 1;
+        }
+
+        let agents = since::<AgentEnd>(state, from).filter(|(_, end)| end.run_id == *run);
+        let sleeps = since::<SleepEnd>(state, from).filter(|(_, end)| end.run_id == *run);
         let mut results: Vec<_> = agents.map(|(at, end)| (at, Settled::Agent(end.into()))).collect();
         results.extend(sleeps.map(|(at, end)| (at, Settled::Sleep(end))));
         results.sort_by_key(|(at, _)| *at);
+        results.iter().for_each(|(_, result)| _ = attempts.remove(&result.seq()));
 
-        let calls = state.own::<ScriptCall>().filter(|call| call.run_id == *run);
+        let calls = since::<ScriptCall>(state, from).filter(|(_, call)| call.run_id == *run);
         Self {
-            calls: calls.map(|call| (call.seq, call.request)).collect(),
+            calls: calls.map(|(_, call)| (call.seq, call.request)).collect(),
             results: results.into_iter().map(|(_, result)| result).collect(),
             attempts,
         }
     }
 }
 
-fn positioned<R: Record>(state: &State) -> impl Iterator<Item = (u64, R)> {
-    state.events::<R>().iter().filter_map(|event| Some((event.seq, event.parse()?)))
+/// The records of one type from `from` on, each with its place in the log.
+fn since<R: Record>(state: &State, from: Seq) -> impl Iterator<Item = (Seq, R)> {
+    let events = state.events::<R>();
+    events[events.partition_point(|event| event.seq < from)..]
+        .iter()
+        .filter_map(|event| Some((event.seq, event.parse()?)))
 }
 
 /// The random bits of a run's id.

@@ -3,7 +3,7 @@
 //! The script gets one result at a time, in log order, and runs until it waits again before it gets
 //! the next. That order is all that a replay needs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ use troupe_messages::workflow::{
     AgentEnd, AgentOutcome, Report, Request, RunEnd, RunPause, RunStart, ScriptCall, SleepEnd, StopReason,
 };
 
-use crate::child::{AgentCall, Cast, Progress};
+use crate::child::{AgentCall, Cast, Progress, dismiss};
 use crate::engine::Engine;
 use crate::journal::{Journal, Settled};
 use crate::options::AgentOptions;
@@ -66,7 +66,8 @@ pub(crate) async fn live(
         labels: HashMap::new(),
         unstarted: BTreeMap::new(),
         agents: FuturesUnordered::new(),
-        sleeps: BTreeMap::new(),
+        sleeps: HashMap::new(),
+        alarms: BTreeSet::new(),
         out_of_budget: None,
     };
     let (engine, thread) = Engine::start(start, settings.limits())?;
@@ -94,7 +95,9 @@ struct Run {
     unstarted: BTreeMap<u64, AgentCall>,
     agents: FuturesUnordered<BoxFuture<'static, Result<Progress, Fault>>>,
     /// When each sleep ends, by the number of its call.
-    sleeps: BTreeMap<u64, u64>,
+    sleeps: HashMap<u64, u64>,
+    /// The same as pairs of time and number, soonest first.
+    alarms: BTreeSet<(u64, u64)>,
     out_of_budget: Option<Failure>,
 }
 
@@ -149,7 +152,10 @@ impl Run {
                 self.labels.insert(seq, call.label());
                 self.unstarted.insert(seq, call);
             }
-            Request::Sleep { ms } => _ = self.sleeps.insert(seq, self.clock + ms),
+            Request::Sleep { ms } => {
+                self.sleeps.insert(seq, self.clock + ms);
+                self.alarms.insert((self.clock + ms, seq));
+            }
             Request::Thrown { text } => {
                 self.report.thrown += 1;
                 self.add_problem(&text);
@@ -165,9 +171,14 @@ impl Run {
             if let Some(failure) = self.out_of_budget.take_if(|_| self.agents.is_empty()) {
                 return Ok(Err((StopReason::Budget, failure)));
             }
-            let alarm = self.sleeps.iter().map(|(seq, time)| (*time, *seq)).min();
+            let alarm = self.alarms.first().copied();
             let (time, seq) = alarm.unwrap_or_default();
-            let nap = async { tokio::time::sleep(Duration::from_millis(time.saturating_sub(now()))).await };
+            let nap = async {
+                // Even a timer of zero waits for the next tick, which adds up over many sleeps.
+                if let left @ 1.. = time.saturating_sub(now()) {
+                    tokio::time::sleep(Duration::from_millis(left)).await;
+                }
+            };
             tokio::select! {
                 Some(progress) = self.agents.next() => match progress? {
                     Progress::Ended(end) => return Ok(Ok(Settled::Agent(end))),
@@ -198,7 +209,9 @@ impl Run {
     /// Closes the call that `result` answers.
     fn take(&mut self, result: &mut Settled) {
         self.clock = *result.time();
-        self.sleeps.remove(&result.seq());
+        if let Some(time) = self.sleeps.remove(&result.seq()) {
+            self.alarms.remove(&(time, result.seq()));
+        }
         if let Settled::Agent(end) = result {
             self.count(end);
         }
@@ -228,6 +241,7 @@ impl Run {
         }
         self.cast.slots.close();
         self.cast.dismissed.cancel();
+        dismiss(&self.cast.parent, &self.cast.run, &self.journal.attempts);
         self.start_calls();
         let mut last: Vec<Draft> = Vec::new();
         while let Some(progress) = self.agents.next().await {

@@ -14,15 +14,18 @@ use troupe_messages::agent::{Agent, AgentError, Cancelled, Reason, Setup};
 use troupe_messages::content::{Message, Source};
 use troupe_messages::ids::{MessageId, RunId};
 use troupe_messages::llm::Failure;
-use troupe_messages::log::now;
+use troupe_messages::log::{Event, now};
 use troupe_messages::workflow::{Report, RunEnd, RunStart, StopReason, Workflow, Workflows};
 
 use crate::engine::Limits;
-use crate::{journal, render, run};
+use crate::journal::{self, Journal};
+use crate::{child, render, run};
 
 const MAX_SCRIPT_BYTES: usize = 4 << 20;
 const MAX_ARGS_BYTES: usize = 16 << 20;
 const MAX_NAME_CHARS: usize = 200;
+/// Each has a thread and a heap, so a session may not start them without end.
+const MAX_OPEN_RUNS: usize = 32;
 /// How often a run's actor may restart within a minute before the run ends with the cause.
 const RESTARTS: u32 = 5;
 
@@ -105,7 +108,7 @@ impl Service for Runner {
 #[async_trait]
 impl Workflows for Runner {
     async fn start(&self, agent: &Agent, workflow: Workflow) -> Result<RunId, AgentError> {
-        let start = admit(workflow).map_err(AgentError::Refused)?;
+        let start = admit(agent, workflow).map_err(AgentError::Refused)?;
         let id = start.run_id.clone();
         // Queued first and awaited last, so that a caller who hangs up leaves no run without an actor.
         let stored = agent.session().commit(start.clone());
@@ -120,10 +123,10 @@ impl Workflows for Runner {
 }
 
 /// Checks a workflow, and gives it an id.
-pub(crate) fn admit(workflow: Workflow) -> Result<RunStart, String> {
+pub(crate) fn admit(agent: &Agent, workflow: Workflow) -> Result<RunStart, String> {
     let Workflow { name, script, args, .. } = &workflow;
-    if name.trim().is_empty() || name.chars().count() > MAX_NAME_CHARS {
-        return Err(format!("a workflow needs a name of 1 to {MAX_NAME_CHARS} characters"));
+    if name.trim().is_empty() || name.chars().count() > MAX_NAME_CHARS || name.contains(char::is_control) {
+        return Err(format!("a workflow needs a name of 1 to {MAX_NAME_CHARS} characters, on one line"));
     }
     if script.trim_start_matches('\u{feff}').trim().is_empty() {
         return Err("the script is empty; write the body of an async function, such as `return agent('hi')`".into());
@@ -134,6 +137,12 @@ pub(crate) fn admit(workflow: Workflow) -> Result<RunStart, String> {
         return Err(format!(
             "a script may be {script} MiB and its args {args} MiB; let agents read large data from files"
         ));
+    }
+    let session = agent.session();
+    let state = session.state();
+    let own = |events: &[Event]| events.len() - events.partition_point(|event| event.seq < state.own_from);
+    if own(state.events::<RunStart>()) >= own(state.events::<RunEnd>()) + MAX_OPEN_RUNS {
+        return Err(format!("this session has {MAX_OPEN_RUNS} workflow runs under way; wait for one to end"));
     }
     Ok(RunStart::new(RunId::random(), workflow, now()))
 }
@@ -227,6 +236,8 @@ pub(crate) async fn conclude(agent: &Agent, start: &RunStart, failure: Option<Fa
     if let Some(failure) = failure {
         let mut report = Report::new(start.run_id.clone(), start.workflow.name.clone(), StopReason::Error);
         report.error = Some(failure);
+        let journal = Journal::read(&session.state(), &start.run_id);
+        child::dismiss(agent, &start.run_id, &journal.attempts);
         session.commit(RunEnd(report)).await?;
     }
     let report = Report::of(&session.state(), &start.run_id);

@@ -103,7 +103,7 @@ impl WorkflowTool {
             Some(start) => start,
             None => {
                 let start = self.admit(&call)?;
-                // No sync yet: each child's start syncs all that came before it.
+                // No sync yet: no child runs before the log is on disk.
                 let stored = session.append(start.clone());
                 if start.background {
                     let job = follow(&runner, &call, &start, limit).await;
@@ -138,7 +138,7 @@ impl WorkflowTool {
         }
         let mut workflow = Workflow::new(meta.name, script);
         workflow.args = args.into();
-        let mut start = admit(workflow).map_err(|reason| ToolError::new("INVALID_ARGS", reason))?;
+        let mut start = admit(&call.agent, workflow).map_err(|reason| ToolError::new("INVALID_ARGS", reason))?;
         (start.call_id, start.background) = (Some(call.id.clone()), background);
         Ok(start)
     }

@@ -92,9 +92,10 @@ impl Machine {
         run: &RunStart,
         mut exchange: impl FnMut(Step) -> Option<String>,
     ) -> rquickjs::Result<()> {
-        let api = self.install(ctx, run)?;
+        let file = format!("{}.js", run.workflow.name);
+        let api = self.install(ctx, run, &file)?;
         // The wrapper shares the script's first line, so that line numbers are the author's.
-        let script = match evaluate(ctx, "workflow.js", format!("(async () => {{{}\n}})", run.workflow.script)) {
+        let script = match evaluate(ctx, &file, format!("(async () => {{{}\n}})", run.workflow.script)) {
             Ok(script) => script,
             Err(error) => {
                 self.fail(self.explain(ctx, "SCRIPT_PARSE", &error));
@@ -116,7 +117,7 @@ impl Machine {
         }
     }
 
-    fn install<'js>(self: &Rc<Self>, ctx: &Ctx<'js>, run: &RunStart) -> rquickjs::Result<Object<'js>> {
+    fn install<'js>(self: &Rc<Self>, ctx: &Ctx<'js>, run: &RunStart, file: &str) -> rquickjs::Result<Object<'js>> {
         let host = Object::new(ctx.clone())?;
         let [asked, returned, threw, starved] = [(); 4].map(|()| self.clone());
         let request = move |json: String| match asked.calls.borrow_mut().accept(&json) {
@@ -133,7 +134,7 @@ impl Machine {
         let bits = crate::journal::bits_of(&run.run_id);
         let seed: Vec<u32> = (0..4).map(|word| (bits >> (32 * word)) as u32).collect();
         let prelude = evaluate(ctx, "prelude", include_str!("prelude.js").to_owned())?;
-        prelude.call((host, self.limits.items as f64, seed, run.time as f64))
+        prelude.call((host, file, self.limits.items as f64, seed, run.time as f64))
     }
 
     fn take_step(&self) -> Step {

@@ -1,5 +1,5 @@
 // The script's API. It is evaluated before the script, and gives the engine its two entry points.
-(host, maxItems, seed, startTime) => {
+(host, file, maxItems, seed, startTime) => {
   "use strict";
   const { parse, stringify } = JSON;
   const waiting = new Map();
@@ -126,7 +126,7 @@
 
   const fail = (error) => {
     if (isOutOfMemory(error)) return host.outOfMemory();
-    const frames = String(error?.stack ?? "").split("\n").filter((frame) => frame.includes("workflow.js"));
+    const frames = String(error?.stack ?? "").split("\n").filter((frame) => frame.includes(`${file}:`));
     const [code, message] = error instanceof WorkflowError ? [error.code, error.message] : ["SCRIPT_ERROR", words(error)];
     host.fail(code, [message.slice(0, 4000), ...frames].join("\n").toWellFormed());
   };

@@ -85,8 +85,8 @@ async fn randomness_repeats_within_a_run() {
 #[tokio::test]
 async fn bad_scripts_end_with_a_code_and_a_cause() {
     let cases = [
-        ("\nlet x = ;", "SCRIPT_PARSE", "workflow.js:2"),
-        ("\n\nawait sleep(0); null.x", "SCRIPT_ERROR", "workflow.js:3"),
+        ("\nlet x = ;", "SCRIPT_PARSE", "test.js:2"),
+        ("\n\nawait sleep(0); null.x", "SCRIPT_ERROR", "test.js:3"),
         ("const f = () => f() + 1; f()", "SCRIPT_ERROR", "stack"),
         ("await import('fs')", "SCRIPT_ERROR", "fs"),
         ("await parallel([() => agent('a', {retrys: 1})])", "UNSUPPORTED_OPTION", "retrys"),
