@@ -10,7 +10,7 @@ use troupe_messages::content::{Message, Role};
 use troupe_messages::ids::{MessageId, Seq, SessionId};
 use troupe_messages::log::Event;
 use troupe_messages::records::{Cause, Ending};
-use troupe_messages::session::{Sessions, State};
+use troupe_messages::session::{Session, Sessions, State};
 use troupe_messages::tools::schema_of;
 
 use crate::{Error, Events, Result, Troupe};
@@ -45,7 +45,7 @@ impl AgentRef {
     /// A turn that does not complete is an [`Error::Unfinished`].
     pub async fn ask(&self, prompt: impl Into<Message>) -> Result<String> {
         let _turn = self.asking.lock().await;
-        self.exchange(prompt.into(), last_words).await?
+        self.exchange(prompt.into(), None, last_words).await?
     }
 
     /// Like [`AgentRef::ask`], but the agent must answer with a `T`.
@@ -57,21 +57,14 @@ impl AgentRef {
     /// Like [`AgentRef::ask_for`], with a JSON Schema that is only known at run time.
     pub async fn ask_with_schema(&self, prompt: impl Into<Message>, schema: Value) -> Result<Value> {
         let _turn = self.asking.lock().await;
-        let agent = self.load().await?;
-        let _loaded = agent.pin();
-        agent.session().append(OutputSchema::new(Some(schema))).await?;
-        let result = self.exchange(prompt.into(), |state, mark| {
+        let given = |state: &State, mark: Option<Mark>| {
             let text = last_words(state, mark)?;
-            let given =
-                state.events::<StructuredOutput>().last().filter(|event| mark.is_none_or(|mark| event.seq >= mark.seq));
+            let given = state.events::<StructuredOutput>().last();
+            let given = given.filter(|event| mark.is_none_or(|mark| event.seq >= mark.seq));
             let output = given.and_then(Event::parse::<StructuredOutput>);
             output.map(|output| output.value).ok_or_else(|| Error::NoResult(format!("it said {text:?}")))
-        });
-        let value = result.await;
-        let withdrawn = agent.session().append(OutputSchema::new(None)).await;
-        let value = value??;
-        withdrawn?;
-        Ok(value)
+        };
+        self.exchange(prompt.into(), Some(schema), given).await?
     }
 
     /// Queues a message as a turn of its own, and returns once it is on disk.
@@ -146,17 +139,27 @@ impl AgentRef {
         Ok(self.troupe.service::<dyn Agents>().await?.send(&self.id, delivery, message).await?)
     }
 
-    async fn exchange<T>(&self, prompt: Message, read: impl FnOnce(&State, Option<Mark>) -> T) -> Result<T> {
+    async fn exchange<T>(
+        &self,
+        prompt: Message,
+        schema: Option<Value>,
+        read: impl FnOnce(&State, Option<Mark>) -> T,
+    ) -> Result<T> {
         let agent = self.load().await?;
         let _loaded = agent.pin();
+        let session = agent.session();
+        // Also without a schema: a typed ask that was dropped half-way has left its own behind.
+        require(&session, schema).await?;
         let mark = {
-            let session = agent.session();
             let state = session.state();
             // A resend starts no turn, so the answer that is there stands.
             (!state.seen.contains(&prompt.id)).then(|| Mark { seq: state.next_seq, turn: state.at.turn })
         };
         self.prompt(prompt).await?;
-        self.settled(|state| read(state, mark)).await
+        let answer = self.settled(|state| read(state, mark)).await;
+        // This fails only if the agent has been closed, which must not hide how its turn went.
+        let _ = require(&session, None).await;
+        answer
     }
 
     pub(crate) async fn settled<T>(&self, read: impl FnOnce(&State) -> T) -> Result<T> {
@@ -168,6 +171,15 @@ impl AgentRef {
             None => Ok(read(&self.troupe.service::<dyn Sessions>().await?.inspect(&self.id, None).await?)),
         }
     }
+}
+
+/// Makes `schema` the one that the agent's answers must fit, unless it is already.
+async fn require(session: &Session, schema: Option<Value>) -> Result<()> {
+    let present = session.state().own::<OutputSchema>().next_back().and_then(|record| record.schema);
+    if present != schema {
+        session.append(OutputSchema::new(schema)).await?;
+    }
+    Ok(())
 }
 
 /// The newest text since `mark`, or without one since the last prompt, if the last turn completed.

@@ -228,6 +228,21 @@ async fn a_typed_result_is_checked_and_asked_for_only_that_once() {
 }
 
 #[tokio::test]
+async fn a_typed_ask_that_is_dropped_does_not_bind_the_next_one() {
+    let (scratch, gate) = (Scratch::new(), Gate::new());
+    let model = ScriptedModel::new([Reply::default().held(&gate), Reply::say("plain")]).recording();
+    let (troupe, agent) = start(scratch.builder().scripted(model.clone())).await;
+    tokio::select! {
+        result = agent.ask_for::<u8>("count") => panic!("the reply is held, yet: {result:?}"),
+        () = gate.holding(1) => agent.cancel().await.unwrap(),
+    }
+    assert_eq!(agent.ask("chat").await.unwrap(), "plain");
+    let typed = |request: &Request| request.tools.specs.iter().any(|tool| tool.name == "structured_output");
+    assert_eq!(model.requests().iter().map(typed).collect::<Vec<_>>(), [true, false]);
+    troupe.shutdown().await;
+}
+
+#[tokio::test]
 async fn the_host_answers_approvals_and_questions() {
     let scratch = Scratch::new();
     let outside = |name| scratch.workspace().with_file_name(name);
