@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, poll, stream};
+use futures::{FutureExt, StreamExt, poll, stream};
 use troupe::kernel::{Cell, Next};
 use troupe::messages::agent::Agent;
 use troupe::messages::content::Node;
@@ -173,6 +173,22 @@ async fn a_turn_goes_on_when_the_service_restarts_under_it() -> Result<()> {
     assert_eq!(queued.reply().await?, "second");
     gate.release();
     assert_eq!(open.reply().await?, "first");
+    troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_budgeted_agent_sends_nothing_while_budgets_are_not_kept() -> Result<()> {
+    let (scratch, model) = (Scratch::new(), ScriptedModel::from_fn(|_| Reply::say("ok")).recording());
+    let troupe = with_model(&scratch, &model).start().await?;
+    let budgeted = troupe.agent().max_steps(5).create().await?.load().await?;
+    let free = troupe.agent().create().await?.load().await?;
+    troupe.rows().iter().find(|row| row.cell().name() == "budget").context("no budget row")?.unload().await;
+
+    assert!(begin(&troupe, Some(&budgeted), "budgeted").now_or_never().is_none());
+    finish_all(vec![begin(&troupe, Some(&free), "free").await?]).await;
+
+    assert_eq!(asked(&model), ["free"]);
     troupe.shutdown().await;
     Ok(())
 }

@@ -60,7 +60,8 @@ def widen(tensor: dict[str, Any]) -> NDArray[np.float32]:
 def pair_rotary_rows(matrix: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
     """Within a head, the checkpoint rotates row i with row i + half; llama.cpp rotates neighbours."""
     head, row = np.divmod(np.arange(len(matrix)), head_size)
-    return matrix[head * head_size + row // 2 + row % 2 * (head_size // 2)]
+    paired: NDArray[np.float32] = matrix[head * head_size + row // 2 + row % 2 * (head_size // 2)]
+    return paired
 
 
 def main(output: str) -> None:
@@ -70,7 +71,7 @@ def main(output: str) -> None:
     describe_tokenizer(writer)
     gguf_names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     eight_bit = gguf.GGMLQuantizationType.Q8_0
-    for name, tensor in deserialize(download("model.safetensors")):
+    for name, tensor in deserialize(download("model.safetensors")):  # type: ignore[no-untyped-call, unused-ignore]
         values = widen(tensor)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = pair_rotary_rows(values, config["hidden_size"] // config["num_attention_heads"])

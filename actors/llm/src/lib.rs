@@ -7,6 +7,7 @@ mod attempt;
 mod invariant;
 mod provider;
 mod retry;
+mod routes;
 mod scheduler;
 pub mod scripted;
 mod service;
@@ -37,16 +38,4 @@ mod code {
     pub(crate) const MALFORMED_RESPONSE: &str = "MALFORMED_RESPONSE";
     pub(crate) const REPETITION: &str = "REPETITION";
     pub(crate) const CONTENT_FILTER: &str = "CONTENT_FILTER";
-}
-
-/// The setting for a route: the one under `provider/model`, else `provider`, else `*`.
-fn for_route<'a, T>(
-    settings: &'a std::collections::BTreeMap<String, T>,
-    route: &troupe_messages::llm::CallConfig,
-) -> Option<&'a T> {
-    [&route_name(route), &route.provider, "*"].into_iter().find_map(|key| settings.get(key))
-}
-
-fn route_name(route: &troupe_messages::llm::CallConfig) -> String {
-    format!("{}/{}", route.provider, route.model)
 }

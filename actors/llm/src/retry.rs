@@ -1,8 +1,8 @@
 //! Tries a failed request again within its step: a few times for a fault of that request, up to a
 //! deadline for an outage, and on another route if one is configured.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -16,9 +16,8 @@ use troupe_messages::log::Record;
 use troupe_messages::records::At;
 
 use crate::provider::Served;
+use crate::routes::{ByRoute, for_route, parse_model, route_name, warn_of_unknown};
 use crate::scheduler::is_outage;
-use crate::service::parse_model;
-use crate::{for_route, route_name};
 
 const MAX_RETRIES: usize = 5;
 /// How long requests go straight to the fallback before the route is tried again.
@@ -45,7 +44,7 @@ pub(crate) struct Retry {
     /// How long a step waits out a rate limit or an outage.
     outage_deadline_ms: u32,
     /// The `provider/model` that stands in for each `provider/model`, `provider` or `*`.
-    fallbacks: BTreeMap<String, String>,
+    fallbacks: ByRoute<String>,
     /// How long an outage lasts before the fallback takes over.
     fallback_after_ms: u32,
 }
@@ -145,8 +144,10 @@ impl Plugin for Retry {
         }
         let retrier = Arc::new(Retrier { settings: self, shunned: Mutex::default() });
         if !retrier.settings.fallbacks.is_empty() {
-            let retrier = retrier.clone();
-            ctx.around(move |choice, next: Next<ChooseModel>| {
+            let (retrier, checked) = (retrier.clone(), Once::new());
+            ctx.around(move |choice: ChooseModel, next: Next<ChooseModel>| {
+                let names = retrier.settings.fallbacks.iter().flat_map(|(from, to)| [from, to]);
+                checked.call_once(|| warn_of_unknown(&choice.agent.ctx(), "fallbacks", names));
                 let retrier = retrier.clone();
                 async move { Ok(retrier.choose(next.run(choice).await?)) }
             });

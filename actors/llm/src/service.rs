@@ -1,6 +1,5 @@
 //! The `llm` service: finds a request's route and takes it through to the adapter.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -9,17 +8,19 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::host::Check;
 use troupe_messages::llm::{Adapter, CallConfig, Chunks, DefaultModel, Failure, Llm, ModelInfo, Request, Route};
+use troupe_messages::subagent::{Budget, Budgets};
 
 use crate::provider::Served;
+use crate::routes::{ByRoute, parse_model, route_name};
 use crate::scheduler::{Limits, Schedulers};
-use crate::{attempt, code, invariant, route_name};
+use crate::{attempt, code, invariant};
 
 /// Sends model requests to their routes.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct LlmPlugin {
     /// Limits for each route, under `provider/model`, `provider` or `*`. There are none by default.
-    limits: BTreeMap<String, Limits>,
+    limits: ByRoute<Limits>,
 }
 
 impl Plugin for LlmPlugin {
@@ -48,6 +49,10 @@ impl Llm for Router {
     }
 
     async fn stream(&self, ctx: &Ctx, request: Request) -> Result<Chunks, Fault> {
+        // Budgets are kept by a listener. Rather than pass unmetered while it is down, wait or fail.
+        if ctx.service::<dyn Budgets>().is_err() && is_budgeted(&request) {
+            ctx.await_service::<dyn Budgets>().await?;
+        }
         let (scope, schedulers) = (ctx.clone(), self.schedulers.clone());
         let send = move |request: Request| {
             let chunks = match invariant::check(&request).and_then(|()| adapter(&scope, &request.config)) {
@@ -60,17 +65,9 @@ impl Llm for Router {
     }
 }
 
-/// Whatever precedes the first slash is the provider, so a misspelt one is refused by name instead
-/// of being sent to another as part of a model's name. Settings carry over only where they still apply.
-pub(crate) fn parse_model(name: &str, current: &CallConfig) -> CallConfig {
-    let name = name.trim();
-    let (provider, model) = name.split_once('/').unwrap_or((&current.provider, name));
-    let mut config = CallConfig::new(provider, model);
-    if provider == current.provider {
-        config.reasoning_effort.clone_from(&current.reasoning_effort);
-        config.max_tokens = current.max_tokens.filter(|_| model == current.model);
-    }
-    config
+fn is_budgeted(request: &Request) -> bool {
+    let mut lineage = std::iter::successors(request.agent.as_ref(), |agent| agent.parent());
+    lineage.any(|agent| agent.session().state().own::<Budget>().next().is_some())
 }
 
 fn adapter(ctx: &Ctx, config: &CallConfig) -> Result<Arc<dyn Adapter>, Failure> {

@@ -151,6 +151,18 @@ fn many_agents_share_one_pause_and_all_finish() {
 }
 
 #[test]
+fn agents_fit_through_a_provider_that_allows_few_streams() {
+    let (provider, world) = world();
+    provider.limit_streams(4);
+    let sdk = world.sdk();
+    prompt_many(&sdk, 40, &Reply::text("hi").held("gate"));
+    provider.wait_until("a full provider", |traffic| traffic.held == 4 && traffic.turned_away > 0);
+    provider.open("gate");
+    all_complete(sdk, 40);
+    assert_eq!(provider.attempts("t", 0), 40);
+}
+
+#[test]
 fn streams_queue_when_descriptors_run_short() {
     let (provider, mut world) = world();
     let no_retries = world.patch("- {id: llm-retry, disabled: true}");

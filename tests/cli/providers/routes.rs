@@ -19,7 +19,7 @@ fn every_route_runs_a_tool_turn_and_gets_its_reasoning_back() {
         let mentions = |bytes: &[u8]| String::from_utf8_lossy(bytes).matches("peek first").count();
         assert!(mentions(&second.bytes) > mentions(&first.bytes), "{route} got no reasoning back");
         assert!(second.bytes.starts_with(&first.bytes[..first.bytes.len() - 4]), "{route}: the prefix changed");
-        let counted = json!({"inputTokens": 10, "outputTokens": 7, "cacheReadTokens": 64, "cacheWriteTokens": 0, "totalTokens": 81});
+        let counted = json!(troupe::messages::llm::Usage::new(10, 7, 64, 0));
         assert_eq!(world.root_log().data("assistant/message")[0]["usage"], counted, "{route}");
         assert_eq!(provider.traffic().connections, 1, "{route} did not keep its connection");
     }
@@ -57,7 +57,8 @@ fn a_session_moves_from_one_provider_to_another() {
     for (turn, route) in ["anthropic", "openai", "openai-compatible", "deepseek-official"].into_iter().enumerate() {
         let read = Reply::call("read", json!({"file_path": "note"})).reasoning(format!("thought {turn}"));
         let text = script(route, [read, Reply::text("ok")]);
-        let prompt = json!({"sessionId": "s", "model": format!("{route}/mock"), "contentBlocks": [{"type": "text", "text": text}]});
+        let blocks = json!([{"type": "text", "text": text}]);
+        let prompt = json!({"sessionId": "s", "model": format!("{route}/mock"), "contentBlocks": blocks});
         sdk.call("session/prompt", prompt);
         assert_eq!(sdk.wait_turns("s", turn + 1)[turn], "completed");
 
@@ -103,7 +104,28 @@ fn a_misspelt_provider_is_refused_with_the_real_ones() {
     let (provider, world) = world();
     let output = world.headless(["--model", "antropic/claude", "hi"]).exits(1);
     assert!(output.stderr.contains("no provider `antropic`; use anthropic"), "{}", output.stderr);
+    assert!(world.headless(["--model", "anthropic", "hi"]).exits(1).stderr.contains("anthropic/<model>"));
     assert_eq!(provider.traffic().received, 0);
+}
+
+#[test]
+fn a_limit_or_fallback_for_a_misspelt_provider_is_pointed_out() {
+    let (_provider, mut world) = world();
+    world.patch("- {id: llm, config: {limits: {deepseek: {maxConcurrent: 1}, '*': {}}}}");
+    world.patch("- {id: llm-retry, config: {fallbacks: {openai: olama/qwen3}}}");
+    let stderr = world.headless(["hi"]).success().stderr;
+    assert!(stderr.contains("no provider `deepseek`") && stderr.contains("no provider `olama`"), "{stderr}");
+    assert_eq!(stderr.matches("no provider").count(), 2, "{stderr}");
+}
+
+#[test]
+fn a_prompt_that_ollama_cut_short_is_pointed_out() {
+    for (read, warned) in [(100, true), (100_000, false)] {
+        let (_provider, world) = world();
+        let task = script("t", [Reply::text("hi").usage(read, 1)]);
+        let stderr = world.headless(["--model", "ollama/mock", &task]).success().stderr;
+        assert_eq!(stderr.contains("OLLAMA_CONTEXT_LENGTH"), warned, "{stderr}");
+    }
 }
 
 #[test]

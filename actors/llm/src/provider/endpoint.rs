@@ -16,7 +16,7 @@ use troupe_messages::llm::{Adapter, CallConfig, Chunks, Failure, ModelInfo, Requ
 use super::credentials::{self, Key};
 use super::network::Network;
 use super::settings::{Settings, Thinking};
-use super::{Preset, Served, exchange, models};
+use super::{OTHERS, Preset, Served, exchange, models};
 use crate::attempt::failed;
 use crate::wire::{Dialect, Vendor, Wire};
 
@@ -62,6 +62,10 @@ impl Endpoint {
         let refuse = |message: String| Err(Failure::new(code::INVALID_REQUEST, message));
         if config.model.trim().is_empty() {
             return refuse(format!("name a model, as in {}/<model>", self.name));
+        }
+        // DeepSeek answers to any name, which would hide that `--model anthropic` lacks its second half.
+        if self.preset.vendor == Vendor::DeepSeek && OTHERS.iter().any(|other| other.name == config.model) {
+            return refuse(format!("name a model, as in {}/<model>", config.model));
         }
         if config.max_tokens == Some(0) {
             return refuse("maxTokens must be at least 1".into());

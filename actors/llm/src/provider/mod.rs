@@ -15,6 +15,7 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Entry, Fault, Plugin};
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, Route};
+use troupe_messages::subprocess::SecretVariable;
 
 use self::endpoint::Endpoint;
 use self::settings::Settings;
@@ -92,6 +93,9 @@ impl Plugin for Providers {
 /// Nothing is read, parsed or connected until a request comes, so unused providers cost nothing at boot.
 fn serve(ctx: &Ctx, name: &str, preset: Preset, settings: Settings) -> Result<(), Fault> {
     settings.validate().map_err(|problem| format!("provider `{name}`: {problem}"))?;
+    if let Some(variable) = &settings.api_key_env {
+        ctx.register(SecretVariable::new(name, variable))?;
+    }
     let served = Served(Arc::new(Endpoint::new(name, preset, settings, ctx.service::<Host>()?)));
     ctx.register(Route::new(name, served.clone()))?;
     Ok(ctx.register(served)?)

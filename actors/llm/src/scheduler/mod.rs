@@ -7,7 +7,7 @@
 mod lane;
 mod queue;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -19,7 +19,7 @@ use troupe_messages::llm::{CallConfig, Chunk, Failure, Request, code};
 pub(crate) use self::lane::Limits;
 use self::lane::{Lane, Ticket};
 use self::queue::{Message, Queue, Waiter};
-use crate::{for_route, route_name};
+use crate::routes::{ByRoute, for_route, route_name, warn_of_unknown};
 
 /// Agents can name models, so past this many routes the idle ones are forgotten.
 const KEPT_ROUTES: usize = 256;
@@ -36,12 +36,12 @@ pub(crate) fn is_outage(failure: &Failure) -> bool {
 /// The schedulers of the routes in use, each started by its first request.
 pub(crate) struct Schedulers {
     ctx: Ctx,
-    limits: BTreeMap<String, Limits>,
+    limits: ByRoute<Limits>,
     routes: Mutex<HashMap<String, Arc<Scheduler>>>,
 }
 
 impl Schedulers {
-    pub(crate) fn new(ctx: Ctx, limits: BTreeMap<String, Limits>) -> Self {
+    pub(crate) fn new(ctx: Ctx, limits: ByRoute<Limits>) -> Self {
         Self { ctx, limits, routes: Mutex::default() }
     }
 
@@ -50,7 +50,9 @@ impl Schedulers {
         if let Some(scheduler) = routes.get(&name) {
             return scheduler.clone();
         }
-        if routes.len() >= KEPT_ROUTES {
+        if routes.is_empty() {
+            warn_of_unknown(&self.ctx, "limits", self.limits.keys());
+        } else if routes.len() >= KEPT_ROUTES {
             for (_, idle) in routes.extract_if(|_, scheduler| Arc::strong_count(scheduler) == 1) {
                 idle.queue.cell().request_stop();
             }

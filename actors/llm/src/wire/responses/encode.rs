@@ -32,7 +32,13 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
     if !request.tools.specs.is_empty() {
         // Strict mode would make every optional parameter required.
         let tools = request.tools.specs.iter().map(|tool| {
-            json!({"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters, "strict": false})
+            json!({
+                "type": "function",
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": tool.parameters,
+                "strict": false,
+            })
         });
         out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
     }
@@ -58,7 +64,10 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
 /// Items go without their ids, which would refer to what the server did not store.
 fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
     let replay = Replay::of(message, target);
-    let said = |text: &str| json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]});
+    let said = |text: &str| {
+        let content = json!([{"type": "output_text", "text": text}]);
+        json!({"type": "message", "role": "assistant", "content": content})
+    };
     let items = message.content.iter().enumerate().filter_map(|(index, block)| match block {
         Block::Reasoning { .. } => Some(replay.block(index, "item").clone()).filter(Value::is_object),
         Block::Text { text } if !text.is_empty() => {
