@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
 use reqwest::header::HeaderMap;
@@ -45,7 +44,7 @@ pub(super) async fn open(
         config.max_tokens = Some(cap);
         answer = post.send(&config).await;
     }
-    let body = answer?.bytes_stream().boxed();
+    let body = super::gather::gather(answer?.bytes_stream());
     let ((idle, progress), now) = (endpoint.timeouts(), Instant::now());
     let watchdog = Watchdog { timer: Box::pin(sleep(idle.min(progress))), idle, progress, heard: now, progressed: now };
     let least_input = (dialect.vendor == Vendor::Ollama).then(|| prompt.size() as u64 / (2 * BYTES_PER_TOKEN));
@@ -173,7 +172,7 @@ impl Watchdog {
 }
 
 struct Reading {
-    body: Option<(BoxStream<'static, reqwest::Result<Bytes>>, Lease)>,
+    body: Option<(BoxStream<'static, reqwest::Result<Vec<u8>>>, Lease)>,
     decoder: Decoder,
     watchdog: Watchdog,
     /// The reply is whole, and the timer now bounds the wait for the end of the body.

@@ -3,6 +3,7 @@
 mod credentials;
 mod endpoint;
 mod exchange;
+mod gather;
 mod models;
 mod network;
 mod settings;
