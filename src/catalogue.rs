@@ -21,6 +21,20 @@ pub(crate) fn plugins() -> Vec<Definition> {
         troupe_workflow::plugins(),
         #[cfg(feature = "frontend")]
         troupe_frontend::plugins(),
+        #[cfg(feature = "acp")]
+        troupe_acp::plugins(),
+        #[cfg(feature = "extension")]
+        troupe_extension::plugins(),
+        #[cfg(feature = "protocols")]
+        troupe_protocols::plugins(),
+        #[cfg(feature = "telemetry")]
+        troupe_telemetry::plugins(),
+        #[cfg(feature = "terminal")]
+        troupe_terminal::plugins(),
+        #[cfg(feature = "toolbox")]
+        troupe_toolbox::plugins(),
+        #[cfg(feature = "web")]
+        troupe_web::plugins(),
     ]
     .concat()
 }

@@ -1,0 +1,6 @@
+//! Process and script plugins, self-extension and code mode.
+
+/// The plugins of this family, for a profile's catalogue.
+pub fn plugins() -> Vec<troupe_kernel::Definition> {
+    vec![]
+}

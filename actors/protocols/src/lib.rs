@@ -1,0 +1,6 @@
+//! MCP servers, hooks and skills.
+
+/// The plugins of this family, for a profile's catalogue.
+pub fn plugins() -> Vec<troupe_kernel::Definition> {
+    vec![]
+}

@@ -1,0 +1,6 @@
+//! Terminals, language servers, the web and images.
+
+/// The plugins of this family, for a profile's catalogue.
+pub fn plugins() -> Vec<troupe_kernel::Definition> {
+    vec![]
+}
