@@ -82,6 +82,34 @@ fn a_child_in_a_worktree_changes_only_that_and_the_parent_gets_the_branch_and_di
 }
 
 #[test]
+fn a_child_in_a_worktree_can_commit_and_have_a_worktree_of_its_own() {
+    let (_provider, world) = world();
+    world.write("kept.txt", "base\n");
+    world.git_init();
+    let inner = Reply::calls([child("inner", [Reply::bash("cat outer.txt > inner.txt")], json!({"worktree": true}))]);
+    let commit = "echo nested > outer.txt; git add -A; git -c user.name=a -c user.email=a@example.com commit -m outer";
+
+    let outcome = in_worktree(&world, [Reply::bash(commit), inner, wait()]);
+
+    assert!(outcome["worktree"]["diff"].as_str().unwrap().contains("+++ b/outer.txt"), "{outcome}");
+    assert!(world.git(&["log", "--all", "--patch", "--", "inner.txt"]).contains("+nested"));
+}
+
+#[test]
+fn a_git_file_that_points_at_another_repository_gets_no_worktree_of_it() {
+    let (provider, world) = world();
+    world.write("kept.txt", "base\n");
+    world.git_init();
+    let foreign = world.root().join("foreign.git");
+    std::fs::rename(world.path(".git"), &foreign).unwrap();
+    world.write(".git", format!("gitdir: {}\n", foreign.display()));
+
+    world.headless([script("root", [Reply::calls([child("child", [], json!({"worktree": true}))])])]).success();
+
+    assert!(provider.request("root", 1).results()[0].contains("is not this workspace's repository"));
+}
+
+#[test]
 fn an_untouched_worktree_is_removed_with_its_branch() {
     let (provider, world) = world();
     world.write("kept.txt", "base\n");

@@ -86,6 +86,29 @@ async fn after_a_power_cut_repairing_starts_nothing_and_continuing_finishes_the_
 }
 
 #[tokio::test]
+async fn a_resumed_child_that_only_waits_for_its_own_holds_no_slot() -> anyhow::Result<()> {
+    let (scratch, store, gate) = (Scratch::new(), MemoryStore::new(), Gate::new());
+    let held = gate.clone();
+    let cast = Cast::new(move |cue| match (cue.who, cue.step) {
+        ("root", 0) => spawn("upper", 1),
+        ("upper", 0) => spawn("leaf", 2),
+        ("leaf", _) => Reply::say("done").held(&held),
+        _ => Reply::say("done"),
+    });
+    let first = cast.start_on(&scratch, &slots(1), store.clone()).await?;
+    first.agent().id("top").create().await?.prompt("go").await?;
+    gate.holding(1).await;
+    first.shutdown().await;
+    gate.release();
+
+    let second = cast.start_on(&scratch, &slots(1), store.after_kill()).await?;
+    second.agent().continue_from("top").await?.quiet().await?;
+
+    assert_eq!(cast.asked("leaf"), 3);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_cancel_reaches_children_that_are_only_on_disk() -> anyhow::Result<()> {
     let (scratch, store, gate) = (Scratch::new(), MemoryStore::new(), Gate::new());
     let (cast, first, _) = half_done(&scratch, &store, &gate).await?;

@@ -178,7 +178,11 @@ async fn cancelling_a_tree_leaves_no_actor_or_request_and_wakes_nobody() -> anyh
         cell.finished().await;
     }
     assert_eq!(cells(&troupe).iter().filter(|cell| cell.name().starts_with("agent:")).count(), 1);
-    assert_eq!((cast.asked("leaf"), cast.asked("root")), (500, 2), "no queued child and no new turn may start");
+    let asked = cast.total();
+    gate.release();
+    root.close().await?;
+    root.load().await?.quiet().await;
+    assert_eq!((cast.total(), cast.asked("root")), (asked, 2), "nothing is left to continue, and no turn started");
     assert_eq!(notices(&root).await?.iter().filter(|notice| notice.contains("stopped by its parent")).count(), 5);
     Ok(())
 }

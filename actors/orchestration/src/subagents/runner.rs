@@ -142,12 +142,11 @@ impl Runner {
         let child = &self.child;
         let mut agent = creation::load(agents, &self.roster.parent, child).await?;
         let mut _stays = agent.pin();
-        // Also after a child was stopped in the queue. The inbox drops a prompt that it has seen.
+        // Whatever is owed, since the child may have been stopped in the queue before it had its prompt.
         if !child.terms.prompt.is_empty() {
             let source = Source::new("user").with("senderSessionId", self.roster.parent.id().as_str());
-            agent
-                .followup(Message::notice(source, &child.terms.prompt).with_id(format!("prompt-{}", child.id)))
-                .await?;
+            let prompt = Message::notice(source, &child.terms.prompt).with_id(format!("prompt-{}", child.id));
+            send_once(&agent, Delivery::Followup, prompt).await?;
         }
         let mut delivered = 0;
         loop {
@@ -156,7 +155,7 @@ impl Runner {
             for queued in fresh {
                 match queued.work {
                     Work::Prompt => {}
-                    Work::Message { message } => drop(agent.send(Delivery::Steer, *message).await?),
+                    Work::Message { message } => send_once(&agent, Delivery::Steer, *message).await?,
                     Work::Continue => {
                         // A quiet agent is reloaded for this, which leaves the old handle stale.
                         agent = agents.resume(&child.id, Resume::Continue, Vec::new()).await?;
@@ -253,4 +252,10 @@ impl Runner {
         let value = own_events::<StructuredOutput>(state).last().filter(|event| event.seq >= start);
         outcome.structured = value.and_then(|event| event.parse::<StructuredOutput>()).map(|output| output.value);
     }
+}
+
+/// The inbox would drop a repeat, but the agent would look as if it were about to run and keep its slot.
+async fn send_once(agent: &Agent, delivery: Delivery, message: Message) -> Result<(), AgentError> {
+    let seen = agent.session().state().seen.contains(&message.id);
+    if seen { Ok(()) } else { agent.send(delivery, message).await.map(drop) }
 }

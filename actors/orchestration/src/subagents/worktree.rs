@@ -1,7 +1,7 @@
 //! A git worktree of a child's own.
 //!
 //! Git runs what a repository's settings name, and agents write repositories. So it runs here under
-//! the parent's sandbox, widened only by the worktree and the repository's own directory.
+//! the parent's sandbox, widened only by the worktree and by the repository's data.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -22,6 +22,8 @@ const GIT_DEADLINE: Duration = Duration::from_secs(300);
 const MAX_DIFF_CHARS: usize = 20_000;
 const SETTINGS: [&str; 5] =
     ["core.hooksPath=/dev/null", "core.fsmonitor=false", "commit.gpgSign=false", "gc.auto=0", "maintenance.auto=false"];
+/// What a worktree and its commits change in a repository. Hooks and settings are not among it.
+const SHARED_DATA: [&str; 5] = ["objects", "refs", "logs", "reftable", "worktrees"];
 const FAILED: &str = "WORKTREE_FAILED";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -53,19 +55,26 @@ impl Worktree {
         }
         let query =
             ["rev-parse", "--path-format=absolute", "--git-common-dir", "--show-toplevel", "--show-prefix", "HEAD"];
-        let answer = git(parent, directory, &[], &query.map(OsStr::new)).await.map_err(|error| {
+        let answer = git(parent, directory, Vec::new(), &query.map(OsStr::new)).await.map_err(|error| {
             ToolError::new(FAILED, format!("a worktree needs a git repository with a commit; {}", error.message))
         })?;
         let [git_dir, top, prefix, base] = answer.lines().collect::<Vec<_>>()[..] else {
             return Err(ToolError::new(FAILED, format!("git described the repository in an unknown way: {answer}")));
         };
+        // An agent can write a `.git` file that points anywhere, so that alone must open nothing.
+        let git_dir = PathBuf::from(git_dir);
+        let workspace = tokio::fs::canonicalize(&parent.root().header().cwd).await?;
+        let encloses = workspace.ancestors().any(|above| above.join(".git") == git_dir);
+        if !encloses && !limits.may_write(&git_dir.join("objects")) {
+            return Err(ToolError::new(FAILED, format!("{} is not this workspace's repository", git_dir.display())));
+        }
         let name = child.as_str().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
         let home = ctx.await_service::<Host>().await?.home.join("worktrees");
         tokio::fs::create_dir_all(&home).await?;
         let holder = tokio::fs::canonicalize(home).await?.join(&name);
         let path = holder.join(Path::new(top).file_name().unwrap_or(OsStr::new("work")));
         let inside = path.join(prefix).components().collect();
-        Ok((Self { git_dir: git_dir.into(), base: base.into(), branch: format!("troupe/{name}"), path }, inside))
+        Ok((Self { git_dir, base: base.into(), branch: format!("troupe/{name}"), path }, inside))
     }
 
     /// Makes the worktree, unless it is there.
@@ -77,6 +86,8 @@ impl Worktree {
             (false, true) => tokio::fs::remove_dir_all(&self.path).await?,
             (_, false) => tokio::fs::create_dir_all(self.holder()).await?,
         }
+        // A sandbox can only open a directory that exists.
+        tokio::fs::create_dir_all(self.git_dir.join("worktrees")).await?;
         let branch = format!("refs/heads/{}", self.branch);
         if self.in_repository(parent, &["rev-parse", "--verify", &branch].map(OsStr::new)).await.is_err() {
             self.in_repository(parent, &["branch", &self.branch, &self.base].map(OsStr::new)).await?;
@@ -103,7 +114,7 @@ impl Worktree {
     async fn commit(&self, parent: &Agent, label: &str) -> Result<Option<String>, ToolError> {
         let run = async |args: &[&str]| {
             let args: Vec<_> = args.iter().map(OsStr::new).collect();
-            git(parent, &self.path, &[self.holder(), &self.git_dir], &args).await
+            git(parent, &self.path, self.writable(), &args).await
         };
         // The child can rewrite its `.git` file, and must not get a commit elsewhere that way.
         if run(&["symbolic-ref", "HEAD"]).await?.trim() != format!("refs/heads/{}", self.branch) {
@@ -138,7 +149,11 @@ impl Worktree {
 
     async fn in_repository(&self, parent: &Agent, args: &[&OsStr]) -> Result<String, ToolError> {
         let args = [&["--git-dir".as_ref(), self.git_dir.as_os_str()], args].concat();
-        git(parent, self.holder(), &[self.holder(), &self.git_dir], &args).await
+        git(parent, self.holder(), self.writable(), &args).await
+    }
+
+    fn writable(&self) -> Vec<PathBuf> {
+        SHARED_DATA.iter().map(|name| self.git_dir.join(name)).chain([self.holder().to_owned()]).collect()
     }
 
     fn holder(&self) -> &Path {
@@ -151,11 +166,11 @@ impl Worktree {
     }
 }
 
-async fn git(parent: &Agent, cwd: &Path, writable: &[&Path], args: &[&OsStr]) -> Result<String, ToolError> {
+async fn git(parent: &Agent, cwd: &Path, writable: Vec<PathBuf>, args: &[&OsStr]) -> Result<String, ToolError> {
     let ctx = parent.ctx();
     let mut limits = ctx.await_service::<dyn SandboxPolicy>().await?.limits(parent).await?;
     if limits.mode != Mode::ReadOnly {
-        limits.writable.extend(writable.iter().map(PathBuf::from));
+        limits.writable.extend(writable);
     }
     let settings = SETTINGS.into_iter().flat_map(|setting| ["-c", setting]);
     let command = Command::new("git", cwd).args(settings).args(args).confined(limits);
