@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::json;
-use troupe_lab::{Call, Fault, Output, Provider, Reply, Role, World, script};
+use troupe_lab::{Call, Fault, Output, Provider, Reply, Role, Sdk, World, script};
 
 use crate::world;
 
@@ -96,6 +96,17 @@ fn a_changed_prompt_is_a_difference_unless_only_results_count() {
     let report = replay_root(&provider, &mut world, &[]).exits(1).stdout;
     assert!(report.contains("replayed: the system prompt") && report.contains("+ Be terse."), "{report}");
     replay_root(&provider, &mut world, &["--results-only"]).success();
+}
+
+#[test]
+fn another_profile_is_replayed_under_its_name() {
+    let (provider, mut world) = world();
+    let sdk = Sdk::spawn(&mut world.profile("sdk-minimal"));
+    sdk.initialize(&world.workspace());
+    sdk.prompt("s", &script("t", [Reply::call("bash", json!({"command": "pwd"}))]));
+    sdk.wait_turns("s", 1);
+    sdk.shutdown();
+    replay(&provider, &mut world, &["s", "--profile", "sdk-minimal", "--full-access"]).success();
 }
 
 #[test]
@@ -219,6 +230,15 @@ fn jobs_keep_their_names_and_approvals_their_answers() {
 
     fs::remove_file(world.path("made")).unwrap();
     replay(&provider, world.unset_env("TROUPE_PERMISSION_MODE"), &["s"]).success();
+}
+
+#[test]
+fn a_refused_escalation_is_refused_in_the_same_words() {
+    let (provider, mut world) = world();
+    let wider = "danger-full-access";
+    let ask = json!({"description": "d", "command": "true", "sandbox_permissions": wider, "justification": "j"});
+    world.headless([script("t", [Reply::call("bash", ask)])]).success();
+    assert_eq!(replay_root(&provider, &mut world, &[]).success().stderr, "");
 }
 
 #[test]

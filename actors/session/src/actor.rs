@@ -13,7 +13,7 @@ use troupe_messages::log::{Event, Header, RecordType};
 use troupe_messages::session::{Durability, SessionError, SessionLog, State, Update};
 use troupe_messages::store::{Detail, Standing, Title, Writer};
 
-use crate::fold::{Fold, Types, is_unfinished, standing};
+use crate::fold::{Fold, Owed, Types, is_unfinished, standing};
 use crate::outbox::{Ack, Outbox};
 use crate::service::Directory;
 
@@ -43,6 +43,7 @@ pub(crate) struct SessionActor {
     ctx: Ctx,
     shared: Arc<Shared>,
     fold: Fold,
+    owed: Option<Box<Owed>>,
 }
 
 pub(crate) struct Handle {
@@ -85,7 +86,7 @@ pub(crate) fn spawn(
                 Some(fold) => *fold,
                 None => Box::pin(rebuild(&shared, &directory)).await?,
             };
-            Ok(SessionActor { ctx, shared, fold })
+            Ok(SessionActor { ctx, shared, fold, owed: None })
         }
     });
     let id = &shared.header.id;
@@ -125,7 +126,7 @@ impl SessionActor {
             Ok(admitted) => {
                 let events = admitted.apply(&mut state.write());
                 let title = events.iter().rev().find_map(Event::parse::<Title>);
-                let unfinished = is_unfinished(&state.read());
+                let unfinished = is_unfinished(&state.read(), &mut self.owed);
                 let restand = |standing: &mut Standing| {
                     standing.unfinished = unfinished;
                     standing.title = title.map(|title| title.title.into()).or(standing.title.take());

@@ -11,8 +11,10 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use troupe::messages::ids::SessionId;
+use troupe::messages::policy::Mode;
 use troupe::messages::store::{Detail, Stored};
 use troupe::testing::MemoryStore;
+use troupe::{Ctx, Fault, Plugin};
 
 use self::names::Names;
 use self::progress::Progress;
@@ -45,6 +47,18 @@ pub(super) struct Args {
     keep: bool,
 }
 
+/// Takes the place of the file store, under whichever id and config the profile has it.
+#[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
+struct NoFiles {}
+
+impl Plugin for NoFiles {
+    const NAME: &'static str = "session-persistence-jsonl";
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        MemoryStore::new().start(ctx).await
+    }
+}
+
 pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let logs = match (&args.file, &args.id) {
         (Some(file), _) => {
@@ -59,11 +73,11 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     if let Some(owner) = root.owner() {
         anyhow::bail!("session {} is a subagent; replay its parent, {owner}", root.id);
     }
-    let confined = !args.full_access && logs.iter().any(script::had_full_access);
-    if confined {
+    let lowered = !args.full_access && logs.iter().any(script::had_full_access);
+    if lowered {
         tracing::warn!("this session had full access, and is replayed without; --full-access lifts the sandbox");
     }
-    let compare = match (args.results_only, confined) {
+    let compare = match (args.results_only, lowered) {
         (true, _) => Compare::Results,
         (false, true) => Compare::AllButContext,
         (false, false) => Compare::All,
@@ -75,11 +89,12 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let scratch = Scratch::new(args.workspace.as_ref().unwrap_or(&root.cwd), &root.cwd, home, args.keep)?;
     let names = Names::new([(root.cwd.clone(), scratch.workspace.clone()), (home.to_owned(), scratch.home.clone())]);
     let builder = launch.builder("headless").home(&scratch.home).workspace(&scratch.workspace).protect(home);
-    let builder = builder.disable("session-persistence-jsonl").plugin(MemoryStore::new());
-    let troupe = builder.start().await?;
+    let troupe = builder.define::<NoFiles>().start().await?;
     let stage = Stage::new(&troupe, Progress::new(scripts, names, compare));
+    // Whatever the log says, since a file may come from anywhere.
+    let ceiling = (!args.full_access).then_some(Mode::WorkspaceWrite);
     let outcome = tokio::select! {
-        played = stage.play(confined) => played.map(|()| None),
+        played = stage.play(ceiling) => played.map(|()| None),
         signal = signal => Ok(Some(signal)),
     };
     let (difference, (steps, agents)) = stage.verdict();

@@ -43,7 +43,7 @@ impl Scratch {
     }
 }
 
-/// Keeps modes and times, since tools show the one and sort by the other. Sockets and devices are left out.
+/// Keeps the modes and times of files, since tools show the one and sort by the other. Sockets and devices are left out.
 fn copy(source: &Path, target: &Path, skipped: &[PathBuf]) -> anyhow::Result<()> {
     let mut folders = vec![PathBuf::new()];
     while let Some(folder) = folders.pop() {

@@ -17,7 +17,7 @@ use troupe::messages::command::Commands;
 use troupe::messages::content::{Block, Message};
 use troupe::messages::llm::{Adapter, Chunk, Chunks, Failure, Finish, FinishKind, Purpose, Request, Route, Usage};
 use troupe::messages::log::Draft;
-use troupe::messages::policy::{Answer, ApprovalRequest, Ceiling, Mode, QuestionRequest};
+use troupe::messages::policy::{Answer, ApprovalRequest, Ceiling, Mode, QuestionRequest, Verdict};
 use troupe::messages::prompt::Assembly;
 use troupe::messages::records::Ending;
 use troupe::messages::session::Logged;
@@ -67,8 +67,8 @@ impl Stage {
     }
 
     /// Plays the user's part, until the runs differ or both have ended.
-    pub(super) async fn play(&self, confined: bool) -> anyhow::Result<()> {
-        self.listen(confined)?;
+    pub(super) async fn play(&self, ceiling: Option<Mode>) -> anyhow::Result<()> {
+        self.listen(ceiling)?;
         let (agents, mut changed) = (self.0.ctx.service::<dyn Agents>()?, self.0.changed.subscribe());
         let new = self.read(|progress| {
             let mut new = NewAgent::new(progress.scripts[0].header.id.clone(), &self.0.workspace);
@@ -143,7 +143,7 @@ impl Stage {
         Ok(true)
     }
 
-    fn listen(&self, confined: bool) -> anyhow::Result<()> {
+    fn listen(&self, ceiling: Option<Mode>) -> anyhow::Result<()> {
         let ctx = &self.0.ctx;
         for provider in
             self.read(|it| it.scripts.iter().flat_map(|script| script.providers.clone()).collect::<Vec<_>>())
@@ -152,9 +152,7 @@ impl Stage {
                 ctx.register(Route::new(provider, Absent))?;
             }
         }
-        if confined {
-            ctx.register(Ceiling::new("a replay without --full-access", |_| Some(Mode::WorkspaceWrite)))?;
-        }
+        ctx.register(Ceiling::new("a replay without --full-access", move |_| ceiling))?;
         let stage = self.clone();
         ctx.on(move |logged: &Logged| {
             stage.change(|progress| logged.events.iter().for_each(|event| progress.hear(&logged.session, event)));
@@ -267,7 +265,9 @@ impl Stage {
             return Ok(Output::default());
         };
         let (code, name) = (recorded.error.map(|error| error.code), execute.call.name());
-        let from_a_person = name == "ask_user_question" || (name == "exit_plan_mode" && code.is_some());
+        let verdict = self.read(|progress| progress.script(agent.id())?.approvals.get(id).copied());
+        let refused = verdict.is_some_and(|verdict| verdict != Verdict::AllowedOnce);
+        let from_a_person = refused || name == "ask_user_question" || (name == "exit_plan_mode" && code.is_some());
         if from_a_person || code.as_deref().is_some_and(|code| CUT_SHORT.contains(&code)) {
             let mut output = Output::default();
             (output.content, output.error) = (self.to_live(&recorded.message).content, code);

@@ -68,7 +68,8 @@ pub(crate) fn parse(bytes: &[u8], compression: Compression, version: u32, wanted
     }
     while batches.at < bytes.len() && parsed.seqs.as_ref().map_or(0, |seqs| seqs.end) < wanted.end {
         let (start, kept, seqs) = (batches.at, parsed.events.len(), parsed.seqs.clone());
-        let Err(flaw) = batches.next().and_then(|batch| parsed.take(&batch, wanted).map_err(Flaw::Damaged)) else {
+        let batch = batches.next().map(|batch| if version == DSH_VERSION { whole_characters(batch) } else { batch });
+        let Err(flaw) = batch.and_then(|batch| parsed.take(&batch, wanted).map_err(Flaw::Damaged)) else {
             parsed.good_bytes = batches.at;
             continue;
         };
@@ -105,6 +106,26 @@ impl Parsed {
         }
         Ok(())
     }
+}
+
+/// JavaScript cuts strings between the halves of a surrogate pair, and logs the half that is left as an
+/// escape that no Rust string can hold. It becomes the replacement character.
+fn whole_characters(mut json: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
+    let unit = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + 6)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(found) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += found;
+        match (unit(&json, at), unit(&json, at + 6)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => at += 6,
+            (Some(0xD800..0xE000), _) => json.to_mut()[at + 2..at + 6].copy_from_slice(b"fffd"),
+            _ => {}
+        }
+        at += 2;
+    }
+    json
 }
 
 /// The seq of a chunk, without parsing the line: its batch's checksum has vouched for it.

@@ -2,6 +2,7 @@
 
 mod fact;
 mod known;
+mod owed;
 mod project;
 mod rules;
 
@@ -11,11 +12,11 @@ use troupe_messages::ids::Seq;
 use troupe_messages::log::{Draft, Event, RecordType, now};
 use troupe_messages::session::{SessionError, State};
 use troupe_messages::store::{Standing, Stored, Title};
-use troupe_messages::workflow::has_open_run;
 
 use self::fact::Fact;
 pub(crate) use self::known::CHUNK;
 use self::known::is_known;
+pub(crate) use self::owed::{Owed, is_unfinished};
 use self::rules::Rules;
 
 /// The most data in one append.
@@ -115,12 +116,7 @@ impl Admitted {
 
 /// How `state` shows in a list of sessions.
 pub(crate) fn standing(state: &State) -> Standing {
-    Standing::new(state.latest::<Title>().map(|title| title.title.into()), is_unfinished(state))
-}
-
-/// Whether continuing the session would do anything. A person's workflow runs outside any turn.
-pub(crate) fn is_unfinished(state: &State) -> bool {
-    state.has_work() || has_open_run(state)
+    Standing::new(state.latest::<Title>().map(|title| title.title.into()), is_unfinished(state, &mut None))
 }
 
 fn blame(event: &Event, why: String) -> String {

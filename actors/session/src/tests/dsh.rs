@@ -81,6 +81,15 @@ async fn one_that_dsh_has_open_can_be_forked_but_not_taken_over() {
 }
 
 #[tokio::test]
+async fn half_of_a_surrogate_pair_does_not_cost_the_session() {
+    let disk = Disk::zstd();
+    let path = save(&disk, "session.v4.jsonl", &lines("old", 4));
+    let cut = fs::read_to_string(&path).unwrap().replace("hello", r"\ud83d\ude00 \\ud83d \ude00\ud83d");
+    fs::write(&path, cut).unwrap();
+    assert_eq!(texts(&disk.boot().await.open("old").await.state())[0], "😀 \\ud83d \u{fffd}\u{fffd}");
+}
+
+#[tokio::test]
 async fn another_version_is_named() {
     let disk = Disk::zstd();
     save(&disk, "session.v3.jsonl.zstd", &lines("older", 3));
