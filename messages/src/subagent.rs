@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use derive_new::new;
+use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -12,7 +13,7 @@ use troupe_kernel::{Ctx, Emit, Entry, Service};
 
 use crate::agent::{Agent, AgentError, Agents, NewAgent};
 use crate::content::Block;
-use crate::ids::SessionId;
+use crate::ids::{MessageId, SessionId};
 use crate::llm::{CallConfig, Failure};
 use crate::log::required;
 use crate::records::{Cause, Ending};
@@ -47,6 +48,9 @@ pub const TREE_BUDGET_EXHAUSTED: &str = "TREE_BUDGET_EXHAUSTED";
 pub trait Budgets: Send + Sync {
     /// Refuses a budget that cannot be kept with this model, such as money without a known price.
     fn check(&self, ctx: &Ctx, budget: &Budget, model: &CallConfig) -> Result<(), Failure>;
+
+    /// Resolves when a limit on time over this agent runs out, if there is one: at once if it has.
+    fn time_up(&self, agent: &Agent) -> Option<BoxFuture<'static, Failure>>;
 }
 
 impl Service for dyn Budgets {
@@ -185,4 +189,9 @@ pub struct ChildFinished {
 
 impl Emit for ChildFinished {
     const NAME: &'static str = "subagent/end";
+}
+
+/// The id of the message that tells a parent of a child's end, after `through` pieces of work.
+pub fn notice_id(child: &SessionId, through: usize) -> MessageId {
+    format!("settled-{child}-{through}").into()
 }

@@ -18,6 +18,7 @@ use troupe_messages::agent::Agent;
 use troupe_messages::llm::Failure;
 use troupe_messages::log::{Draft, now};
 use troupe_messages::session::{Durability, Session};
+use troupe_messages::subagent::Budgets;
 use troupe_messages::workflow::{
     AgentEnd, AgentOutcome, Report, Request, RunEnd, RunPause, RunStart, ScriptCall, SleepEnd, StopReason,
 };
@@ -72,12 +73,27 @@ pub(crate) async fn live(
     };
     let (engine, thread) = Engine::start(start, settings.limits())?;
     ctx.defer(thread.join());
+    let cancelled = async {
+        cancel.cancelled().await;
+        // A tool call is also cancelled when time runs out. The run then pauses, and is not lost.
+        if time_up(ctx, agent).now_or_never().is_some() {
+            std::future::pending().await
+        }
+    };
     let stop = tokio::select! {
         biased;
-        () = cancel.cancelled() => Err((StopReason::Cancelled, Failure::new("CANCELLED", "the run was cancelled"))),
+        () = cancelled => Err((StopReason::Cancelled, Failure::new("CANCELLED", "the run was cancelled"))),
         stop = run.play(engine) => stop?,
     };
     run.finish(stop).await
+}
+
+/// Resolves when the tree's time runs out, which may be never.
+async fn time_up(ctx: &Ctx, agent: &Agent) -> Failure {
+    match ctx.service::<dyn Budgets>().ok().and_then(|budgets| budgets.time_up(agent)) {
+        Some(deadline) => deadline.await,
+        None => std::future::pending().await,
+    }
 }
 
 /// The script's value, or why there is none.
@@ -179,7 +195,9 @@ impl Run {
                     tokio::time::sleep(Duration::from_millis(left)).await;
                 }
             };
+            let only_sleeps = alarm.is_some() && self.agents.is_empty();
             tokio::select! {
+                biased;
                 Some(progress) = self.agents.next() => match progress? {
                     Progress::Ended(end) => return Ok(Ok(Settled::Agent(end))),
                     // Children that are running may still finish with what they have reserved.
@@ -189,6 +207,10 @@ impl Run {
                     }
                     Progress::Skipped => {}
                 },
+                // Children find that out by themselves, but a sleep would not.
+                failure = time_up(&self.cast.ctx, &self.cast.parent), if only_sleeps => {
+                    self.out_of_budget = Some(failure);
+                }
                 () = nap, if alarm.is_some() => {
                     self.clock = self.clock.max(time);
                     return Ok(Ok(Settled::Sleep(SleepEnd::new(self.cast.run.clone(), seq, time))));

@@ -160,6 +160,19 @@ fn a_called_run_out_of_budget_reports_by_message_after_a_resume() {
 }
 
 #[test]
+fn running_out_of_time_pauses_a_run_whether_it_works_or_sleeps() {
+    let (provider, world) = world();
+    let args = json!({"child": script("child", [Reply::text("late").held("go")])});
+    world.headless(["--max-time", "3", &task("return agent(args.child)", args)]).exits(3);
+    provider.open("go");
+    world.run(["resume", "--last", "--max-time", "1h"]).success();
+    assert_eq!(world.root_log().data("tool-workflow/run-end")[0]["value"], "late");
+
+    let asleep = spawn(&world, "await sleep(1e9)", json!({}), &["--max-time", "0.2"]).wait().exits(3);
+    assert!(asleep.stderr.contains("is paused"), "{asleep:?}");
+}
+
+#[test]
 fn a_paused_run_goes_on_in_the_same_server() {
     let (_provider, world) = world();
     let sdk = world.sdk();

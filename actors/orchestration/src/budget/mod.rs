@@ -10,6 +10,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -204,6 +205,10 @@ impl Budgets for Enforcer {
             // Each request checks the price again.
             _ => Ok(()),
         }
+    }
+
+    fn time_up(&self, agent: &Agent) -> Option<BoxFuture<'static, Failure>> {
+        deadline(self.bank.payers(agent))
     }
 }
 
