@@ -90,7 +90,8 @@ impl Encoder {
             let compressor = match &mut self.compressor {
                 Some(compressor) => compressor,
                 unset => {
-                    let mut compressor = Compressor::new(1)?;
+                    // The first level without entropy coding of literals, whose tables cost much on a small batch.
+                    let mut compressor = Compressor::new(-1)?;
                     compressor.set_parameter(CParameter::ChecksumFlag(true))?;
                     unset.insert(compressor)
                 }
