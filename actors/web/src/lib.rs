@@ -1,6 +1,24 @@
 //! The web app and its HTTP API.
+//!
+//! The page holds no state of its own. What it shows is folded from session logs, so it looks the
+//! same after a reload, or after a restart of the server.
+
+mod access;
+mod api;
+mod asks;
+mod digest;
+mod error;
+mod hub;
+mod metrics;
+mod page;
+mod server;
+mod tail;
+mod tree;
+mod view;
+
+use troupe_kernel::Definition;
 
 /// The plugins of this family, for a profile's catalogue.
-pub fn plugins() -> Vec<troupe_kernel::Definition> {
-    vec![]
+pub fn plugins() -> Vec<Definition> {
+    vec![Definition::of::<server::WebServer>()]
 }

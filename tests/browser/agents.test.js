@@ -1,0 +1,84 @@
+import assert from "node:assert/strict";
+import { call, gate, say } from "./model.js";
+import { scene } from "./stage.js";
+
+const workflow = (/** @type {string} */ name, /** @type {string} */ script) => call("workflow", { script, meta: { name, description: name } });
+
+scene("the page carries on when the server is killed in mid-workflow", async (stage) => {
+  const { page, model } = stage;
+  const review = gate();
+  const script = `phase("Survey");
+const parts = ["api", "storage", "billing"];
+await parallel(parts.map((part) => () => agent("Survey " + part, { label: "Survey " + part })));
+phase("Review");
+const budget = { maxSteps: 10 };
+return await parallel(parts.map((part) => () => agent("Review " + part, { label: "Review " + part, budget })));`;
+  const install = { description: "Install", command: "echo installed", sandbox_permissions: "danger-full-access", justification: "It needs the package cache." };
+  model.on("Audit the code", [workflow("audit", script)], [say("The audit is complete.")]);
+  model.on("Survey ", [say("Surveyed.")]);
+  model.on("Review api", [review.opened, call("bash", install)], [say("The API is sound.")]);
+  model.on("Review ", [say("Reading…"), gate().opened]);
+  model.on("Wrap up", [say("Wrapped up.")]);
+  await stage.begin();
+  await stage.type("Audit the code, part by part");
+  await stage.go("Agents");
+  await stage.sees("4 running", ".tally");
+
+  await stage.kill();
+  await stage.sees("Lost touch");
+  await stage.picture("offline");
+  const billing = gate();
+  model.on("Review ", [say("Reading…"), billing.opened]);
+  await stage.serve();
+  await page.locator("#connection").waitFor({ state: "hidden" });
+  review.open();
+  await stage.sees(/Review api wants to run bash/, "#asks");
+  await stage.sees("1 needs you", ".tally");
+  await stage.sees("3 running", ".tally");
+  await page.getByRole("button", { name: "Allow once" }).click({ trial: true });
+  await stage.picture("agents");
+  await stage.click("Allow once");
+  await stage.click("Stop Review storage");
+  await stage.sees("1 stopped", ".tally");
+  await stage.click("Steer Review billing");
+  await page.getByRole("dialog").getByRole("textbox").fill("Wrap up");
+  await stage.click("Send");
+  await page.getByRole("dialog").waitFor({ state: "detached" });
+  await stage.go("Timeline");
+  await stage.sees("5 of 6 agents ended");
+  await stage.picture("timeline");
+  await stage.go("Review billing");
+  await stage.sees("Reading…");
+  billing.open();
+  await stage.sees("Wrapped up.");
+  await stage.picture("child");
+  await stage.go("Audit the code");
+  await stage.sees("The audit is complete.");
+  await stage.sees("The API is sound.", ".card");
+  await stage.picture("workflow");
+  assert.equal(model.requests.filter(({ prompt }) => prompt === "Survey ").length, 3);
+
+  await stage.go("System");
+  await stage.click("Actors below /agent");
+  await stage.sees("webserver", ".cells");
+  await stage.sees("agents", ".cells ul");
+  await stage.picture("system");
+});
+
+scene("a tree of 1,000 agents", async (stage) => {
+  const { page, model } = stage;
+  const script = 'await parallel(Array.from({ length: 1000 }, (_, n) => () => agent("Hold", { label: "Worker " + n })));';
+  model.on("Fan out", [workflow("fan-out", script)]);
+  model.on("Hold", [gate().opened]);
+  await stage.begin();
+  await stage.type("Fan out");
+  await stage.go("Agents");
+  await stage.sees("1001", ".tabs");
+  await page.locator(".agents[aria-rowcount='1002']").evaluate((table) => table.scrollTo(0, table.scrollHeight));
+  await stage.sees("Worker 999", ".agents");
+  assert.ok((await page.getByRole("row").count()) < 60);
+  await stage.picture("thousand");
+  await page.getByLabel("Filter agents").fill("worker 777");
+  await stage.click("Stop Worker 777");
+  await stage.sees("1 stopped", ".tally");
+});

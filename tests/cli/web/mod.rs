@@ -1,0 +1,5 @@
+//! `troupe web` and its HTTP API. tests/browser drives the page itself.
+
+mod access;
+mod api;
+mod client;
