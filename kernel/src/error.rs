@@ -28,6 +28,9 @@ pub enum Error {
     /// A policy plugin cannot be asked, so the answer is no.
     #[error("the policy `{row}` is not running, so nothing is allowed")]
     PolicyDown { row: String },
+    /// A change to a row would restart a service that must not be restarted.
+    #[error("the service `{key}` rests on row `{row}`, so that row can only change at the next start")]
+    Pinned { row: String, key: String },
     /// Rows that still wait after every other has started, each with the services that it lacks.
     #[error("no active row provides a service that others need; enable or insert one:{}", list_waiting(rows))]
     NeverActivated { rows: Vec<(String, Vec<String>)> },

@@ -117,7 +117,7 @@ impl Ctx {
 
     /// Runs every listener at once, waits for all, and gives the first failure.
     pub async fn parallel<E: Parallel>(&self, event: E) -> Result<(), Fault> {
-        let (listeners, event) = (self.entries::<Listener<OnParallel<E>>>(), Arc::new(event));
+        let (listeners, event) = (self.await_entries::<Listener<OnParallel<E>>>().await, Arc::new(event));
         let mut answers = Vec::with_capacity(listeners.len());
         for listener in listeners.iter().filter(|listener| !listener.replicas.ended()) {
             let (handle, event) = (listener.clone(), event.clone());

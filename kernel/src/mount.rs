@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 
+use crate::effects::Effect;
 use crate::plugin::Body;
 use crate::policy::Slot;
 use crate::service::{Needs, Realm};
@@ -20,7 +21,7 @@ pub(crate) struct Place {
     pub(crate) slot: Option<Arc<Slot>>,
     pub(crate) rank: Rank,
     /// Sorts as the rows stand in the profile.
-    position: String,
+    pub(crate) position: String,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -32,40 +33,58 @@ pub(crate) enum Rank {
 }
 
 /// A row with the policy slots of its whole subtree, which are made before any of it starts.
-struct Plan {
-    row: Row,
+pub(crate) struct Plan {
+    pub(crate) row: Row,
     slot: Arc<Slot>,
     inner: Vec<Arc<Plan>>,
 }
 
 impl Plan {
-    fn reserve(row: Row, ctx: &Ctx) -> Arc<Self> {
-        let slot = Slot::new(row.id(), ctx.scope());
+    /// `earlier` is the row that this one replaces.
+    pub(crate) fn reserve(row: Row, ctx: &Ctx, earlier: Option<&Self>) -> Arc<Self> {
+        let member = |row: &Row| {
+            let earlier = earlier.and_then(|group| group.inner.iter().find(|plan| plan.row.id() == row.id()));
+            Self::reserve(row.clone(), ctx, earlier.map(|plan| &**plan))
+        };
+        let inner: Vec<_> = match &row.body {
+            Body::Group(rows) => rows.iter().map(member).collect(),
+            Body::Plugin(_) => Vec::new(),
+        };
+        let slot = Slot::new(row.id(), ctx.scope(), inner.iter().map(|plan| plan.slot.clone()).collect());
         if row.policy {
             slot.reserve();
         }
-        let inner = match &row.body {
-            Body::Group(rows) => rows.iter().map(|row| Self::reserve(row.clone(), ctx)).collect(),
-            Body::Plugin(_) => Vec::new(),
-        };
+        if let Some(earlier) = earlier {
+            slot.succeed(&earlier.slot);
+        }
         Arc::new(Self { row, slot, inner })
     }
 
-    fn release(&self) {
+    pub(crate) fn release(&self) {
         self.slot.release();
         self.inner.iter().for_each(|plan| plan.release());
     }
 
-    fn start(self: &Arc<Self>, owner: &Ctx) -> Cell {
+    fn start(self: &Arc<Self>, owner: &Ctx) -> Mounted {
+        self.launch(&self.prepare(owner, owner.next_position()))
+    }
+
+    /// The context of the row's cell, which does not run yet.
+    pub(crate) fn prepare(&self, owner: &Ctx, position: String) -> Ctx {
         let realm = owner.place.realm.isolating(&self.row.isolate);
         let mut ctx = owner.child(self.row.spec.clone());
         let _ = ctx.cell().0.needs.set(Box::new(Needs { realm: realm.clone(), keys: self.row.inject.clone() }));
-        let (slot, position) = (Some(self.slot.clone()), owner.next_position());
-        ctx.place = Arc::new(Place { realm, slot, rank: Rank::InOrder, position });
-        self.slot.fill(ctx.cell().clone());
+        ctx.place = Arc::new(Place { realm, slot: Some(self.slot.clone()), rank: Rank::InOrder, position });
+        if self.slot.fill(ctx.cell().clone()) {
+            ctx.begin_outage(); // Its group has restarted, or it replaces a row.
+        }
+        ctx
+    }
+
+    pub(crate) fn launch(self: &Arc<Self>, ctx: &Ctx) -> Mounted {
         let plan = self.clone();
         ctx.adopt::<()>(Box::new(move |ctx| plan.clone().load(ctx).map(|loaded| loaded.map(Some)).boxed_local()));
-        ctx.cell().clone()
+        Mounted { cell: ctx.cell().clone(), plan: self.clone(), position: ctx.place.position.clone(), release: None }
     }
 
     async fn load(self: Arc<Self>, ctx: Ctx) -> Result<(), crate::Fault> {
@@ -84,7 +103,10 @@ impl Plan {
 #[derive(Clone)]
 pub struct Mounted {
     cell: Cell,
-    plan: Arc<Plan>,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) position: String,
+    /// The owner's effect that releases this row's slots, unless it also serves other rows.
+    release: Option<u64>,
 }
 
 impl Mounted {
@@ -97,28 +119,29 @@ impl Mounted {
     pub async fn unload(&self) {
         self.cell.stop().await;
         self.plan.release();
+        if let Some((owner, key)) = self.cell.parent().zip(self.release) {
+            owner.disown(key);
+        }
     }
 }
 
 impl Ctx {
     /// Mounts rows as children of this cell, without waiting for them to start.
     pub fn mount(&self, rows: impl IntoIterator<Item = Row>) -> Vec<Mounted> {
-        let plans: Vec<_> = rows.into_iter().map(|row| Plan::reserve(row, self)).collect();
+        let plans: Vec<_> = rows.into_iter().map(|row| Plan::reserve(row, self, None)).collect();
         let reserved = plans.clone();
-        self.defer(async move { reserved.iter().for_each(|plan| plan.release()) });
-        plans.into_iter().map(|plan| Mounted { cell: plan.start(self), plan }).collect()
+        let key = self.cell().own(Effect::Undo(async move { reserved.iter().for_each(|plan| plan.release()) }.boxed()));
+        let release = (plans.len() == 1).then_some(key);
+        plans.iter().map(|plan| Mounted { release, ..plan.start(self) }).collect()
     }
 
     /// Mounts rows and waits until all are active. If one fails or can never start, all are unloaded.
     pub async fn mount_all(&self, rows: impl IntoIterator<Item = Row>) -> Result<Vec<Mounted>, Error> {
         let mounted = self.mount(rows);
-        let too_slow = |_| Err(Error::TimedOut { what: "starting the plugins".into(), limit: BOOT_DEADLINE });
         let (reply, audited) = tokio::sync::oneshot::channel();
-        let rows = mounted.clone();
+        let rows: Vec<_> = mounted.iter().map(|row| row.cell.clone()).collect();
         // On our own arbiter, as the caller's runtime may have no timers.
-        self.reply_with(reply, async move {
-            tokio::time::timeout(BOOT_DEADLINE, audit(&rows)).await.unwrap_or_else(too_slow)
-        });
+        self.reply_with(reply, async move { audit(&rows, &[]).await });
         if let Err(error) = audited.await.unwrap_or_else(|_| Err(Error::Gone { actor: self.cell().path() })) {
             for row in mounted.iter().rev() {
                 row.unload().await;
@@ -149,21 +172,47 @@ impl Ctx {
         effects.positions += 1;
         format!("{}.{:08x}", self.place.position, effects.positions)
     }
+
+    /// A position after `previous` and its listeners, and before every other that follows it.
+    pub(crate) fn position_after(&self, previous: &str) -> String {
+        let mut effects = self.cell().0.effects.lock();
+        effects.positions += 1;
+        format!("{previous}~{:08x}", u32::MAX - effects.positions)
+    }
 }
 
-async fn audit(mounted: &[Mounted]) -> Result<(), Error> {
+fn members(group: &Cell) -> impl Iterator<Item = Cell> + use<> {
+    group.children().into_iter().filter(|child| child.0.needs.get().is_some())
+}
+
+/// These rows, and the members of the groups among them.
+pub(crate) fn rows_below(rows: impl Iterator<Item = Cell>) -> Vec<Cell> {
+    let (mut all, mut pending) = (Vec::new(), Vec::from_iter(rows));
+    while let Some(row) = pending.pop() {
+        pending.extend(members(&row));
+        all.push(row);
+    }
+    all
+}
+
+/// Waits until all of `cells` are active. They had the `old_faults` before, so those do not count.
+pub(crate) async fn audit(cells: &[Cell], old_faults: &[Arc<str>]) -> Result<(), Error> {
+    let too_slow = |_| Err(Error::TimedOut { what: "starting the plugins".into(), limit: BOOT_DEADLINE });
+    tokio::time::timeout(BOOT_DEADLINE, settle(cells, old_faults)).await.unwrap_or_else(too_slow)
+}
+
+async fn settle(cells: &[Cell], old_faults: &[Arc<str>]) -> Result<(), Error> {
+    let is_new = |fault: &&Arc<str>| !old_faults.iter().any(|old| Arc::ptr_eq(old, fault));
     let missing = |cell: &Cell| cell.0.needs.get().map(|needs| needs.missing()).unwrap_or_default();
     loop {
-        let mut rows: VecDeque<_> = mounted.iter().map(|row| row.cell.clone()).collect();
+        let mut rows: VecDeque<_> = cells.iter().cloned().collect();
         let mut waiting = Vec::new();
         while let Some(cell) = rows.pop_front() {
             let status = cell.status();
-            match (status.state, &status.fault) {
+            match (status.state, status.fault.as_ref().filter(is_new)) {
                 (_, Some(cause)) => return Err(Error::Crashed { actor: cell.name().into(), cause: cause.to_string() }),
                 (State::Pending, _) if !missing(&cell).is_empty() => waiting.push(cell),
-                (State::Running | State::Stopped, _) => {
-                    rows.extend(cell.children().into_iter().filter(|child| child.0.needs.get().is_some()));
-                }
+                (State::Running | State::Stopped | State::Failed, _) => rows.extend(members(&cell)),
                 _ => {
                     cell.wait_for(|now| *now != status).await;
                     rows.push_front(cell);

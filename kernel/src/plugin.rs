@@ -8,7 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Ctx, Fault, Spec};
+use crate::{Ctx, Fault, OnLimit, Spec};
 
 /// A feature. The value is its config; [`Plugin::start`] registers effects, and unloading undoes them.
 pub trait Plugin: Clone + Send + Sync + 'static {
@@ -19,6 +19,9 @@ pub trait Plugin: Clone + Send + Sync + 'static {
     /// Whether it can deny things. Policy events then wait for it from before any plugin starts,
     /// fail while it is down, and its supervisor never gives up on it.
     const POLICY: bool = false;
+    /// Whether it runs code from outside the program. Its failures then never spread, and a reload
+    /// tries the new row out before it stops the old one.
+    const FOREIGN: bool = false;
 
     /// Runs at each load and restart. An error at boot fails the boot.
     fn start(self, ctx: Ctx) -> impl Future<Output = Result<(), Fault>>;
@@ -37,6 +40,8 @@ pub struct Row {
     pub(crate) inject: Vec<String>,
     pub(crate) isolate: Vec<String>,
     pub(crate) policy: bool,
+    pub(crate) foreign: bool,
+    version: u64,
     pub(crate) body: Body,
 }
 
@@ -44,10 +49,12 @@ impl Row {
     /// A row whose id is the plugin's name.
     pub fn new<P: Plugin>(plugin: P) -> Self {
         Self {
-            spec: Spec::new(P::NAME),
+            spec: Spec::new(P::NAME).on_limit(if P::FOREIGN { OnLimit::Persist } else { OnLimit::Escalate }),
             inject: P::INJECT.iter().map(|key| (*key).to_owned()).collect(),
             isolate: Vec::new(),
             policy: P::POLICY,
+            foreign: P::FOREIGN,
+            version: 0,
             body: Body::Plugin(Arc::new(move |ctx| plugin.clone().start(ctx).boxed_local())),
         }
     }
@@ -55,7 +62,8 @@ impl Row {
     /// A supervisor over `rows`.
     pub fn group(id: impl Into<String>, rows: impl IntoIterator<Item = Row>) -> Self {
         let body = Body::Group(rows.into_iter().collect());
-        Self { spec: Spec::new(id.into()), inject: Vec::new(), isolate: Vec::new(), policy: false, body }
+        let spec = Spec::new(id.into());
+        Self { spec, inject: Vec::new(), isolate: Vec::new(), policy: false, foreign: false, version: 0, body }
     }
 
     /// The name of its cell.
@@ -67,6 +75,16 @@ impl Row {
     pub fn with_id(mut self, id: impl Into<String>) -> Self {
         self.spec.name = id.into().into();
         self
+    }
+
+    /// What tells it from an earlier row of the same id; 0 unless set.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Sets its version: a hash of all that it was built from, say.
+    pub fn with_version(self, version: u64) -> Self {
+        Self { version, ..self }
     }
 
     /// Makes it wait for one more service.

@@ -1,6 +1,7 @@
 //! Failing closed. A policy plugin keeps a slot in its scope even while its listeners are away, so
 //! that a crash can never read as consent.
 
+use std::any::TypeId;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -16,6 +17,10 @@ pub(crate) struct Slot {
     scope: Scope,
     cell: watch::Sender<Option<Cell>>,
     reservation: Mutex<Option<Registration>>,
+    /// The registries that the row has added to or restricted, in any of its lives.
+    shaped: Mutex<Vec<TypeId>>,
+    /// For a group, the rows in it.
+    members: Vec<Arc<Slot>>,
 }
 
 impl Entry for Slot {
@@ -25,13 +30,15 @@ impl Entry for Slot {
 }
 
 impl Slot {
-    pub(crate) fn new(row: &str, scope: &Scope) -> Arc<Self> {
+    pub(crate) fn new(row: &str, scope: &Scope, members: Vec<Arc<Slot>>) -> Arc<Self> {
         Arc::new_cyclic(|slot| Self {
             name: format!("{:p}", slot.as_ptr()),
             row: row.to_owned(),
             scope: scope.clone(),
             cell: watch::Sender::new(None),
             reservation: Mutex::default(),
+            shaped: Mutex::default(),
+            members,
         })
     }
 
@@ -45,10 +52,31 @@ impl Slot {
     pub(crate) fn release(&self) {
         let reservation = self.reservation.lock().take();
         drop(reservation);
+        self.cell.send_modify(|_| {}); // Wakes whoever waits for the row.
     }
 
-    pub(crate) fn fill(&self, cell: Cell) {
-        self.cell.send_replace(Some(cell));
+    /// Takes over from the slot of a row that is being replaced.
+    pub(crate) fn succeed(self: &Arc<Self>, earlier: &Self) {
+        self.shaped.lock().clone_from(&earlier.shaped.lock());
+        self.cell.send_replace(earlier.cell.borrow().clone());
+        if earlier.reservation.lock().is_some() {
+            self.reserve();
+        }
+    }
+
+    /// Tells whether the row has had a cell before.
+    pub(crate) fn fill(&self, cell: Cell) -> bool {
+        self.cell.send_replace(Some(cell)).is_some()
+    }
+
+    pub(crate) fn note_shaping(&self, scope: &Scope, registry: TypeId) {
+        if scope.is(&self.scope) && !self.shapes(registry) {
+            self.shaped.lock().push(registry);
+        }
+    }
+
+    pub(crate) fn shapes(&self, registry: TypeId) -> bool {
+        self.shaped.lock().contains(&registry) || self.members.iter().any(|member| member.shapes(registry))
     }
 
     /// The life that is running now, if one is.
@@ -58,12 +86,13 @@ impl Slot {
         (status.state == State::Running).then_some((cell, status.epoch))
     }
 
-    /// Waits for the row to run. False if it has failed for good.
+    /// Waits for the row to run, or to be unloaded. False if it has failed for good.
     async fn comes_up(&self) -> bool {
         let mut cells = self.cell.subscribe();
         loop {
             let cell = cells.borrow_and_update().clone();
             match cell {
+                _ if self.reservation.lock().is_none() => return true,
                 None => {}
                 Some(cell) => match cell.wait_for(|status| status.state == State::Running).await.state {
                     State::Running => return true,
@@ -99,7 +128,7 @@ impl Ctx {
         dispatch: impl FnOnce(Entries<L>) -> F,
     ) -> Result<T, Fault> {
         if !policy {
-            return dispatch(self.entries()).await;
+            return dispatch(self.await_entries().await).await;
         }
         let limit = self.cell().0.workers.deadlines.policy;
         let deadline = tokio::time::Instant::now() + limit;

@@ -101,6 +101,10 @@ impl Scope {
         *self.0.parent.write() = Some(parent.clone());
     }
 
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// How many entries, listeners and restrictions this layer itself holds.
     pub fn registrations(&self) -> usize {
         self.0.shelves.read().values().map(|shelf| shelf.size()).sum()
@@ -125,6 +129,15 @@ impl Scope {
             merged
         })
         .unwrap_or(inherited)
+    }
+
+    /// Whether no restriction here or above would hide `entry`, were it inherited from the top.
+    /// For what is registered further down on the profile's behalf.
+    pub fn admits<T: Entry>(&self, entry: &T) -> bool {
+        let above = self.0.parent.read_recursive().as_ref().is_none_or(|parent| parent.admits(entry));
+        let shelves = self.0.shelves.read();
+        let shelf = shelves.get(&TypeId::of::<T>()).and_then(|shelf| (&**shelf as &dyn Any).downcast_ref::<Shelf<T>>());
+        above && shelf.is_none_or(|shelf| shelf.filters.iter().all(|keep| keep(entry)))
     }
 
     pub(crate) fn insert<T: Entry>(&self, entry: Arc<T>) -> Result<Registration, Error> {
@@ -161,6 +174,7 @@ impl Scope {
 impl Ctx {
     /// Adds an entry to this scope until the cell's present life ends.
     pub fn register<T: Entry>(&self, entry: T) -> Result<(), Error> {
+        self.note_shaping::<T>();
         self.keep(self.scope().insert(Arc::new(entry))?);
         Ok(())
     }
@@ -168,6 +182,7 @@ impl Ctx {
     /// Hides the inherited entries that fail `keep` from this scope and those below, as if they did
     /// not exist. `keep` must be quick, and give the same answer each time.
     pub fn restrict<T: Entry>(&self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) {
+        self.note_shaping::<T>();
         let filter: Filter<T> = Arc::new(keep);
         self.scope().edit(|shelf| shelf.filters.push(filter.clone()));
         let lift = move |shelf: &mut Shelf<T>| shelf.filters.retain(|other| !Arc::ptr_eq(other, &filter));

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use crate::{Cell, Ctx, Error, State};
 
 /// How long a caller waits for a provider that is restarting.
-const PATIENCE: Duration = Duration::from_secs(15);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
 
 /// A capability that one plugin provides and others find by key. Implement it for a trait object:
 /// `impl Service for dyn Clock { const KEY: &'static str = "clock"; }`.
@@ -31,6 +31,7 @@ pub(crate) struct Realm {
 
 struct Provided {
     value: Box<dyn Any + Send + Sync>,
+    provider: Cell,
     /// The plugins that injected it, each with the life in which it did.
     dependants: Vec<(Cell, u32)>,
 }
@@ -52,6 +53,22 @@ impl Realm {
             Some((outer, keys)) if !keys.iter().any(|own| own == key) => outer.home_of(key),
             _ => self,
         }
+    }
+
+    /// The cells that cannot stop without taking the service along.
+    pub(crate) fn foundation_of(&self, key: &str) -> Vec<Cell> {
+        let provider = |realm: &Self, key: &str| Some(realm.home_of(key).provided.read().get(key)?.provider.clone());
+        let (mut found, mut pending) = (Vec::new(), Vec::from_iter(provider(self, key)));
+        while let Some(cell) = pending.pop() {
+            if !found.contains(&cell) {
+                if let Some(needs) = cell.0.needs.get() {
+                    pending.extend(needs.keys.iter().filter_map(|key| provider(&needs.realm, key)));
+                }
+                pending.extend(cell.parent());
+                found.push(cell);
+            }
+        }
+        found
     }
 
     async fn wait_until<T>(&self, mut ready: impl FnMut() -> Option<T>) -> T {
@@ -102,7 +119,8 @@ impl Ctx {
             if provided.contains_key(S::KEY) {
                 return Err(Error::Duplicate { name: S::KEY.to_owned() });
             }
-            provided.insert(S::KEY, Provided { value: Box::new(service), dependants: Vec::new() });
+            let provider = self.cell().clone();
+            provided.insert(S::KEY, Provided { value: Box::new(service), provider, dependants: Vec::new() });
         }
         realm.changed.notify_waiters();
         self.defer(async move {

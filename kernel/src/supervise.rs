@@ -48,10 +48,16 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
             Exit::Crashed(cause) => Some(Arc::<str>::from(cause.as_str())),
             _ => None,
         };
+        let is_running_row = cell.0.needs.get().is_some() && cell.status().state == State::Running;
         cell.0.status.send_modify(|status| {
             status.state = State::Stopping;
             status.fault = cause.clone().or(status.fault.take());
         });
+        // A reload counts only in the wake of a crash. Any other is for a service that has gone for good.
+        let is_due_back = || cause.is_some() || (matches!(exit, Exit::Reload) && ctx.sees_outage());
+        if is_running_row && spec.restart != Restart::Temporary && is_due_back() {
+            ctx.begin_outage();
+        }
         let state = actor.halt(cell);
         cell.unwind().await;
         match state {

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -20,6 +20,8 @@ const STALL: Duration = Duration::from_secs(2);
 pub(crate) struct Workers {
     all: Box<[Worker]>,
     turn: AtomicUsize,
+    /// How many outages of rows have begun.
+    pub(crate) outages: AtomicU64,
     pub(crate) deadlines: Deadlines,
 }
 
@@ -55,7 +57,10 @@ impl Workers {
             all.push(Worker { arbiter: arbiter.handle(), thread, polling: Mutex::default() });
             arbiters.push(arbiter);
         }
-        Ok((Arc::new(Self { all: all.into(), turn: AtomicUsize::new(0), deadlines }), arbiters))
+        Ok((
+            Arc::new(Self { all: all.into(), turn: AtomicUsize::new(0), outages: AtomicU64::new(0), deadlines }),
+            arbiters,
+        ))
     }
 
     pub(crate) fn get(&self, index: usize) -> &Worker {

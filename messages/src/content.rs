@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::attachments::Image;
 use crate::ids::{CallId, MessageId};
 
 /// Who a message is from.
@@ -33,6 +34,9 @@ pub enum Block {
         text: String,
     },
     ToolCall(ToolCall),
+    Image {
+        attachment: Box<Image>,
+    },
     /// A kind that this version does not interpret, kept whole.
     #[serde(untagged)]
     Other(Map<String, Value>),
@@ -42,6 +46,11 @@ impl Block {
     /// A text block.
     pub fn text(text: impl Into<String>) -> Self {
         Self::Text { text: text.into() }
+    }
+
+    /// A block that shows a stored image.
+    pub fn image(image: Image) -> Self {
+        Self::Image { attachment: Box::new(image) }
     }
 }
 
@@ -141,6 +150,14 @@ impl Message {
     /// Its text blocks, joined.
     pub fn text(&self) -> String {
         text_of(&self.content)
+    }
+
+    /// The images that it shows, in order.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.content.iter().filter_map(|block| match block {
+            Block::Image { attachment } => Some(&**attachment),
+            _ => None,
+        })
     }
 
     /// The calls that it makes, in order.

@@ -174,6 +174,9 @@ pub trait Fs: Send + Sync {
     /// Some lines of a text file.
     async fn read(&self, access: &Access, path: &Path, window: Window) -> Result<Page, ToolError>;
 
+    /// All of a file of any kind, or `FS_TOO_LARGE` if it has more than `limit` bytes.
+    async fn bytes(&self, access: &Access, path: &Path, limit: usize) -> Result<Vec<u8>, ToolError>;
+
     /// Changes a file all at once, and keeps its other bytes, its metadata and its links.
     async fn change(&self, access: &Access, path: &Path, change: Change, expect: Expect) -> Result<Changed, ToolError>;
 

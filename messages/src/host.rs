@@ -1,6 +1,6 @@
 //! What the program around the plugins gives them, and asks of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use async_trait::async_trait;
@@ -50,9 +50,33 @@ impl Service for Host {
 }
 
 /// Turns stored configuration into rows.
+#[async_trait]
 pub trait Loader: Send + Sync {
     /// The rows of an agent preset: the user's own by that name, or else a shipped one.
     fn preset(&self, name: &str) -> Result<Vec<Row>, Fault>;
+
+    /// The names of the presets, sorted. It may read files.
+    fn presets(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The files and folders that rows have been read from or looked for in. The set only grows.
+    fn sources(&self) -> tokio::sync::watch::Receiver<BTreeSet<PathBuf>>;
+
+    /// Reads them again and applies all that has changed, or nothing. Gives the ids of the changed rows.
+    async fn reload(&self) -> Result<Vec<String>, Fault>;
+}
+
+/// The profile has been read again. A plugin that keeps rows of its own, such as presets, now renews them.
+#[derive(new)]
+#[non_exhaustive]
+pub struct Reloaded {
+    /// The ids of the profile's rows that were added, replaced or removed.
+    pub changed: Vec<String>,
+}
+
+impl troupe_kernel::Parallel for Reloaded {
+    const NAME: &'static str = "loader/reloaded";
 }
 
 impl Service for dyn Loader {
@@ -65,6 +89,11 @@ pub trait App: Send + Sync {
     /// Runs with the arguments that the launcher did not take, and gives the exit code. `signal`
     /// completes with the number of a SIGINT or SIGTERM; the app then says its last words and returns.
     async fn run(&self, arguments: Vec<String>, signal: BoxFuture<'static, i32>) -> u8;
+
+    /// Offered each warning on its way to standard error. An app that draws there shows it itself, and says so.
+    fn show_diagnostic(&self, _text: &str) -> bool {
+        false
+    }
 }
 
 impl Service for dyn App {

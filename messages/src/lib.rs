@@ -2,16 +2,22 @@
 //!
 //! Plugins depend on this crate and on the kernel, never on each other. Each module is one seam.
 
+pub mod accounts;
 pub mod agent;
+pub mod attachments;
 pub mod command;
 pub mod compaction;
 pub mod content;
+pub mod credentials;
+pub mod frontend;
 pub mod fs;
 pub mod host;
 pub mod ids;
 pub mod jobs;
 pub mod llm;
 pub mod log;
+pub mod lsp;
+pub mod mcp;
 pub mod policy;
 pub mod prompt;
 pub mod records;
@@ -19,5 +25,8 @@ pub mod session;
 pub mod store;
 pub mod subagent;
 pub mod subprocess;
+pub mod terminals;
 pub mod tools;
+pub mod trust;
+pub mod web;
 pub mod workflow;

@@ -1,5 +1,6 @@
 //! The model seam: requests, streams, and the adapters that turn one into the other.
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::sync::Arc;
 use std::time::Duration;
@@ -80,6 +81,9 @@ pub struct Request {
     /// Whose request it is: who pays, and which tree waits its turn at the route.
     #[new(default)]
     pub agent: Option<Agent>,
+    /// For the adapter: the history's images in base64, by attachment id. Any that is lost is missing.
+    #[new(default)]
+    pub images: BTreeMap<String, Arc<str>>,
 }
 
 impl Waterfall for Request {
@@ -309,6 +313,17 @@ pub trait Llm: Send + Sync {
     /// Runs the `llm/stream` waterfall, then the log invariant, the route's scheduler and its adapter.
     /// The model's failures come in the stream; a fault here means that an actor broke.
     async fn stream(&self, ctx: &Ctx, request: Request) -> Result<Chunks, Fault>;
+}
+
+impl dyn Llm {
+    /// As [`Llm::resolve`], but waits for a route whose plugin is restarting.
+    pub async fn await_resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
+        if let Ok(info) = self.resolve(ctx, config) {
+            return Ok(info);
+        }
+        ctx.await_entries::<Route>().await;
+        self.resolve(ctx, config)
+    }
 }
 
 impl Service for dyn Llm {

@@ -60,6 +60,12 @@ impl Service for dyn Budgets {
 /// One way to make a child. Register it with `ctx.register(Provider::new(name, launcher))`.
 #[async_trait]
 pub trait Launcher: Send + Sync + 'static {
+    /// Adjusts or refuses a request before it is queued.
+    fn prepare(&self, child: &mut NewChild) -> Result<(), ToolError> {
+        let _ = child;
+        Ok(())
+    }
+
     /// Makes the agent that `child` describes. Its parent had closed `turns` turns when it asked.
     async fn launch(&self, agents: &dyn Agents, child: NewAgent, turns: u32) -> Result<Agent, AgentError>;
 }

@@ -12,6 +12,7 @@ use derive_new::new;
 use tokio::io::{AsyncRead, AsyncWrite};
 use troupe_kernel::{Entry, Service};
 
+use crate::agent::Agent;
 use crate::policy::Confinement;
 
 /// A program to run. No shell reads its arguments.
@@ -34,6 +35,55 @@ pub struct Command {
     /// The provider enforces it, or refuses to run the program.
     #[new(default)]
     pub confinement: Option<Confinement>,
+    /// If set, all three streams are a new terminal: [`Child::stdin`] types, and [`Child::stdout`] shows.
+    #[new(default)]
+    pub terminal: Option<TerminalSize>,
+}
+
+/// The size of a terminal, in characters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, new)]
+#[non_exhaustive]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// A signal for the program in a terminal's foreground.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[non_exhaustive]
+pub enum Signal {
+    #[serde(rename = "SIGINT")]
+    Interrupt,
+    #[serde(rename = "SIGTERM")]
+    Terminate,
+    #[serde(rename = "SIGKILL")]
+    Kill,
+    #[serde(rename = "SIGTSTP")]
+    Stop,
+    #[serde(rename = "SIGHUP")]
+    HangUp,
+}
+
+/// The terminal that a program runs in.
+pub trait Terminal: Send + Sync {
+    /// The id of the process group in its foreground.
+    fn foreground(&self) -> Option<u32>;
+
+    /// Whether a whole typed line has yet to be read.
+    fn has_unread_input(&self) -> bool;
+
+    /// Signals the group in its foreground.
+    fn signal(&self, signal: Signal) -> io::Result<()>;
+}
+
+/// The variables that tell an agent's commands where they run, and where their caches go.
+pub trait CommandEnv: Send + Sync {
+    /// Adds them.
+    fn add_to(&self, command: Command, agent: &Agent, confinement: &Confinement) -> Command;
+}
+
+impl Service for dyn CommandEnv {
+    const KEY: &'static str = "shellEnv";
 }
 
 impl Command {
@@ -99,6 +149,9 @@ pub struct Child {
     pub stdout: Box<dyn AsyncRead + Send + Unpin>,
     pub stderr: Box<dyn AsyncRead + Send + Unpin>,
     pub tree: Box<dyn ProcessTree>,
+    /// If [`Command::terminal`] asked for one.
+    #[new(default)]
+    pub terminal: Option<Box<dyn Terminal>>,
 }
 
 /// A variable that holds a key, though its name may not look like it. Register it with

@@ -314,3 +314,27 @@ pub trait Tools: Send + Sync {
 impl Service for dyn Tools {
     const KEY: &'static str = "tools";
 }
+
+/// Code mode: the model gets one tool, `run_code`, whose scripts call the others.
+pub trait CodeMode: Send + Sync {
+    /// Turns it on in `ctx`'s scope, for the life of its cell. So many of a script's calls may overlap.
+    fn enable(&self, ctx: &Ctx, overlap: Option<std::num::NonZeroUsize>) -> Result<(), troupe_kernel::Fault>;
+}
+
+impl Service for dyn CodeMode {
+    const KEY: &'static str = "ptcRuntime";
+}
+
+/// How the model is offered its tools.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Presentation {
+    /// Each by itself.
+    Native,
+    /// Through [`CodeMode`].
+    Ptc,
+}
+
+/// In the id of a script's call, what stands between the id of its `run_code` call and its number.
+pub const INNER_CALL: &str = ":ptc:";

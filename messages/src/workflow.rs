@@ -142,6 +142,11 @@ pub fn has_open_run(state: &State) -> bool {
     own(state.events::<RunStart>()) > own(state.events::<RunEnd>())
 }
 
+/// The id of the message that tells the model of a background run's end, so that it is told once.
+pub fn notice_id(run: &RunId) -> crate::ids::MessageId {
+    format!("workflow-{run}").into()
+}
+
 /// A run begins. It holds all that is needed to run the script again.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[serde(rename_all = "camelCase")]

@@ -71,14 +71,8 @@ impl Activity {
         }
     }
 
-    /// Marks it closed. Tells whether that cut work short that nobody had asked to end.
-    pub(crate) fn close(&self) -> bool {
-        let mut cut_short = false;
-        self.counts.send_modify(|counts| {
-            cut_short = counts.busy > 0 && !counts.closed;
-            counts.closed = true;
-        });
-        cut_short
+    pub(crate) fn close(&self) {
+        self.counts.send_modify(|counts| counts.closed = true);
     }
 
     pub(crate) fn is_closing(&self) -> bool {

@@ -21,7 +21,7 @@ pub(crate) fn close_turn(state: &State, ending: Ending) -> Vec<Draft> {
                 ToolError::new("TOOL_NOT_STARTED", "the turn ended before this call started; it had no effect")
             }
         };
-        events.push(result(state.at, &owed.call, &error.into()));
+        events.push(result(state.at, &owed.call, error.into()));
     }
     if open.in_step {
         events.push(StepEnd(state.at).into());
@@ -34,11 +34,11 @@ pub(crate) fn called(at: At, call: &ToolCall) -> Draft {
     ToolCalled::new(at.turn, at.step, call.id.clone(), call.name.clone(), call.arguments.clone()).into()
 }
 
-pub(crate) fn result(at: At, call: &ToolCall, output: &Output) -> Draft {
-    let message = Message::tool_result(&call.id, output.content.clone(), output.error.is_some());
+pub(crate) fn result(at: At, call: &ToolCall, output: Output) -> Draft {
+    let message = Message::tool_result(&call.id, output.content, output.error.is_some());
     let mut result = ToolResult::new(at.turn, at.step, message.into());
-    result.error = output.error.clone().map(ErrorCode::new);
-    result.meta = output.meta.clone();
+    result.error = output.error.map(ErrorCode::new);
+    result.meta = output.meta;
     result.concludes_turn = output.concludes_turn;
     result.into()
 }

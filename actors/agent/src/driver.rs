@@ -66,7 +66,7 @@ impl Driver {
             tokio::select! {
                 () = self.live.woken.notified() => {}
                 () = self.live.activity.close_when_idle_for(idle) => {
-                    self.live.cell.request_stop();
+                    self.live.cell().request_stop();
                     return std::future::pending().await;
                 }
             }

@@ -10,6 +10,7 @@ mod inbox;
 mod live;
 mod load;
 mod model;
+mod orphans;
 mod persona;
 mod pipeline;
 mod presets;

@@ -22,7 +22,6 @@ use crate::inbox;
 pub(crate) struct Live {
     header: Header,
     parent: Option<Agent>,
-    pub(crate) cell: Cell,
     pub(crate) parts: RwLock<Parts>,
     pub(crate) children: Mutex<HashMap<SessionId, Weak<Live>>>,
     pub(crate) activity: Arc<Activity>,
@@ -30,11 +29,13 @@ pub(crate) struct Live {
     pub(crate) woken: Notify,
 }
 
-/// Replaced if the agent's top cell restarts.
+/// Replaced if the agent's top cell restarts, or an actor above it.
 pub(crate) struct Parts {
+    pub(crate) cell: Cell,
     pub(crate) session: Session,
     pub(crate) scope: Ctx,
     pub(crate) children: Ctx,
+    pub(crate) preset: Weak<crate::presets::Generation>,
 }
 
 /// What the driver is told from outside.
@@ -42,6 +43,8 @@ pub(crate) struct Control {
     /// There may be new work. The driver lets go of `busy` only when this is false.
     pub(crate) pending: bool,
     pub(crate) busy: Option<Hold>,
+    /// Stands in for the holds that a restart drops, until `agent/setup` has taken them again.
+    pub(crate) restoring: Option<Hold>,
     /// Start a turn even without input, because the model is owed a reply.
     pub(crate) proceed: bool,
     pub(crate) running: bool,
@@ -52,15 +55,22 @@ pub(crate) struct Control {
 }
 
 impl Live {
-    pub(crate) fn new(cell: Cell, parent: Option<Arc<Live>>, parts: Parts, reason: Reason) -> Arc<Self> {
+    pub(crate) fn new(parent: Option<Arc<Live>>, parts: Parts, reason: Reason) -> Arc<Self> {
         let cancel = CancellationToken::new();
-        let control =
-            Control { pending: false, busy: None, proceed: false, running: false, cancel, cause: None, reason };
+        let control = Control {
+            pending: false,
+            busy: None,
+            restoring: None,
+            proceed: false,
+            running: false,
+            cancel,
+            cause: None,
+            reason,
+        };
         Arc::new(Self {
             header: parts.session.header().clone(),
             activity: Activity::new(parent.as_ref().map(|parent| parent.activity.clone())),
             parent: parent.as_ref().map(Live::agent),
-            cell,
             parts: RwLock::new(parts),
             children: Mutex::default(),
             control: Mutex::new(control),
@@ -74,6 +84,10 @@ impl Live {
 
     pub(crate) fn id(&self) -> &SessionId {
         &self.header.id
+    }
+
+    pub(crate) fn cell(&self) -> Cell {
+        self.parts.read().cell.clone()
     }
 
     pub(crate) fn session(&self) -> Session {
@@ -90,7 +104,14 @@ impl Live {
 
     pub(crate) async fn close(&self) {
         self.activity.close();
-        self.cell.stop().await;
+        self.cell().stop().await;
+    }
+
+    /// It will not run again.
+    pub(crate) fn retire(&self) {
+        self.activity.close();
+        let mut control = self.control.lock();
+        (control.busy, control.restoring) = (None, None);
     }
 }
 
@@ -167,14 +188,12 @@ impl AgentHandle for Handle {
         loop {
             self.0.activity.quiet().await;
             // A restart drops the guards of the work in the scope, and `agent/setup` takes them again.
-            let (top, scope) = (&self.0.cell, self.ctx().cell().clone());
+            let (top, scope) = (self.0.cell(), self.ctx().cell().clone());
             if self.0.activity.is_closing() || (running(&top.status()) && running(&scope.status())) {
                 return;
             }
             top.wait_for(running).await;
-            if self.ctx().cell().wait_for(running).await.state.is_final() && top.status().state.is_final() {
-                return;
-            }
+            self.ctx().cell().wait_for(running).await;
             tokio::task::yield_now().await;
         }
     }

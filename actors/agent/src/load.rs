@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use troupe_kernel::{Ctx, Fault, OnLimit, Spec, State, Strategy};
+use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Spec, State, Strategy};
 use troupe_messages::agent::{AgentError, NewAgent, Options, Reason, Setup};
 use troupe_messages::content::Role;
 use troupe_messages::ids::SessionId;
@@ -21,9 +21,11 @@ use troupe_messages::log::{Draft, Header};
 use troupe_messages::records::{ActorRestarted, EndSeed, Ending};
 use troupe_messages::session::{self, Durability, Session, Sessions};
 
+use crate::activity::Kind;
 use crate::closing::close_turn;
 use crate::driver;
 use crate::live::{Live, Parts};
+use crate::presets::Generation;
 use crate::registry::{Exclusive, Registry};
 
 pub(crate) const CELL_PREFIX: &str = "agent:";
@@ -41,6 +43,8 @@ struct Tenancy {
     id: SessionId,
     parent: Option<Arc<Live>>,
     live: Mutex<Option<Arc<Live>>>,
+    /// Keeps the agent's preset mounted.
+    generation: Mutex<Option<Arc<Generation>>>,
 }
 
 /// Loads an agent. The work goes on, and keeps the id to itself, even if the caller stops waiting.
@@ -53,7 +57,8 @@ pub(crate) async fn load(
     let id = exclusive.id().clone();
     let owner = parent.as_ref().map_or_else(|| registry.pool.clone(), |parent| parent.parts.read().children.clone());
     let spec = Spec::new(format!("{CELL_PREFIX}{id}")).strategy(Strategy::RestForOne).on_limit(OnLimit::Fail).spread();
-    let tenancy = Arc::new(Tenancy { registry: registry.clone(), id: id.clone(), parent, live: Mutex::default() });
+    let (live, generation) = Default::default();
+    let tenancy = Arc::new(Tenancy { registry: registry.clone(), id: id.clone(), parent, live, generation });
     let (reply, loaded) = oneshot::channel();
     let mut first = Some((how, reply, exclusive));
     let top = owner.in_scope(&registry.ctx.scope().child()).supervisor(spec, move |ctx| {
@@ -88,18 +93,26 @@ impl Tenancy {
         };
         let session = self.open_session(ctx, how).await?;
         let preset = session.state().latest::<Options>().and_then(|options| options.preset);
-        ctx.scope().join(&self.registry.presets.scope(preset.as_deref()).await?);
+        let own = self.live.lock().clone();
+        let familiar: Vec<_> = own.iter().chain(&self.parent).map(|live| live.parts.read().preset.clone()).collect();
+        let generation = self.registry.presets.join(preset.as_deref(), &familiar).await?;
+        ctx.scope().join(generation.scope());
+        let preset = Arc::downgrade(&generation);
+        *self.generation.lock() = Some(generation);
 
-        let parts = Parts { session: session.clone(), scope: ctx.clone(), children };
-        let earlier = self.live.lock().clone();
+        let parts = Parts { cell: ctx.cell().clone(), session: session.clone(), scope: ctx.clone(), children, preset };
+        let earlier = self.live.lock().clone().or_else(|| self.registry.orphans.adopt(&self.id));
         let live = match earlier {
             Some(live) => {
                 *live.parts.write() = parts;
-                let cause = ctx.cell().status().fault.unwrap_or_default().to_string();
-                session.append(ActorRestarted::new(ctx.cell().path(), cause)).await?;
+                *self.live.lock() = Some(live.clone());
+                let mut above = std::iter::successors(Some(ctx.cell().clone()), Cell::parent);
+                let crash =
+                    above.find_map(|cell| Some(ActorRestarted::new(cell.path(), cell.status().fault?.to_string())));
+                session.append_all(Durability::Buffered, crash.into_iter().map(Draft::from).collect()).await?;
                 live
             }
-            None => Live::new(ctx.cell().clone(), self.parent.clone(), parts, reason),
+            None => Live::new(self.parent.clone(), parts, reason),
         };
         *self.live.lock() = Some(live.clone());
         if let Some(parent) = &self.parent {
@@ -111,6 +124,8 @@ impl Tenancy {
         }
         driver::spawn(ctx, live.clone(), self.registry.limits);
         self.registry.live.insert(self.id.clone(), live.clone());
+        live.control.lock().restoring = None;
+        ctx.keep(StayBusy(live.clone()));
         Ok(live)
     }
 
@@ -120,7 +135,7 @@ impl Tenancy {
         let session = match how {
             How::Create(new) => {
                 // Before the session exists, so that a wrong name leaves nothing behind.
-                self.registry.presets.scope(new.options.preset.as_deref()).await?;
+                self.registry.presets.join(new.options.preset.as_deref(), &[]).await?;
                 let session = self.create_session(ctx, &*sessions, &new).await?;
                 (wanted, records) = (Some(new.options), new.records);
                 session
@@ -221,10 +236,20 @@ impl Drop for Tenancy {
         if let Some(parent) = &self.parent {
             parent.children.lock().remove(&self.id);
         }
-        // An agent that never failed itself was taken down by a crash above it.
-        if live.activity.close() && self.parent.is_none() && live.cell.status().fault.is_none() {
-            self.registry.orphans.lock().push(self.id.clone());
+        // A child is brought back by its parent.
+        let at_work = self.parent.is_none() && !live.activity.is_quiet() && !live.activity.is_closing();
+        if at_work && self.registry.is_restarting() { self.registry.orphans.add(live) } else { live.retire() }
+    }
+}
+
+/// Undone first as a life of the top cell ends, while the agent's work still holds it.
+struct StayBusy(Arc<Live>);
+
+impl Drop for StayBusy {
+    fn drop(&mut self) {
+        let Self(live) = self;
+        if !live.activity.is_quiet() {
+            live.control.lock().restoring = Some(live.activity.hold(Kind::Busy));
         }
-        live.control.lock().busy = None;
     }
 }

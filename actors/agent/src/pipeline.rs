@@ -1,5 +1,6 @@
 //! The `tools` service: policy, then the call in an actor of its own, then post-processing.
 
+use std::num::NonZeroUsize;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,8 @@ use troupe_messages::host::Host;
 use troupe_messages::policy::{Approval, Verdict};
 use troupe_messages::records::ActorRestarted;
 use troupe_messages::tools::{
-    Call, CheckCall, Effects, Execute, Executed, Output, Permission, PostExecute, PreExecute, ToolError, Tools,
+    Call, CheckCall, CodeMode, Effects, Execute, Executed, Output, Permission, PostExecute, PreExecute, Presentation,
+    ToolError, Tools,
 };
 
 use crate::closing::aborted_before_dispatch;
@@ -27,11 +29,10 @@ const RERUNS: u32 = 2;
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct ToolPipeline {
-    /// Only `native` is supported. Default: `TROUPE_TOOLS_MODE`.
-    mode: Option<String>,
-    /// Accepted for dsh's sake; it has no effect in `native` mode.
-    #[serde(rename = "maxParallelSubCalls")]
-    _max_parallel_sub_calls: Option<u32>,
+    /// `ptc` offers the tools through `run_code`. Default: `TROUPE_TOOLS_MODE`, or else `native`.
+    mode: Option<Presentation>,
+    /// How many calls of one `run_code` script may overlap. Default: 10.
+    max_parallel_sub_calls: Option<NonZeroUsize>,
     /// How long a cancelled call may take to return before it is abandoned. Default: 5000.
     cancel_grace_ms: Option<u64>,
 }
@@ -42,11 +43,18 @@ impl Plugin for ToolPipeline {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let host = ctx.service::<Host>()?;
-        if let Some(mode) = self.mode.as_deref().or(host.setting("TOOLS_MODE")).filter(|mode| *mode != "native") {
-            return Err(format!(
-                "tools mode `{mode}` is not supported; unset DSH_TOOLS_MODE and `mode`, or use `native`"
-            )
-            .into());
+        let mode = match (self.mode, host.setting("TOOLS_MODE")) {
+            (Some(mode), _) => mode,
+            (None, None | Some("native")) => Presentation::Native,
+            (None, Some("ptc")) => Presentation::Ptc,
+            (None, Some(other)) => {
+                return Err(format!("there is no tools mode `{other}`; set TROUPE_TOOLS_MODE to `native` or `ptc`").into());
+            }
+        };
+        if mode == Presentation::Ptc {
+            let code_mode = ctx.await_service::<dyn CodeMode>().await;
+            let code_mode = code_mode.map_err(|_| "tools mode `ptc` needs the row `ptc-runtime`; enable it")?;
+            code_mode.enable(&ctx, self.max_parallel_sub_calls)?;
         }
         let grace = Duration::from_millis(self.cancel_grace_ms.unwrap_or(5000));
         Ok(ctx.provide::<dyn Tools>(Arc::new(Pipeline { grace }))?)
@@ -61,10 +69,10 @@ struct Pipeline {
 impl Tools for Pipeline {
     async fn execute(&self, call: Call) -> Arc<Output> {
         let ctx = &call.ctx;
-        let permitted = permit(&call).await.unwrap_or_else(|fault| {
+        let permitted = across_restart(|| permit(&call)).await.unwrap_or_else(|fault| {
             Err(ToolError::new("POLICY_UNAVAILABLE", format!("the call was not run: {fault}")))
         });
-        let output = match permitted {
+        let output: Output = match permitted {
             Err(error) => error.into(),
             Ok(()) => {
                 let (checked, grace) = (call.clone(), self.grace);
@@ -74,10 +82,18 @@ impl Tools for Pipeline {
                     call.cancel = wrapped.call.cancel;
                     async move { Ok(run(call, grace).await) }
                 };
-                ctx.waterfall(Execute::new(call.clone()), last).await.unwrap_or_else(|fault| crashed(&fault).into())
+                let execute = || ctx.waterfall(Execute::new(call.clone()), last.clone());
+                let executed = match execute().await {
+                    // A wrapper's plugin went down, and took the call along.
+                    Err(fault) if is_gone(&fault) && call.tool.effects != Effects::Once => Box::pin(execute()).await,
+                    executed => executed,
+                };
+                executed.unwrap_or_else(|fault| crashed(&fault).into())
             }
         };
-        let processed = ctx.waterfall(PostExecute::new(call.clone(), output), |post| async { Ok(post.output) }).await;
+        let process =
+            || ctx.waterfall(PostExecute::new(call.clone(), output.clone()), |post| async { Ok(post.output) });
+        let processed = across_restart(process).await;
         // The listener that failed may have been there to redact.
         let withheld = |fault| {
             ToolError::new("RESULT_WITHHELD", format!("the call ended, but its result could not be processed: {fault}"))
@@ -86,6 +102,21 @@ impl Tools for Pipeline {
         ctx.emit(Executed::new(call.clone(), output.clone()));
         output
     }
+}
+
+/// Dispatches once more if a listener's plugin went down in the middle. The second waits for it.
+async fn across_restart<T, F: Future<Output = Result<T, Fault>>>(dispatch: impl Fn() -> F) -> Result<T, Fault> {
+    let mut again = true;
+    loop {
+        match dispatch().await {
+            Err(fault) if is_gone(&fault) && std::mem::take(&mut again) => {}
+            done => return done,
+        }
+    }
+}
+
+fn is_gone(fault: &Fault) -> bool {
+    matches!(fault.downcast_ref(), Some(Error::Gone { .. }))
 }
 
 /// The inner error is a refusal; the outer one means that policy could not be asked.

@@ -75,7 +75,9 @@ impl SystemPrompt for Assembler {
     async fn assemble(&self, agent: &Agent) -> Result<Assembly, Fault> {
         let ctx = agent.ctx();
         loop {
-            let (tools, sections, variables) = (ctx.entries::<Tool>(), ctx.entries::<Section>(), ctx.entries());
+            // A plugin's restart must not show in a request, where it would also spoil the provider's cache.
+            let (tools, sections) = (ctx.await_entries::<Tool>().await, ctx.await_entries::<Section>().await);
+            let (variables, facts) = (ctx.await_entries().await, ctx.await_entries().await);
             let applies =
                 |section: &&Arc<Section>| section.tool.as_ref().is_none_or(|name| tools.named(name).is_some());
             let mut sections: Vec<_> = sections.iter().filter(applies).collect();
@@ -85,7 +87,7 @@ impl SystemPrompt for Assembler {
             let complete = sections.iter().find(|section| section.complete).map(render);
             let system = complete.clone().unwrap_or_else(|| paragraphs(sections.iter().map(render)));
 
-            let assembly = Assembly::new(agent.clone(), system, self.context(&ctx, agent), self.tool_set(&tools));
+            let assembly = Assembly::new(agent.clone(), system, self.context(&facts, agent), self.tool_set(&tools));
             let mut assembly = ctx.waterfall(assembly, |assembly| async { Ok(assembly) }).await?;
             assembly.system = complete.unwrap_or(assembly.system);
             // A listener may have registered a tool for this very step.
@@ -97,8 +99,7 @@ impl SystemPrompt for Assembler {
 }
 
 impl Assembler {
-    fn context(&self, ctx: &Ctx, agent: &Agent) -> String {
-        let entries = ctx.entries::<Context>();
+    fn context(&self, entries: &Entries<Context>, agent: &Agent) -> String {
         let facts = paragraphs(entries.iter().filter(|_| self.runtime_context).filter_map(|fact| fact.text(agent)));
         if facts.is_empty() { facts } else { format!("{CONTEXT_HEADING}\n\n{facts}") }
     }

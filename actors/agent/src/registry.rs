@@ -8,13 +8,13 @@ use async_trait::async_trait;
 use dashmap::DashMap;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::OwnedMutexGuard;
-use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restarted, Spec, Stopping, Strategy};
+use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restarted, Spec, State, Stopping, Strategy};
 use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, NewAgent, Resume};
 use troupe_messages::content::Message;
+use troupe_messages::host::Reloaded;
 use troupe_messages::ids::{MessageId, SessionId};
 use troupe_messages::log::Draft;
 use troupe_messages::records::ActorRestarted;
@@ -24,6 +24,7 @@ use crate::activity::{Hold, Kind};
 use crate::driver::Limits;
 use crate::live::Live;
 use crate::load::{CELL_PREFIX, How, continue_work, load};
+use crate::orphans::Orphans;
 use crate::presets::Presets;
 
 /// How often a send is repeated when the agent unloads or its session restarts just then.
@@ -43,7 +44,7 @@ pub(crate) struct AgentRegistry {
     restart_window_ms: u64,
     /// Shared by this plugin's lives.
     #[serde(skip)]
-    orphans: Arc<Mutex<Vec<SessionId>>>,
+    orphans: Arc<Orphans>,
 }
 
 impl Default for AgentRegistry {
@@ -62,6 +63,7 @@ impl Plugin for AgentRegistry {
     const NAME: &'static str = "agent";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        self.orphans.retire_with(ctx.cell());
         let registry = Arc::new_cyclic(|registry: &Weak<Registry>| {
             let registry = registry.clone();
             let spec = Spec::new("agents").strategy(Strategy::Pool).on_limit(OnLimit::Persist);
@@ -86,6 +88,11 @@ impl Plugin for AgentRegistry {
         let listener = registry.clone();
         ctx.on(move |restarted: &Restarted| listener.log_restart(restarted));
         let listener = registry.clone();
+        ctx.on_parallel(move |_: Arc<Reloaded>| {
+            let registry = listener.clone();
+            async move { registry.presets.renew().await }
+        });
+        let listener = registry.clone();
         ctx.on_parallel(move |_: Arc<Stopping>| {
             listener.stopping.store(true, Ordering::Relaxed);
             let pool = listener.pool.cell().clone();
@@ -102,8 +109,7 @@ pub(crate) struct Registry {
     pub(crate) limits: Limits,
     pub(crate) live: DashMap<SessionId, Arc<Live>>,
     loading: DashMap<SessionId, Arc<tokio::sync::Mutex<()>>>,
-    /// Agents that were at work when an actor above them crashed.
-    pub(crate) orphans: Arc<Mutex<Vec<SessionId>>>,
+    pub(crate) orphans: Arc<Orphans>,
     stopping: AtomicBool,
 }
 
@@ -131,17 +137,24 @@ impl Drop for Exclusive {
 type Found = (Arc<Live>, Hold);
 
 fn revive(registry: Arc<Registry>) {
-    for id in std::mem::take(&mut *registry.orphans.lock()) {
+    for id in registry.orphans.ids() {
         let registry = registry.clone();
         registry.pool.clone().detach(async move {
             if let Err(error) = registry.wake(&id).await {
                 tracing::error!("agent {id} could not be continued: {error}");
+                registry.orphans.adopt(&id).inspect(|live| live.retire());
             }
         });
     }
 }
 
 impl Registry {
+    /// Whether agents are being taken down by a crash above them.
+    pub(crate) fn is_restarting(&self) -> bool {
+        let is_down = |ctx: &Ctx| ctx.cell().status().state != State::Running;
+        !self.stopping.load(Ordering::Relaxed) && (is_down(&self.pool) || is_down(&self.ctx))
+    }
+
     fn find(&self, id: &SessionId) -> Option<Found> {
         let live = self.live.get(id)?.clone();
         let hold = live.activity.hold(Kind::Pin);
@@ -157,7 +170,7 @@ impl Registry {
             return Err(AgentError::Closed(id.clone()));
         }
         let found = self.find(id);
-        let unloading = self.live.get(id).filter(|_| found.is_none()).map(|live| live.cell.clone());
+        let unloading = self.live.get(id).filter(|_| found.is_none()).map(|live| live.cell());
         if let Some(cell) = unloading {
             cell.finished().await;
         }
@@ -204,7 +217,7 @@ impl Registry {
                 .get(&id)
                 .map(|live| live.clone())
                 .into_iter()
-                .filter(|live| live.cell != restarted.cell)
+                .filter(|live| live.cell() != restarted.cell)
                 .collect(),
             None => self
                 .live
@@ -267,7 +280,8 @@ impl Agents for Service {
     }
 
     fn get(&self, id: &SessionId) -> Option<Agent> {
-        self.0.live.get(id).filter(|live| !live.activity.is_closing()).map(|live| live.agent())
+        let live = self.0.live.get(id).map(|live| live.clone()).or_else(|| self.0.orphans.get(id));
+        live.filter(|live| !live.activity.is_closing()).map(|live| live.agent())
     }
 
     fn loaded(&self) -> Vec<Agent> {
@@ -275,7 +289,7 @@ impl Agents for Service {
     }
 
     async fn switch_preset(&self, id: &SessionId, preset: &str) -> Result<Agent, AgentError> {
-        self.0.presets.scope(Some(preset)).await?;
+        self.0.presets.join(Some(preset), &[]).await?;
         let agent = self.wake(id).await?;
         // Another preset may lack the tools that the history has called.
         if agent.is_running() || !agent.session().state().history.is_empty() {

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Plugin};
+use troupe_kernel::{Ctx, Entries, Fault, Plugin};
+use troupe_messages::accounts::Accounts;
+use troupe_messages::credentials::Credentials;
 use troupe_messages::host::Check;
 use troupe_messages::llm::{Adapter, CallConfig, Chunks, DefaultModel, Failure, Llm, ModelInfo, Request, Route};
 use troupe_messages::subagent::{Budget, Budgets};
 
-use crate::provider::Served;
+use crate::provider::{Directory, Keys, Served};
 use crate::routes::{ByRoute, parse_model, route_name};
 use crate::scheduler::{Limits, Schedulers};
-use crate::{attempt, code, invariant};
+use crate::{attempt, code, images, invariant};
 
 /// Sends model requests to their routes.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -27,6 +29,8 @@ impl Plugin for LlmPlugin {
     const NAME: &'static str = "llm";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        ctx.provide::<dyn Accounts>(Arc::new(Directory::new(ctx.clone())))?;
+        ctx.provide::<dyn Credentials>(Arc::new(Keys(ctx.clone())))?;
         let doctor = ctx.clone();
         ctx.register(Check::new("model", move || check_default_model(doctor.clone())))?;
         ctx.provide::<dyn Llm>(Arc::new(Router { schedulers: Arc::new(Schedulers::new(ctx.clone(), self.limits)) }))?;
@@ -45,7 +49,7 @@ impl Llm for Router {
     }
 
     fn resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
-        adapter(ctx, config)?.resolve(config)
+        adapter(&ctx.entries(), config)?.resolve(config)
     }
 
     async fn stream(&self, ctx: &Ctx, request: Request) -> Result<Chunks, Fault> {
@@ -54,12 +58,16 @@ impl Llm for Router {
             ctx.await_service::<dyn Budgets>().await?;
         }
         let (scope, schedulers) = (ctx.clone(), self.schedulers.clone());
-        let send = move |request: Request| {
-            let chunks = match invariant::check(&request).and_then(|()| adapter(&scope, &request.config)) {
-                Ok(adapter) => attempt::start(schedulers.of(&request.config), adapter, request),
-                Err(failure) => attempt::failed(failure),
-            };
-            std::future::ready(Ok(chunks))
+        let send = move |mut request: Request| {
+            let (scope, schedulers) = (scope.clone(), schedulers.clone());
+            async move {
+                let routes = scope.await_entries().await;
+                let ready = images::attach(&scope, &mut request).await.and_then(|()| invariant::check(&request));
+                Ok(match ready.and_then(|()| adapter(&routes, &request.config)) {
+                    Ok(adapter) => attempt::start(schedulers.of(&request.config), adapter, request),
+                    Err(failure) => attempt::failed(failure),
+                })
+            }
         };
         ctx.waterfall(request, send).await
     }
@@ -70,8 +78,7 @@ fn is_budgeted(request: &Request) -> bool {
     lineage.any(|agent| agent.session().state().own::<Budget>().next().is_some())
 }
 
-fn adapter(ctx: &Ctx, config: &CallConfig) -> Result<Arc<dyn Adapter>, Failure> {
-    let routes = ctx.entries::<Route>();
+fn adapter(routes: &Entries<Route>, config: &CallConfig) -> Result<Arc<dyn Adapter>, Failure> {
     routes.named(&config.provider).map(|route| route.adapter.clone()).ok_or_else(|| {
         let known: Vec<_> = routes.iter().map(|route| route.provider.as_str()).collect();
         let known = if known.is_empty() { "none is loaded".to_owned() } else { format!("use {}", known.join(", ")) };
@@ -81,7 +88,9 @@ fn adapter(ctx: &Ctx, config: &CallConfig) -> Result<Arc<dyn Adapter>, Failure> 
 
 async fn check_default_model(ctx: Ctx) -> Result<String, String> {
     let mut config = ctx.service::<DefaultModel>().map_err(|error| error.to_string())?.config.clone();
-    adapter(&ctx, &config).and_then(|adapter| adapter.resolve(&mut config)).map_err(|failure| failure.message)?;
+    adapter(&ctx.entries(), &config)
+        .and_then(|adapter| adapter.resolve(&mut config))
+        .map_err(|failure| failure.message)?;
     let access = match ctx.entries::<Served>().named(&config.provider) {
         Some(served) => served.describe_access().await.map_err(|failure| failure.message)?,
         None => "from a plugin".to_owned(),

@@ -12,10 +12,10 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restart, Service, Spec, describe};
 use troupe_messages::agent::{Agent, AgentError, Cancelled, Reason, Setup};
 use troupe_messages::content::{Message, Source};
-use troupe_messages::ids::{MessageId, RunId};
+use troupe_messages::ids::RunId;
 use troupe_messages::llm::Failure;
 use troupe_messages::log::{Event, now};
-use troupe_messages::workflow::{Report, RunEnd, RunStart, StopReason, Workflow, Workflows};
+use troupe_messages::workflow::{Report, RunEnd, RunStart, StopReason, Workflow, Workflows, notice_id};
 
 use crate::engine::Limits;
 use crate::journal::{self, Journal};
@@ -161,7 +161,7 @@ impl Runner {
             }
         });
         let spec = Spec::new("run").limit(RESTARTS, Duration::from_secs(60)).on_limit(OnLimit::Fail);
-        let run = start.clone();
+        let (run, runner, same_cancel) = (start.clone(), self.clone(), cancel.clone());
         let cell = keeper.task(spec, move |ctx| {
             let (agent, start, settings, cancel) = (parent.clone(), run.clone(), settings.clone(), cancel.clone());
             async move { run::live(&ctx, &agent, start, &settings, &cancel).await.map(drop) }
@@ -171,6 +171,9 @@ impl Runner {
             let _busy = busy;
             let status = actor.finished().await;
             keeper.cell().request_stop();
+            if keeper.cell().status().fault.is_some() {
+                return drop(runner.launch(&agent, start, same_cancel));
+            }
             let crash = status.fault.filter(|_| status.state == troupe_kernel::State::Failed);
             let failure =
                 crash.map(|cause| Failure::new("WORKFLOW_CRASHED", format!("the run kept crashing: {cause}")));
@@ -253,9 +256,4 @@ pub(crate) async fn conclude(agent: &Agent, start: &RunStart, failure: Option<Fa
         _ => agent.steer(notice).await?,
     };
     Ok(())
-}
-
-/// Derived, so that the model is told once however often the end is reported.
-fn notice_id(run: &RunId) -> MessageId {
-    format!("workflow-{run}").into()
 }

@@ -2,8 +2,10 @@
 
 mod effects;
 mod events;
+mod outages;
 mod plugins;
 mod policy;
+mod reloads;
 mod scopes;
 mod supervision;
 mod support;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use serde_json::{Map, Value};
-use troupe_kernel::Fault;
+use troupe_kernel::{Entries, Fault};
 use troupe_messages::agent::Delivery;
 use troupe_messages::content::ToolCall;
 use troupe_messages::records::At;
@@ -19,7 +19,7 @@ impl Running {
     /// On a cancel, calls that have not started are left for the driver to answer.
     pub(super) async fn run_calls(&self) -> Result<(), Fault> {
         let (at, calls) = (self.at(), self.progress().unanswered);
-        let tools = self.turn.ctx.entries::<Tool>();
+        let tools = self.turn.ctx.await_entries::<Tool>().await;
         let parallel = |owed: &Unanswered| tools.named(&owed.call.name).is_some_and(|tool| tool.parallel);
         let groups: Vec<_> = calls.chunk_by(|a, b| parallel(a) && parallel(b)).collect();
         for group in groups {
@@ -27,7 +27,8 @@ impl Running {
             let mut outputs = stream::iter(0..group.len()).map(run).buffered(self.max_parallel);
             for owed in group {
                 let Some(output) = outputs.next().await.transpose()?.flatten() else { return Ok(()) };
-                let (result, context) = (closing::result(at, &owed.call, &output), output.context.clone());
+                let (context, result) =
+                    (output.context.clone(), closing::result(at, &owed.call, Arc::unwrap_or_clone(output)));
                 let log = |state: &State| {
                     [result].into_iter().chain(inbox::insert(state, Delivery::Inject, context)).collect()
                 };
@@ -41,7 +42,7 @@ impl Running {
         if self.turn.cancel.is_cancelled() {
             return Ok(None);
         }
-        let call = self.prepare(&owed.call);
+        let call = self.prepare(&owed.call, &self.turn.ctx.await_entries().await);
         if owed.started.is_none() {
             let harmless = call.as_ref().map_or(true, |call| call.tool.effects == Effects::None);
             let durability = if harmless { Durability::Buffered } else { Durability::Synced };
@@ -60,9 +61,9 @@ impl Running {
         }))
     }
 
-    fn prepare(&self, call: &ToolCall) -> Result<Call, ToolError> {
+    fn prepare(&self, call: &ToolCall, tools: &Entries<Tool>) -> Result<Call, ToolError> {
         let Running { turn, .. } = self;
-        let tool = turn.ctx.entries::<Tool>().named(&call.name).cloned();
+        let tool = tools.named(&call.name).cloned();
         let tool =
             tool.ok_or_else(|| ToolError::new("UNKNOWN_TOOL", format!("there is no tool named `{}`", call.name)))?;
         let arguments: Map<String, Value> = match call.arguments.trim() {

@@ -153,5 +153,5 @@ fn refuse_calls(at: At, message: &Message) -> Vec<Draft> {
     let error =
         ToolError::new("TOOL_NOT_STARTED", "the reply was cut off at the output limit, so this call was not run");
     let output = Output::from(error).concluding();
-    message.calls().flat_map(|call| [closing::called(at, call), closing::result(at, call, &output)]).collect()
+    message.calls().flat_map(|call| [closing::called(at, call), closing::result(at, call, output.clone())]).collect()
 }

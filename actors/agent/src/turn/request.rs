@@ -39,7 +39,7 @@ impl Running {
                 });
             let Some(mut config) = self.unless_cancelled(choose).await? else { return CANCELLED };
             let llm = ctx.await_service::<dyn Llm>().await?;
-            let failure = match llm.resolve(&ctx, &mut config) {
+            let failure = match llm.await_resolve(&ctx, &mut config).await {
                 Err(failure) => failure,
                 Ok(info) => match self.attempt(&*llm, assembly, &config, &info).await? {
                     None => return Ok(Continue(())),

@@ -138,7 +138,7 @@ impl Enforcer {
         purpose: Purpose,
     ) -> Result<Result<Reservation, Failure>, Fault> {
         let (ctx, mut resolved) = (agent.ctx(), config.clone());
-        let price = match ctx.await_service::<dyn Llm>().await?.resolve(&ctx, &mut resolved) {
+        let price = match ctx.await_service::<dyn Llm>().await?.await_resolve(&ctx, &mut resolved).await {
             Ok(info) => info.price,
             Err(failure) => return Ok(Err(failure)),
         };

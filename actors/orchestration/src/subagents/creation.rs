@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use troupe_kernel::describe;
 use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, OutputSchema, Resume, WorkingDirectory};
@@ -18,24 +17,21 @@ use super::records::{CONTINUABLE, Descriptor, Terms};
 use super::worktree::Worktree;
 use crate::local::{closed_turns, own_events};
 
-/// A provider's row may be restarting, and registries do not announce changes.
-const PROVIDER_RETRIES: [Duration; 3] =
-    [Duration::from_millis(50), Duration::from_millis(250), Duration::from_millis(1_000)];
-
 /// Checks all that can be checked now, so that a mistake fails the call and not the child much later.
-pub(super) async fn terms(parent: &Agent, child: NewChild) -> Result<Terms, ToolError> {
+pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, ToolError> {
     let invalid = |message: String| ToolError::new("INVALID_ARGS", message);
     let ctx = parent.ctx();
     if child.prompt.trim().is_empty() {
         return Err(invalid("the prompt is empty; say what the subagent is to do".into()));
     }
-    provider(parent, &child.provider).await.map_err(|error| ToolError::new("NO_PROVIDER", error.to_string()))?;
+    let provider = provider(parent, &child.provider).await;
+    provider.map_err(|error| ToolError::new("NO_PROVIDER", error.to_string()))?.launcher.prepare(&mut child)?;
     if let Some(preset) = &child.preset {
         ctx.await_service::<dyn Loader>().await?.preset(preset).map_err(|error| invalid(describe(&*error)))?;
     }
     if let Some(model) = &child.model {
         let llm = ctx.await_service::<dyn Llm>().await?;
-        llm.resolve(&ctx, &mut model.clone()).map_err(|error| ToolError::new(error.code, error.message))?;
+        llm.await_resolve(&ctx, &mut model.clone()).await.map_err(|error| ToolError::new(error.code, error.message))?;
     }
     if let (Some(budget), Some(model)) = (&child.budget, child.model.clone().or_else(|| parent.options().model)) {
         let budgets = ctx.await_service::<dyn Budgets>().await?;
@@ -74,18 +70,11 @@ async fn existing_directory(path: PathBuf) -> Result<PathBuf, ToolError> {
 }
 
 async fn provider(parent: &Agent, name: &str) -> Result<Arc<Provider>, AgentError> {
-    let mut retries = PROVIDER_RETRIES.into_iter();
-    loop {
-        let providers = parent.ctx().entries::<Provider>();
-        if let Some(provider) = providers.named(name) {
-            return Ok(provider.clone());
-        }
-        let Some(pause) = retries.next() else {
-            let known = providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>().join(", ");
-            return Err(AgentError::Refused(format!("there is no subagent provider `{name}`; there are: {known}")));
-        };
-        tokio::time::sleep(pause).await;
-    }
+    let providers = parent.ctx().await_entries::<Provider>().await;
+    providers.named(name).cloned().ok_or_else(|| {
+        let known = providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>().join(", ");
+        AgentError::Refused(format!("there is no subagent provider `{name}`; there are: {known}"))
+    })
 }
 
 /// The child's agent: made now, or loaded if an earlier runner made it.

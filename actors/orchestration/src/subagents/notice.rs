@@ -14,7 +14,7 @@ use crate::text::cut;
 const MAX_REPORT_CHARS: usize = 50_000;
 
 pub(super) fn id(end: &Settled) -> MessageId {
-    format!("settled-{}-{}", end.child_id, end.through).into()
+    troupe_messages::subagent::notice_id(&end.child_id, end.through)
 }
 
 pub(super) fn is_owed(parent: &Agent, end: &Settled) -> bool {

@@ -1,0 +1,69 @@
+//! Questions about code, for language servers.
+
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use derive_new::new;
+use troupe_kernel::Service;
+
+use crate::tools::{Call, ToolError};
+
+/// A place in a file. Both count from 1, and `character` counts UTF-16 code units.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, new)]
+#[non_exhaustive]
+pub struct Position {
+    pub line: u32,
+    pub character: u32,
+}
+
+/// What is asked of a file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Query {
+    Definition(Position),
+    /// The declaration is among them.
+    References(Position),
+    Implementation(Position),
+    Hover(Position),
+    Diagnostics,
+}
+
+/// Where something starts.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, new)]
+#[non_exhaustive]
+pub struct Location {
+    /// Absolute; or the server's own URI, for what is not a file.
+    pub path: PathBuf,
+    pub position: Position,
+}
+
+/// A problem in a file.
+#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[non_exhaustive]
+pub struct Diagnostic {
+    pub position: Position,
+    /// `error`, `warning`, `information` or `hint`.
+    #[new(into)]
+    pub severity: String,
+    pub message: String,
+}
+
+/// The answer to a [`Query`]. It is empty if the server found nothing.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Findings {
+    Locations(Vec<Location>),
+    Text(String),
+    Diagnostics(Vec<Diagnostic>),
+}
+
+/// Answers questions about code.
+#[async_trait]
+pub trait Lsp: Send + Sync {
+    /// Asks about the file as it is now, within the limits of `call`. Dropping the future cancels it.
+    async fn query(&self, call: &Call, file: PathBuf, query: Query) -> Result<Findings, ToolError>;
+}
+
+impl Service for dyn Lsp {
+    const KEY: &'static str = "lsp";
+}

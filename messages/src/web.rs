@@ -1,0 +1,78 @@
+//! Reading and searching the web.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use derive_new::new;
+use serde::Serialize;
+use troupe_kernel::{Entry, Service};
+
+use crate::tools::{Call, ToolError};
+
+/// What a URL led to, whatever its status.
+#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[non_exhaustive]
+pub struct Page {
+    /// After redirects.
+    pub url: String,
+    pub status: u16,
+    /// Markdown for HTML, and other text as it came.
+    pub text: String,
+    /// There was more.
+    pub cut: bool,
+}
+
+/// One result of a search.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Hit {
+    pub url: String,
+    pub title: Option<String>,
+    pub snippet: Option<String>,
+    /// As the provider words it.
+    pub published_at: Option<String>,
+}
+
+/// One way to get pages. Register it as a [`Provider`].
+#[async_trait]
+pub trait Fetch: Send + Sync {
+    /// Gets a page. Dropping the future cancels it.
+    async fn fetch(&self, url: &str) -> Result<Page, ToolError>;
+}
+
+/// One search engine. Register it as a [`Provider`].
+#[async_trait]
+pub trait Search: Send + Sync {
+    /// The best results first. `wanted` is a hint. Dropping the future cancels it.
+    async fn search(&self, query: &str, wanted: usize) -> Result<Vec<Hit>, ToolError>;
+}
+
+/// A `dyn Fetch` or a `dyn Search`, under the name by which a profile chooses it.
+#[derive(new)]
+#[non_exhaustive]
+pub struct Provider<T: ?Sized> {
+    #[new(into)]
+    pub name: String,
+    pub backend: Arc<T>,
+}
+
+impl<T: ?Sized + Send + Sync + 'static> Entry for Provider<T> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+/// Takes a call to the chosen provider, if the sandbox gives that call a network.
+#[async_trait]
+pub trait Web: Send + Sync {
+    /// Gets a page.
+    async fn fetch(&self, call: &Call, url: &str) -> Result<Page, ToolError>;
+
+    /// Gives at most `wanted` results.
+    async fn search(&self, call: &Call, query: &str, wanted: usize) -> Result<Vec<Hit>, ToolError>;
+}
+
+impl Service for dyn Web {
+    const KEY: &'static str = "web";
+}
