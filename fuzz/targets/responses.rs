@@ -1,3 +1,6 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| troupe_fuzz::check_stream(input, |pieces| troupe_llm::decode_responses(pieces)));
+use troupe_fuzz::check_stream;
+use troupe_llm::decode_responses;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| check_stream(input, |pieces| decode_responses(pieces)));

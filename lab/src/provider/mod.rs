@@ -45,6 +45,8 @@ pub struct Traffic {
     pub held: usize,
     /// Connections accepted.
     pub connections: usize,
+    /// Connections open now.
+    connected: usize,
     invalid: Vec<String>,
     steps: BTreeMap<(String, usize), Counts>,
 }
@@ -154,6 +156,18 @@ impl Provider {
     #[track_caller]
     pub fn wait_held(&self, streams: usize) {
         self.wait_until(&format!("{streams} held streams"), |traffic| traffic.held == streams);
+    }
+
+    /// Waits until every client has gone and all that it sent is counted.
+    #[track_caller]
+    pub fn wait_hung_up(&self) {
+        // Connections are accepted in order, so none is in the backlog once this one has been closed.
+        let closed = std::net::TcpStream::connect(self.address).and_then(|mut last| {
+            last.shutdown(std::net::Shutdown::Write)?;
+            io::copy(&mut last, &mut io::sink())
+        });
+        closed.expect("the provider serves on loopback");
+        self.wait_until("clients to hang up", |traffic| traffic.connected == 0);
     }
 
     /// Waits until `holds` is true. It is tested again whenever the traffic changes.

@@ -50,7 +50,14 @@ impl Server {
     pub(super) async fn accept(self: Arc<Self>, listener: TcpListener) {
         loop {
             match listener.accept().await {
-                Ok((socket, _)) => _ = tokio::spawn(self.clone().converse(socket)),
+                Ok((socket, _)) => {
+                    let server = self.clone();
+                    server.traffic.update(|traffic| traffic.connected += 1);
+                    tokio::spawn(async move {
+                        let _ = server.clone().converse(socket).await;
+                        server.traffic.update(|traffic| traffic.connected -= 1);
+                    });
+                }
                 // Out of descriptors: the client waits in the backlog until some close.
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
             }
