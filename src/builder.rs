@@ -8,13 +8,14 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use troupe_kernel::{Ctx, Definition, Fault, Kernel, KernelBuilder, Plugin, Row};
-use troupe_messages::host::{Host, Loader};
+use troupe_messages::host::Host;
 use troupe_messages::llm::{Adapter, Route};
 use troupe_messages::policy::{Answer, ApprovalRequest, QuestionRequest, Verdict};
 use troupe_messages::tools::Tool;
 use troupe_profiles::{Environment, Profile};
 
 use crate::loader::ProfileLoader;
+use crate::reload::Reloader;
 use crate::testing::{MemoryStore, ScriptedModel};
 use crate::{Error, Result, Troupe, catalogue};
 
@@ -213,20 +214,17 @@ impl Builder {
 
     /// Boots on threads of its own, and returns once every row is active. Any async runtime may await it.
     pub async fn start(self) -> Result<Troupe> {
-        let loader = Arc::new(self.loader()?);
+        let loader = self.loader()?;
         let profile = self.compose(&loader)?;
-        let mut rows = loader.rows(&profile)?;
-        let host = Arc::new(self.host(&loader.environment, &profile));
-        rows.extend(self.store.map(Row::new));
-        rows.extend(self.rows);
+        let mut files = Vec::new();
+        let rows = self.all_rows(&loader, &profile, &mut files)?;
+        // Agents cannot change a plugin elsewhere, and it may be a program that their commands need.
+        files.retain(|file| file.canonicalize().is_ok_and(|file| file.starts_with(loader.environment.cwd())));
+        files.extend_from_slice(profile.files());
+        let host = Arc::new(self.host(&loader.environment, &files));
 
-        let kernel = self.kernel.start().map_err(Error::io("start the runtime's threads"))?;
-        let mount = async {
-            kernel.root().provide(host.clone())?;
-            kernel.root().provide::<dyn Loader>(loader)?;
-            kernel.root().mount_all(rows).await
-        };
-        match mount.await {
+        let kernel = self.kernel.clone().start().map_err(Error::io("start the runtime's threads"))?;
+        match Reloader::boot(kernel.root(), (self, loader), host.clone(), rows).await {
             Ok(rows) => Ok(Troupe::new(kernel, host, rows)),
             Err(error) => {
                 kernel.shutdown().await;
@@ -239,10 +237,22 @@ impl Builder {
         let workspace = self.workspace.clone().unwrap_or_else(|| ".".into());
         let cwd = workspace.canonicalize().map_err(Error::io(format!("use the workspace {}", workspace.display())))?;
         let environment = Environment::new(self.variables.clone(), cwd)?;
-        Ok(ProfileLoader { profile: self.profile.clone(), environment, plugins: self.definitions.clone() })
+        let (profile, plugins) = (self.profile.clone(), self.definitions.clone());
+        Ok(ProfileLoader { profile, environment, plugins, sources: tokio::sync::watch::Sender::default() })
     }
 
-    fn compose(&self, loader: &ProfileLoader) -> Result<Profile> {
+    /// The profile's rows, and then those added from Rust.
+    pub(crate) fn all_rows(
+        &self,
+        loader: &ProfileLoader,
+        profile: &Profile,
+        files: &mut Vec<PathBuf>,
+    ) -> Result<Vec<Row>> {
+        let added = self.store.clone().map(Row::new).into_iter().chain(self.rows.iter().cloned());
+        Ok(loader.rows(profile, files)?.into_iter().chain(added).collect())
+    }
+
+    pub(crate) fn compose(&self, loader: &ProfileLoader) -> Result<Profile> {
         let mut profile = Profile::load(&self.profile, &loader.environment)?;
         for (index, patch) in self.patches.iter().enumerate() {
             match patch {
@@ -257,7 +267,7 @@ impl Builder {
         Ok(profile)
     }
 
-    fn host(&self, environment: &Environment, profile: &Profile) -> Host {
+    fn host(&self, environment: &Environment, files: &[PathBuf]) -> Host {
         let (home, cwd) = (environment.home().to_owned(), environment.cwd().to_owned());
         let mut host = Host::new(home, cwd, self.profile.clone(), environment.variables().clone());
         host.dsh_home = environment.dsh_home().map(PathBuf::from);
@@ -269,7 +279,7 @@ impl Builder {
         let absolute = |path| std::path::absolute(path).ok();
         host.patches = patches.filter_map(absolute).collect();
         // A patch may also have come through a pipe.
-        let files = profile.files().iter().filter(|path| path.is_file());
+        let files = files.iter().filter(|path| path.is_file());
         host.config_files = files.chain(&self.protected).filter_map(absolute).collect();
         host
     }

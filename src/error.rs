@@ -45,6 +45,9 @@ pub enum Error {
         /// What the model had said by then.
         text: String,
     },
+    /// A reload was refused or undone.
+    #[error("{0}")]
+    Reload(String),
     /// A workflow run failed, was cancelled or ran out of budget.
     #[error("{0}")]
     Workflow(Box<Report>),

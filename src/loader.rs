@@ -1,24 +1,42 @@
 //! Turns the rows of a profile into rows that the kernel can mount.
 
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::PathBuf;
+
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
-use troupe_kernel::{Definition, Fault, Row};
-use troupe_messages::host::Loader;
+use tokio::sync::watch;
+use troupe_kernel::{Definition, Row};
 use troupe_profiles::{Entry, Environment, Problem, Profile, Schemas};
 
-use crate::catalogue;
 use crate::supervision::Supervision;
+use crate::{catalogue, foreign};
 
 pub(crate) struct ProfileLoader {
     pub(crate) profile: String,
     pub(crate) environment: Environment,
     /// Where two share a name, the later one counts.
     pub(crate) plugins: Vec<Definition>,
+    /// Those of failed attempts too, so that mending a file is noticed.
+    pub(crate) sources: watch::Sender<BTreeSet<PathBuf>>,
 }
 
 impl ProfileLoader {
-    pub(crate) fn rows(&self, profile: &Profile) -> Result<Vec<Row>, Problem> {
-        self.build_all(&profile.evaluate(&self.environment)?)
+    /// Adds the files of its process and script plugins to `files`.
+    pub(crate) fn rows(&self, profile: &Profile, files: &mut Vec<PathBuf>) -> Result<Vec<Row>, Problem> {
+        self.note_sources(profile.files());
+        let rows = self.build_all(&profile.evaluate(&self.environment)?, files);
+        self.note_sources(files);
+        rows
+    }
+
+    pub(crate) fn note_sources(&self, paths: &[PathBuf]) {
+        self.sources.send_if_modified(|sources| {
+            let known = sources.len();
+            sources.extend(paths.iter().filter_map(|path| std::path::absolute(path).ok()));
+            sources.len() > known
+        });
     }
 
     pub(crate) fn schemas(&self) -> Schemas {
@@ -36,23 +54,22 @@ impl ProfileLoader {
         self.plugins.iter().rfind(|plugin| plugin.name() == name)
     }
 
-    fn build_all(&self, entries: &[Entry<'_>]) -> Result<Vec<Row>, Problem> {
-        entries.iter().filter_map(|entry| self.build(entry).transpose()).collect()
+    fn build_all(&self, entries: &[Entry<'_>], files: &mut Vec<PathBuf>) -> Result<Vec<Row>, Problem> {
+        entries.iter().filter_map(|entry| self.build(entry, files).transpose()).collect()
     }
 
-    fn build(&self, entry: &Entry<'_>) -> Result<Option<Row>, Problem> {
-        let mut row = match (&entry.members, self.plugin(entry.plugin)) {
-            (Some(members), _) => Row::group(entry.id, self.build_all(members)?),
-            (None, Some(plugin)) => {
-                plugin.row(entry.config.clone()).map(|row| row.with_id(entry.id)).map_err(|error| {
-                    entry.misfit(
-                        "config",
-                        &error.path,
-                        &error.message,
-                        &standalone(|generator| plugin.schema(generator)),
-                    )
-                })?
-            }
+    fn build(&self, entry: &Entry<'_>, files: &mut Vec<PathBuf>) -> Result<Option<Row>, Problem> {
+        let hosted = foreign::resolve(entry, self.environment.cwd());
+        files.extend_from_slice(&hosted.files);
+        let members = entry.members.as_ref().map(|members| self.build_all(members, files)).transpose()?;
+        let inner: Vec<_> = members.iter().flatten().map(Row::version).collect();
+        let inputs = (entry.id, &hosted, &entry.supervision, &entry.inject, &entry.isolate, inner);
+        let version = BuildHasherDefault::<DefaultHasher>::default().hash_one(inputs);
+        let mut row = match (members, self.plugin(hosted.plugin)) {
+            (Some(members), _) => Row::group(entry.id, members),
+            (None, Some(plugin)) => plugin.row(hosted.config).map(|row| row.with_id(entry.id)).map_err(|error| {
+                entry.misfit("config", &error.path, &error.message, &standalone(|generator| plugin.schema(generator)))
+            })?,
             (None, None) if entry.is_shipped() && !catalogue::COMPLETE => return Ok(None),
             (None, None) if entry.is_spare() => {
                 tracing::warn!("{}", entry.problem("skipped: troupe has no counterpart of this plugin of dsh's"));
@@ -68,13 +85,7 @@ impl ProfileLoader {
             row = row.supervise(|spec| supervision.apply(spec));
         }
         row = entry.inject.iter().fold(row, Row::inject);
-        Ok(Some(entry.isolate.iter().fold(row, Row::isolate)))
-    }
-}
-
-impl Loader for ProfileLoader {
-    fn preset(&self, name: &str) -> Result<Vec<Row>, Fault> {
-        Ok(self.rows(&Profile::preset(name, &self.profile, &self.environment)?)?)
+        Ok(Some(entry.isolate.iter().fold(row, Row::isolate).with_version(version)))
     }
 }
 

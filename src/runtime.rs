@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use troupe_kernel::{Ctx, Kernel, Mounted, Service, Tree};
 use troupe_messages::agent::Agents;
-use troupe_messages::host::Host;
+use troupe_messages::host::{Host, Loader};
 use troupe_messages::session::{Query, Sessions, Summary};
 
 use crate::events::Hub;
-use crate::{AgentBuilder, Builder, Events, Result};
+use crate::{AgentBuilder, Builder, Error, Events, Result};
 
 /// A running harness. Clones share it, and any thread or async runtime may use one.
 ///
@@ -75,6 +75,14 @@ impl Troupe {
     /// The rows that were mounted at the start, in order. Each can be watched or unloaded.
     pub fn rows(&self) -> &[Mounted] {
         &self.0.rows
+    }
+
+    /// Reads patches, presets and plugin files again, and gives the ids of the rows that it added,
+    /// replaced or removed. A change that fails is undone whole. The row `hmr` does this at each edit.
+    pub async fn reload(&self) -> Result<Vec<String>> {
+        let loader = self.service::<dyn Loader>().await?;
+        let reloaded = self.ctx().run("reload", |_| async move { loader.reload().await }).await?;
+        reloaded.map_err(|cause| Error::Reload(cause.to_string()))
     }
 
     /// The global scope, for whatever this handle has no method for. What is registered here stays until shutdown.

@@ -2,3 +2,5 @@
 - insert:
     - id: sdk-jsonrpc-server
       name: sdk-jsonrpc-server
+- id: hmr
+  disabled: false

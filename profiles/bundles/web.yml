@@ -4,3 +4,5 @@
       name: host-webserver
 - id: tool-ask-user
   disabled: false
+- id: hmr
+  disabled: false

@@ -4,7 +4,6 @@
 ///
 /// A patch that aims at one is no typo, so it never stops a boot.
 const ROWS: &[(&str, &str)] = &[
-    ("attachment-local", "attachment-local"),
     ("authorization", "authorization"),
     ("command-feedback", "command-feedback"),
     ("config-editor", "config-editor"),
@@ -13,15 +12,14 @@ const ROWS: &[(&str, &str)] = &[
     ("deepseek-llm-api-extensions", "deepseek-llm-api-extensions"),
     ("headless-startup", "headless/startup"),
     ("hmr", "hmr"),
-    ("image-offload", "compaction-image-offload"),
     ("llm-deepseek-account", "llm-deepseek-account"),
     ("llm-pi-ai", "llm-pi-ai"),
+    ("lsp", "lsp"),
     ("mcp-resources", "mcp-resources"),
     ("otel", "otel"),
     ("persistent-pwsh", "tool-pwsh-persistent"),
     ("plugin-manager", "plugin-manager"),
     ("plugin-package-inventory-deepseek", "plugin-package-inventory-deepseek"),
-    ("ptc-runtime", "ptc-runtime-node"),
     ("pty", "terminal"),
     ("pwsh-sandbox", "pwsh-sandbox"),
     ("remote-access", "api-remote-access"),
@@ -48,14 +46,10 @@ const ROWS: &[(&str, &str)] = &[
     ("tool-plugin-manager", "plugin-manager/tools"),
     ("tool-pwsh", "tool-pwsh"),
     ("tool-skill", "tool-skill"),
-    ("tool-web", "tool-web"),
     ("typert", "typert-registry"),
     ("typert-gateway", "api-gateway"),
     ("typert-loader", "typert-loader"),
-    ("web", "web"),
     ("web-deepseek-api", "web-deepseek-api"),
-    ("web-fetch-http", "web-fetch-http"),
-    ("web-search-deepseek", "web-search-deepseek"),
     ("workspace-dependencies", "tool-workspace-dependencies"),
 ];
 
@@ -74,7 +68,8 @@ pub(crate) fn is_spare_plugin(plugin: &str) -> bool {
 
 /// Tools that troupe ships and a dsh user has to insert. Such an insert takes the shipped row's place.
 pub(crate) fn is_opt_in(plugin: &str) -> bool {
-    matches!(plugin, "tool-ralph" | "tool-ask-user" | "tool-str-replace-editor")
+    matches!(plugin, "terminal-bash" | "tool-terminal" | "lsp-stdio" | "tool-lsp" | "web-search-exa")
+        || matches!(plugin, "tool-ralph" | "tool-ask-user" | "tool-str-replace-editor")
 }
 
 /// Services through which dsh hands an app its arguments. Here the app receives them directly.

@@ -1,6 +1,7 @@
 //! Rows with their expressions evaluated, ready to become plugins.
 
 use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -42,6 +43,12 @@ impl Entry<'_> {
         dsh::is_spare_plugin(self.plugin)
     }
 
+    /// The folder of the file that gave the row this setting, or else the row itself, if a file did.
+    pub fn folder_of(&self, key: &str) -> Option<PathBuf> {
+        let file = Path::new(&*self.row.setting(key).map_or(&self.row.at, |node| &node.at).source);
+        Some(std::path::absolute(file).ok().filter(|file| file.is_file())?.parent()?.to_owned())
+    }
+
     /// A message about this row, under its file and line.
     pub fn problem(&self, message: &str) -> Problem {
         self.row.at.problem(format_args!("row `{}`: {message}", self.id))
@@ -49,13 +56,21 @@ impl Entry<'_> {
 
     /// Says that none of the `known` plugins is the one that it names.
     pub fn unknown_plugin<'a>(&self, known: impl IntoIterator<Item = &'a str>) -> Problem {
-        let remedy = if self.plugin.starts_with(['.', '/', '@']) || self.plugin.ends_with("js") {
+        let remedy = if self.plugin.starts_with(['.', '/', '@']) || self.plugin.contains("dsh") {
             format!(
-                "; troupe cannot load JavaScript plugins. To run without it, patch `{}` with `disabled: true`",
+                "; dsh's Node plugins do not run here. docs/plugins.md#porting-a-dsh-plugin says how to port one. \
+                 To run without it, patch `{}` with `disabled: true`",
                 self.id
             )
+        } else if self.plugin.ends_with(".js") || self.plugin.ends_with(".py") {
+            format!("; write `./{}` for a file", self.plugin)
         } else {
-            suggest(self.plugin, known)
+            let hint = suggest(self.plugin, known);
+            if hint.is_empty() {
+                "; if it is one for dsh, see docs/plugins.md#porting-a-dsh-plugin".into()
+            } else {
+                hint
+            }
         };
         self.problem(&format!("no plugin is named `{}`{remedy}", self.plugin))
     }

@@ -11,6 +11,8 @@ use crate::yaml::Node;
 use crate::{Environment, Problem, dsh, shipped};
 
 const PATCH: &str = "cordis.patch.yml";
+/// The file that makes a folder a bundle.
+pub const BUNDLE_PATCH: &str = PATCH;
 const ROWS: &str = "cordis.yml";
 const MANIFEST: &str = "package.json";
 
@@ -27,10 +29,39 @@ impl Environment {
         [Some(self.home()), self.dsh_home().filter(|dsh| *dsh != self.home())].into_iter().flatten()
     }
 
-    /// The profile's and the home's patches that exist, in the order that they apply: dsh's beneath ours.
+    /// The patches that exist, in the order that they apply: installed bundles, then dsh's, then ours.
     pub(crate) fn patches(&self, profile: &str) -> Result<Vec<Node>, Problem> {
-        let paths = self.homes().rev().flat_map(|home| [directory(home, profile).join(PATCH), home.join(PATCH)]);
-        paths.filter_map(|path| Node::read_if_present(&path).transpose()).collect()
+        self.patch_paths(profile).iter().filter_map(|path| Node::read_if_present(path).transpose()).collect()
+    }
+
+    fn patch_paths(&self, profile: &str) -> Vec<PathBuf> {
+        let installed = [None, Some(profile)].into_iter().flat_map(|profile| {
+            self.bundles(profile).into_iter().map(move |name| self.shelf(profile).join(name).join(PATCH))
+        });
+        let own = self.homes().rev().flat_map(|home| [directory(home, profile).join(PATCH), home.join(PATCH)]);
+        installed.chain(own).collect()
+    }
+
+    /// The files and folders of the homes that shape a profile or would, if they existed.
+    pub fn sources(&self, profile: &str) -> Vec<PathBuf> {
+        let own = self.homes().flat_map(|home| [MANIFEST, ROWS].map(|file| directory(home, profile).join(file)));
+        let folders = [self.home().join("presets"), self.shelf(None), self.shelf(Some(profile))];
+        own.chain(folders).chain(self.patch_paths(profile)).collect()
+    }
+
+    fn shelf(&self, profile: Option<&str>) -> PathBuf {
+        profile.map_or_else(|| self.home().to_owned(), |profile| directory(self.home(), profile)).join("plugins")
+    }
+
+    /// The names of the bundles installed for one profile or, without one, for all.
+    pub fn bundles(&self, profile: Option<&str>) -> Vec<String> {
+        let shelf = self.shelf(profile);
+        sorted(list(&shelf).filter(|name| shelf.join(name).is_dir()))
+    }
+
+    /// Where such a bundle is, or would be.
+    pub fn bundle_folder(&self, profile: Option<&str>, name: &str) -> Result<PathBuf, Problem> {
+        check_name("bundle", name).map(|()| self.shelf(profile).join(name))
     }
 
     pub(crate) fn foundation(&self, profile: &str) -> Result<Foundation, Problem> {
@@ -77,12 +108,14 @@ impl Environment {
         Err(Problem(format!("no profile is named `{profile}`{hint}")))
     }
 
-    fn profiles(&self) -> Vec<String> {
+    /// The names of the shipped profiles and the user's own.
+    pub fn profiles(&self) -> Vec<String> {
         let own = self.homes().flat_map(|home| list(&home.join("profiles"))).filter(|name| name != "node_modules");
         sorted(own.chain(shipped::PROFILES.iter().map(|(name, _)| (*name).to_owned())))
     }
 
-    fn presets(&self) -> Vec<String> {
+    /// The names of the presets, sorted: the user's own and the shipped ones.
+    pub fn presets(&self) -> Vec<String> {
         let own = list(&self.home().join("presets")).filter_map(|file| file.strip_suffix(".yml").map(str::to_owned));
         sorted(own.chain(shipped::PRESETS.iter().map(|(name, _)| (*name).to_owned())))
     }

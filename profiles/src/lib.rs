@@ -32,6 +32,8 @@ mod yaml;
 
 pub use entry::Entry;
 pub use environment::Environment;
+pub use home::BUNDLE_PATCH;
 pub use problem::{Problem, suggest};
 pub use profile::Profile;
 pub use schema::Schemas;
+pub use shipped::shipped_profiles;

@@ -11,14 +11,21 @@ type Files = &'static [(&'static str, &'static str)];
 
 /// Each profile with its bundles, in the order that they apply.
 pub(crate) const PROFILES: &[(&str, &[&str])] = &[
+    ("acp", &["base", "acp"]),
     ("base", &["base"]),
     ("headless", &["base", "headless"]),
     ("sdk", &["base", "sdk"]),
     ("sdk-minimal", &["sdk-minimal"]),
+    ("terminal", &["base", "terminal"]),
+    ("web", &["base", "web"]),
 ];
 
-pub(crate) const PRESETS: &[(&str, Files)] =
-    &[("minimal", embed!["presets/minimal"]), ("standard", embed!["presets/standard"])];
+pub(crate) const PRESETS: &[(&str, Files)] = &[
+    ("cordis", embed!["presets/cordis"]),
+    ("minimal", embed!["presets/minimal"]),
+    ("ptc", embed!["presets/ptc"]),
+    ("standard", embed!["presets/standard"]),
+];
 
 pub(crate) fn bundle(name: &str) -> Option<Files> {
     Some(match name {
@@ -36,11 +43,19 @@ pub(crate) fn bundle(name: &str) -> Option<Files> {
             "bundles/base/extension",
             "bundles/base/delegates",
         ],
+        "acp" | "acp-app" => embed!["bundles/acp"],
+        "terminal" => embed!["bundles/terminal"],
         "headless" => embed!["bundles/headless"],
         "sdk" | "sdk-app" => embed!["bundles/sdk"],
         "sdk-minimal" => embed!["bundles/sdk-minimal"],
+        "web" | "web-app" => embed!["bundles/web"],
         _ => return None,
     })
+}
+
+/// The names of the profiles that are built in.
+pub fn shipped_profiles() -> impl Iterator<Item = &'static str> {
+    PROFILES.iter().map(|(name, _)| *name)
 }
 
 pub(crate) fn bundles_of(profile: &str) -> Option<&'static [&'static str]> {

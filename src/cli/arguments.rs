@@ -9,16 +9,25 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use super::Command;
 
 /// Kept for commands, so that no profile takes one of these names first.
-const RESERVED: &[&str] = &["plugin", "cluster", "completions"];
+const RESERVED: &[&str] = &["cluster"];
 
-const USAGE: &str = "troupe [--profile] <PROFILE> [OPTIONS] [APP ARGUMENTS]...\n       troupe <COMMAND> [OPTIONS]";
+/// The profile of a command line that names none.
+pub(super) const TERMINAL: &str = "terminal";
+
+const USAGE: &str = "troupe [OPTIONS] [--resume [ID] | --preset NAME]\n       \
+                     troupe [--profile] <PROFILE> [OPTIONS] [APP ARGUMENTS]...\n       troupe <COMMAND> [OPTIONS]";
 const EXAMPLES: &str = "\
 Profiles:
+  terminal     Talk with an agent in the current folder (the default)
+  acp          Serve an editor such as Zed
   headless     Run one task and print the answer
   sdk          Serve JSON-RPC on standard input and output
   sdk-minimal  The same, with a shell and little else
+  web          Serve the web app and its HTTP API
 
 Examples:
+  troupe                                       Start a conversation here
+  troupe --resume                              Go on with the last one
   troupe demo                                  See it work, without a key
   troupe headless \"run the tests\"              Do one task
   troupe headless --model ollama/qwen3 \"hi\"    Use another provider
@@ -27,7 +36,7 @@ Examples:
 /// A supervised agent harness: many agents, durable logs, and everything a plugin
 #[derive(Parser)]
 #[command(name = "troupe", version, override_usage = USAGE, after_help = EXAMPLES)]
-#[command(disable_help_subcommand = true, arg_required_else_help = true)]
+#[command(disable_help_subcommand = true)]
 struct Arguments {
     #[command(flatten)]
     flags: Flags,
@@ -75,6 +84,10 @@ pub(super) enum Invocation {
     Profile(Boot),
 }
 
+pub(super) fn grammar() -> clap::Command {
+    Arguments::command()
+}
+
 /// The words that name a command, and so no profile.
 pub(super) fn commands() -> Vec<String> {
     Arguments::command().get_subcommands().map(|command| command.get_name().to_owned()).collect()
@@ -84,7 +97,10 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
     let mut grammar = Arguments::command();
     let (launcher, app) = split(&grammar, words.collect());
     let matches = grammar.try_get_matches_from_mut(std::iter::once("troupe".into()).chain(launcher))?;
-    let Arguments { flags, boot, command } = Arguments::from_arg_matches(&matches)?;
+    let Arguments { mut flags, boot, command } = Arguments::from_arg_matches(&matches)?;
+    if command.is_none() {
+        flags.profile.get_or_insert_with(|| TERMINAL.to_owned());
+    }
     let mut refuse = |message: String| Err(grammar.error(ErrorKind::InvalidValue, message));
     let app = match app.into_iter().map(OsString::into_string).collect::<Result<Vec<_>, _>>() {
         Ok(app) => app,
@@ -97,7 +113,6 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
         (Some(Command::Resume { .. }), _) => Invocation::Command(Command::Resume { arguments: app }),
         (Some(Command::Workflow { .. }), _) => Invocation::Command(Command::Workflow { arguments: app }),
         (Some(command), _) => Invocation::Command(command),
-        (None, None) => return refuse("name a profile, as in `troupe headless \"run the tests\"`".into()),
         (None, Some(word)) if RESERVED.contains(&word) => {
             return refuse(format!("this version has no `{word}` command"));
         }
@@ -113,13 +128,13 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
 fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
     let (mut launcher, mut app) = (Vec::new(), Vec::new());
     let mut words = words.into_iter();
-    let (mut has_profile, mut app_command) = (false, None);
+    let (mut has_profile, mut bare, mut app_command) = (false, false, None);
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
         let name = text.strip_prefix("--").and_then(|flag| flag.split('=').next());
         let flag = grammar.get_arguments().find(|flag| name.is_some() && flag.get_long() == name);
         // `--model` is ours wherever it stands, so that it can follow the task or `--json`.
-        match flag.filter(|_| app.is_empty() || app_command.is_some() || name == Some("model")) {
+        match flag.filter(|_| app.is_empty() || app_command.is_some() || bare || name == Some("model")) {
             Some(flag) => {
                 has_profile |= name == Some("profile");
                 launcher.push(word);
@@ -135,6 +150,10 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
             }
             None if has_profile => app.push(word),
             None if text == "resume" || text == "workflow" => (has_profile, app_command) = (true, Some(word)),
+            None if matches!(name, Some("resume" | "preset")) => {
+                (has_profile, bare) = (true, true);
+                app.push(word);
+            }
             None if text.starts_with('-') || grammar.find_subcommand(&text).is_some() => {
                 launcher.push(word);
                 launcher.extend(words.by_ref());

@@ -5,13 +5,16 @@
 
 mod arguments;
 mod boot;
+mod completions;
 mod demo;
 mod doctor;
 mod launch;
+mod plugin;
 mod process;
 mod replay;
 mod sessions;
 mod settings;
+mod trust;
 
 use std::io::{self, Write};
 
@@ -30,6 +33,12 @@ enum Command {
     Sessions(sessions::Args),
     /// Run a recorded session again without a key, and report the first difference
     Replay(replay::Args),
+    /// Add, list and remove bundles of plugins
+    Plugin(plugin::Args),
+    /// Let a project's hooks, MCP servers and plugins run
+    Trust(trust::Args),
+    /// Print a script of shell completions
+    Completions(completions::Args),
     /// Continue work that was cut short
     Resume {
         #[arg(skip)]
@@ -49,7 +58,10 @@ impl Command {
             Self::Workflow { arguments } => {
                 boot::run_app(launch, "headless", [vec!["--workflow".to_owned()], arguments].concat()).await
             }
+            Self::Completions(args) => completions::run(args),
+            Self::Trust(args) => trust::run(&args, launch),
             Self::Doctor => doctor::run(launch).await,
+            Self::Plugin(args) => plugin::run(args, launch).await,
             Self::Sessions(args) => sessions::run(args, launch).await,
             Self::Replay(args) => replay::run(args, launch).await,
             Self::Resume { arguments } => {

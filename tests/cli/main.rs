@@ -1,17 +1,28 @@
 //! Tests through the real binary. Only the model is scripted.
 
+mod acp;
+mod code_mode;
 mod compaction;
+mod delegates;
 mod exec;
 mod files;
 mod headless;
+mod plugins;
 mod profiles;
+mod protocols;
 mod providers;
 mod replay;
 mod resume;
 mod sdk;
+mod seatbelt;
 mod sessions;
 mod steering;
 mod subagents;
+#[cfg(clippy)]
+mod toolbox;
+mod telemetry;
+mod terminal;
+mod web;
 mod workflow;
 
 use troupe_lab::{Provider, World};

@@ -46,13 +46,13 @@ fn help_goes_to_the_launcher_or_the_app_by_its_place() {
 fn a_wrong_command_line_exits_1_and_says_why() {
     let (provider, world) = world();
     let cases: [(&[&str], &str); 8] = [
-        (&[], "Usage"),
+        (&[], "needs a terminal"),
         (&["headles", "hi"], "did you mean `headless`?"),
         (&["docter"], "did you mean `doctor`?"),
         (&["--pach", "x"], "--patch"),
         (&["headless", "--patch", "absent.yml", "hi"], "absent.yml: cannot read"),
         (&["headless", "--dump-config", "hi"], "a dump runs no app"),
-        (&["plugin", "add", "x"], "no `plugin` command"),
+        (&["plugin", "add", "x"], "neither a folder nor a git URL"),
         (&["base"], "has no front end"),
     ];
     for (words, cause) in cases {
@@ -122,7 +122,7 @@ fn a_wrong_row_fails_the_boot_before_any_request() {
             "- insert: [{name: tool-bahs}]",
             ":1: row `tool-bahs`: no plugin is named `tool-bahs`; did you mean `tool-bash`?",
         ),
-        ("- insert: [{id: guard, name: ./guard.js}]", "cannot load JavaScript plugins"),
+        ("- insert: [{id: guard, name: dsh-plugin-guard}]", "docs/plugins.md#porting-a-dsh-plugin"),
         ("- {id: tool-todo, inject: [calendar]}", "row `tool-todo` needs `calendar`"),
     ];
     for (patch, cause) in cases {

@@ -161,6 +161,7 @@ impl SandboxPolicy for Limits {
     }
 
     async fn confine(&self, call: &Call, escalation: &Escalation) -> Result<Confinement, ToolError> {
+        call.ctx.await_entries::<Ceiling>().await; // One whose row is being replaced is not lifted.
         let mode = self.granted_mode(call, escalation).await?;
         Ok(self.confinement(&call.agent, mode).await?)
     }

@@ -1,0 +1,156 @@
+//! The protocol that process and script plugins share: a handshake, whose answer becomes effects.
+
+mod catalogue;
+mod link;
+mod listeners;
+mod model;
+mod services;
+mod tools;
+
+use std::num::NonZeroU32;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use troupe_kernel::{Ctx, Fault};
+use troupe_messages::agent::Agent;
+use troupe_messages::command::Command;
+use troupe_messages::ids::SessionId;
+use troupe_messages::llm::Route;
+use troupe_messages::prompt::Section;
+use troupe_messages::tools::Tool;
+
+pub use self::catalogue::{BridgedEvent, bridged_events};
+use self::link::Link;
+pub(crate) use self::link::{MAX_LINE, Meter, Wire};
+use self::listeners::Wish;
+use self::services::Services;
+use self::tools::Offer;
+
+const PROTOCOL: u32 = 1;
+const START_LIMIT: Duration = Duration::from_secs(20);
+const LISTENER_LIMIT: Duration = Duration::from_secs(10);
+/// For tools and commands.
+const WORK_LIMIT: Duration = Duration::from_secs(120);
+const MAX_REGISTRATIONS: usize = 1_000;
+
+/// How a plugin is started.
+pub(crate) struct Terms {
+    pub(crate) config: Value,
+    /// The agent that wrote it, if one did. It may then add to that agent and deny it things, and no more.
+    pub(crate) author: Option<SessionId>,
+}
+
+/// The answer to `initialize`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Manifest {
+    tools: Vec<Offer>,
+    sections: Vec<SectionOffer>,
+    commands: Vec<CommandOffer>,
+    records: Vec<String>,
+    models: Vec<String>,
+    listeners: Vec<Wish>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SectionOffer {
+    name: String,
+    text: String,
+    order: Option<i32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CommandOffer {
+    name: String,
+    #[serde(default)]
+    description: String,
+}
+
+/// Shakes hands over `wire`, and registers what the plugin offers.
+pub(crate) async fn connect(ctx: &Ctx, wire: Wire, Terms { config, author }: Terms) -> Result<(), Fault> {
+    let services = Arc::new(Services { ctx: ctx.clone(), author: author.clone(), records: OnceLock::new() });
+    let serving = services.clone();
+    let link = Link::open(ctx, wire, move |callback, agent| serving.take(callback, agent));
+    let config = if config.is_null() { json!({}) } else { config };
+    let hello = json!({ "protocol": PROTOCOL, "id": ctx.cell().name(), "config": config });
+    let manifest: Manifest = read("its manifest", link.begin("initialize", hello, None, START_LIMIT).answer().await?)?;
+    manifest.check()?;
+    if author.is_some() {
+        manifest.check_modest(ctx)?;
+    }
+    let _ = services.records.set(manifest.records);
+    for offer in manifest.tools {
+        ctx.register(offer.into_tool(link.clone())?)?;
+    }
+    for SectionOffer { name, text, order } in manifest.sections {
+        ctx.register(Section::new(format!("{}:{name}", ctx.cell().name()), order.unwrap_or(200), text))?;
+    }
+    for offer in manifest.commands {
+        ctx.register(offer.into_command(link.clone()))?;
+    }
+    for provider in manifest.models {
+        ctx.register(Route::new(provider, model::Remote(link.clone())))?;
+    }
+    manifest.listeners.into_iter().enumerate().try_for_each(|(index, wish)| wish.grant(ctx, &link, index))
+}
+
+impl Manifest {
+    fn check(&self) -> Result<(), Fault> {
+        let Self { tools, sections, commands, records, models, listeners } = self;
+        if tools.len() + sections.len() + commands.len() + records.len() + models.len() + listeners.len()
+            > MAX_REGISTRATIONS
+        {
+            return Err(format!("it registers more than {MAX_REGISTRATIONS} things").into());
+        }
+        // Else it could forge an event that the harness acts on, such as `sandbox/mode`.
+        match records.iter().find(|kind| !kind.starts_with("plugin/")) {
+            Some(kind) => Err(format!("the log event type `{kind}` must start with `plugin/`").into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses all that could widen what an agent may do, or stand in for something that it has.
+    fn check_modest(&self, ctx: &Ctx) -> Result<(), Fault> {
+        let existing = ctx.entries::<Tool>();
+        if let Some(tool) = self.tools.iter().find(|tool| existing.named(&tool.name).is_some()) {
+            return Err(format!("there is a tool `{}` already; choose another name", tool.name).into());
+        }
+        if let Some(wish) = self.listeners.iter().find(|wish| !wish.is_modest()) {
+            let allowed = "it may use `tools/guard` and notices";
+            return Err(format!("an agent's own plugin may not listen to `{}`; {allowed}", wish.event).into());
+        }
+        match self.commands.is_empty() && self.models.is_empty() {
+            true => Ok(()),
+            false => Err("an agent's own plugin may add neither commands nor models".into()),
+        }
+    }
+}
+
+impl CommandOffer {
+    fn into_command(self, link: Arc<Link>) -> Command {
+        let name = self.name.clone();
+        Command::new(&self.name, &self.description, move |agent, text| {
+            let params = json!({ "name": name, "text": text, "agent": show_agent(&agent) });
+            let exchange = link.begin("command/run", params, Some(&agent), WORK_LIMIT);
+            async move { Ok(read::<Option<String>>("the command's answer", exchange.answer().await?)?.unwrap_or_default()) }
+        })
+    }
+}
+
+fn show_agent(agent: &Agent) -> Value {
+    json!({ "id": agent.id(), "cwd": agent.cwd().to_string_lossy(), "parentId": agent.parent().map(Agent::id) })
+}
+
+fn limit_of(millis: Option<NonZeroU32>, default: Duration) -> Duration {
+    millis.map_or(default, |millis| Duration::from_millis(millis.get().into()))
+}
+
+/// What a plugin sent, as a `T`.
+fn read<T: DeserializeOwned>(what: &str, value: Value) -> Result<T, Fault> {
+    serde_path_to_error::deserialize(value).map_err(|error| format!("{what} is wrong: {error}").into())
+}

@@ -1,0 +1,166 @@
+//! Hot reload: watches the files that rows came from, and has the loader read them again.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use notify::event::{AccessKind, AccessMode, ModifyKind};
+use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::host::Loader;
+
+/// How long a file that is still open for writing is waited for.
+const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Applies edits to patches, presets and plugin files while the profile runs.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct HotReload {
+    /// How long the files must rest before they are read, in milliseconds. Default: 200.
+    debounce: Option<u32>,
+    /// Accepted for dsh's sake; it has no effect.
+    #[serde(rename = "root")]
+    _root: Option<Vec<String>>,
+    /// Accepted for dsh's sake; it has no effect.
+    #[serde(rename = "ignored")]
+    _ignored: Option<Vec<String>>,
+    /// Accepted for dsh's sake; it has no effect.
+    #[serde(rename = "base")]
+    _base: Option<String>,
+}
+
+impl Plugin for HotReload {
+    const NAME: &'static str = "hmr";
+    const INJECT: &'static [&'static str] = &[<dyn Loader>::KEY];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let loader = ctx.service::<dyn Loader>()?;
+        let rest = Duration::from_millis(self.debounce.unwrap_or(200).into());
+        let mut sources = loader.sources();
+        let mut watch = match Watch::new() {
+            Ok(watch) => watch,
+            Err(error) => {
+                tracing::warn!("edits to patches will need a restart, since files cannot be watched: {error}");
+                return Ok(());
+            }
+        };
+        watch.cover(&sources.borrow_and_update());
+        let root = ctx.clone();
+        ctx.detach(async move {
+            let mut edited = false;
+            loop {
+                // What was written before its folder was watched has raised no event.
+                let covered_more = watch.cover(&sources.borrow_and_update());
+                if !(edited && covered_more) {
+                    edited = tokio::select! {
+                        Some(event) = watch.events.recv() => watch.note(&event),
+                        Ok(()) = sources.changed() => false,
+                        else => return,
+                    };
+                }
+                if edited {
+                    watch.settle(rest).await;
+                    reload(&root, loader.clone()).await;
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+async fn reload(ctx: &Ctx, loader: Arc<dyn Loader>) {
+    // Off this cell's life, which the change may end.
+    let reload = tokio::spawn(async move {
+        match loader.reload().await {
+            Ok(changed) if changed.is_empty() => {}
+            Ok(changed) => tracing::info!("reloaded {}", changed.join(", ")),
+            Err(fault) => tracing::warn!("after an edit, {fault}"),
+        }
+    });
+    if let Err(error) = reload.await {
+        ctx.cell().crash(error.to_string());
+    }
+}
+
+/// Folders are watched and not files, since editors replace a file to save it.
+struct Watch {
+    watcher: RecommendedWatcher,
+    events: mpsc::UnboundedReceiver<Event>,
+    /// The sources, and where those that are links lead.
+    paths: HashSet<PathBuf>,
+    folders: HashSet<PathBuf>,
+    /// Written to and not yet closed. Half a patch may be valid YAML that lacks a policy.
+    open: HashSet<PathBuf>,
+}
+
+impl Watch {
+    fn new() -> notify::Result<Self> {
+        let (sender, events) = mpsc::unbounded_channel();
+        let watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
+            if let Some(event) = event.ok().filter(|event| !event.kind.is_access() || is_close(event)) {
+                let _ = sender.send(event);
+            }
+        })?;
+        Ok(Self { watcher, events, paths: HashSet::new(), folders: HashSet::new(), open: HashSet::new() })
+    }
+
+    /// Watches each source that is a folder, and the nearest folder above each. Tells whether one is new.
+    fn cover(&mut self, sources: &BTreeSet<PathBuf>) -> bool {
+        self.paths = sources.iter().flat_map(|path| [Some(path.clone()), path.canonicalize().ok()]).flatten().collect();
+        let around = self.paths.iter().flat_map(|path| {
+            [path.ancestors().skip(1).find(|above| above.is_dir()), Some(path.as_path()).filter(|path| path.is_dir())]
+        });
+        let wanted: HashSet<_> = around.flatten().map(Path::to_owned).collect();
+        for gone in self.folders.difference(&wanted) {
+            let _ = self.watcher.unwatch(gone);
+        }
+        for folder in wanted.difference(&self.folders) {
+            if let Err(error) = self.watcher.watch(folder, RecursiveMode::NonRecursive) {
+                tracing::warn!("edits in {} will not be noticed: {error}", folder.display());
+            }
+        }
+        let more = !wanted.is_subset(&self.folders);
+        self.folders = wanted;
+        more
+    }
+
+    /// Tells whether `event` is about a source.
+    fn note(&mut self, event: &Event) -> bool {
+        let matters =
+            |path: &&PathBuf| self.paths.iter().any(|source| source.starts_with(path) || path.parent() == Some(source));
+        let paths: Vec<_> = event.paths.iter().filter(matters).cloned().collect();
+        for path in &paths {
+            match event.kind {
+                // Only Linux reports the close.
+                EventKind::Modify(ModifyKind::Data(_)) if cfg!(target_os = "linux") => self.open.insert(path.clone()),
+                EventKind::Modify(ModifyKind::Metadata(_)) => false,
+                // A folder that is made anew must be watched anew.
+                EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)) => {
+                    self.open.remove(path) | self.folders.remove(path)
+                }
+                _ => self.open.remove(path),
+            };
+        }
+        !paths.is_empty() || event.need_rescan()
+    }
+
+    /// Waits until no source has changed for `rest`, and none is being written.
+    async fn settle(&mut self, rest: Duration) {
+        loop {
+            let limit = if self.open.is_empty() { rest } else { WRITER_PATIENCE };
+            let edit = async { while self.events.recv().await.is_some_and(|event| !self.note(&event)) {} };
+            if timeout(limit, edit).await.is_err() || self.events.is_closed() {
+                return self.open.clear();
+            }
+        }
+    }
+}
+
+fn is_close(event: &Event) -> bool {
+    event.kind == EventKind::Access(AccessKind::Close(AccessMode::Write))
+}

@@ -1,0 +1,5 @@
+- insert:
+    - id: protect
+      name: ./protect.py
+      config:
+        directory: migrations

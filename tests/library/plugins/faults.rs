@@ -1,0 +1,128 @@
+//! Plugins that crash, spin and flood.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+use troupe::Troupe;
+
+use super::{call, restarted, row};
+use crate::support::Scratch;
+
+const PYTHON: &str = r#"
+import os, sys
+from troupe_plugin import Plugin
+
+plugin = Plugin()
+
+@plugin.tool()
+def misbehave(how: str) -> str:
+    while how != "not":
+        if how == "crash": os._exit(3)
+        if how == "log": print("noise" * 100)
+        if how == "messages": plugin._send({"id": 0, "result": None})
+        if how == "line": plugin._output.write(b"x" * 2**20)
+    return "fine"
+
+@plugin.tool(timeout_ms=300)
+def spin() -> None:
+    while True: pass
+
+plugin.run()
+"#;
+
+const SCRIPT: &str = r"
+export const apply = (ctx) => ctx.tools.register({name: 'misbehave', description: 'A test.', execute({how}) {
+  const hoard = [];
+  while (how !== 'not') {
+    if (how === 'promise') new Promise(() => { for (;;); });
+    if (how === 'memory') hoard.push(new ArrayBuffer(2 ** 20));
+  }
+  return 'fine';
+}});";
+
+/// Makes the row fail in each way, while another session works on.
+async fn survives(scratch: &Scratch, troupe: Troupe, id: &str, faults: &[(&str, &str, &str)]) -> Result<()> {
+    std::fs::write(scratch.workspace().join("file"), "its text")?;
+    let (victim, bystander) = (troupe.agent().create().await?, troupe.agent().create().await?);
+    for ((tool, how, cause), times) in faults.iter().zip(1..) {
+        let arguments = if how.is_empty() { json!({}) } else { json!({ "how": how }) };
+        let (hit, spared) =
+            tokio::join!(call(&victim, tool, arguments), call(&bystander, "read", json!({ "file_path": "file" })));
+        let (hit, spared) = (hit?, spared?);
+        assert!(hit.contains(cause) && hit.contains("The outcome is unknown"), "{how}: {hit}");
+        assert!(spared.contains("its text"), "{how}: {spared}");
+        assert!(restarted(&troupe, id, times).await.contains(cause));
+    }
+    assert_eq!(call(&victim, "misbehave", json!({ "how": "not" })).await?, "fine");
+    assert!(troupe.tree().children.iter().all(|other| other.name == id || other.status.restarts == 0));
+    troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_process_that_crashes_spins_or_floods_costs_only_its_own_call() -> Result<()> {
+    let scratch = Scratch::new();
+    let troupe = scratch.with_plugins(&[("bad.py", PYTHON)]).start().await?;
+    let faults = [
+        ("misbehave", "crash", "exit status: 3"),
+        ("spin", "", "did not answer `spin`"),
+        ("misbehave", "log", "flooded its log"),
+        ("misbehave", "messages", "flooded its output"),
+        ("misbehave", "line", "more than 16 MiB"),
+    ];
+    survives(&scratch, troupe, "bad.py", &faults).await
+}
+
+#[tokio::test]
+async fn a_script_that_spins_or_hoards_costs_only_its_own_call() -> Result<()> {
+    let scratch = Scratch::new();
+    scratch.save("bad.js", SCRIPT);
+    let config = json!({ "file": scratch.home().join("bad.js"), "cpuMs": 300, "memoryMb": 8 });
+    let patch = json!([{ "insert": [{ "id": "bad", "name": "script-plugin", "config": config }] }]);
+    let troupe = scratch.with_plugins(&[]).patch(patch.to_string()).start().await?;
+    let faults = [
+        ("misbehave", "loop", "endless loop"),
+        ("misbehave", "promise", "endless loop"),
+        ("misbehave", "memory", "8 MiB of memory"),
+    ];
+    survives(&scratch, troupe, "bad", &faults).await
+}
+
+#[tokio::test]
+async fn a_policy_denies_while_it_fails_or_is_down_and_decides_again_once_it_is_back() -> Result<()> {
+    let guard = r#"
+import os
+from troupe_plugin import Plugin
+
+if os.path.exists("stay-down"): raise SystemExit(1)
+plugin = Plugin()
+
+@plugin.on("tools/guard", tools=["write"])
+def guard(call):
+    if call["arguments"]["content"] == "raise": raise ValueError("a bug")
+    if call["arguments"]["content"] == "crash": os._exit(1)
+
+plugin.run()
+"#;
+    let scratch = Scratch::new();
+    let builder = scratch.with_plugins(&[("guard.py", guard)]);
+    let troupe = builder.kernel(|kernel| kernel.policy_deadline(Duration::from_secs(2))).start().await?;
+    let agent = troupe.agent().create().await?;
+    let write = async |content: &str| -> Result<bool> {
+        let result = call(&agent, "write", json!({ "file_path": content, "content": content })).await?;
+        let written = scratch.workspace().join(content).exists();
+        assert_eq!(result.contains("the call was not run"), !written, "{result}");
+        Ok(written)
+    };
+
+    assert!(!write("raise").await?);
+    let marker = scratch.save("stay-down", "");
+    assert!(!write("crash").await?);
+    assert!(!write("while down").await?);
+    std::fs::remove_file(marker)?;
+    restarted(&troupe, "guard.py", 1).await;
+    assert!(write("harmless").await?, "{:?}", row(&troupe, "guard.py").status());
+    troupe.shutdown().await;
+    Ok(())
+}
