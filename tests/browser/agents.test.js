@@ -13,15 +13,18 @@ await parallel(parts.map((part) => () => agent("Survey " + part, { label: "Surve
 phase("Review");
 const budget = { maxSteps: 10 };
 return await parallel(parts.map((part) => () => agent("Review " + part, { label: "Review " + part, budget })));`;
-  const install = { description: "Install", command: "echo installed", sandbox_permissions: "danger-full-access", justification: "It needs the package cache." };
+  const install = { description: "Install", command: "pnpm install --frozen-lockfile", sandbox_permissions: "danger-full-access", justification: "It needs the package cache." };
   model.on("Audit the code", [workflow("audit", script)], [say("The audit is complete.")]);
   model.on("Survey ", [say("Surveyed.")]);
   model.on("Review api", [review.opened, call("bash", install)], [say("The API is sound.")]);
   model.on("Review ", [say("Reading…"), gate().opened]);
   model.on("Wrap up", [say("Wrapped up.")]);
+  await stage.fakePnpm();
+  await page.setViewportSize({ width: 1200, height: 690 });
   await stage.begin();
   await stage.type("Audit the code, part by part");
   await stage.go("Agents");
+  await stage.sees("3 done", ".tally");
   await stage.sees("4 running", ".tally");
 
   await stage.kill();
@@ -67,8 +70,7 @@ return await parallel(parts.map((part) => () => agent("Review " + part, { label:
 
 scene("a tree of 1,000 agents", async (stage) => {
   const { page, model } = stage;
-  const script = 'await parallel(Array.from({ length: 1000 }, (_, n) => () => agent("Hold", { label: "Worker " + n })));';
-  model.on("Fan out", [workflow("fan-out", script)]);
+  model.on("Fan out", Array.from({ length: 1000 }, (_, n) => call("subagent", { description: `Worker ${n}`, prompt: `Hold ${n}` })));
   model.on("Hold", [gate().opened]);
   await stage.begin();
   await stage.type("Fan out");
@@ -81,4 +83,10 @@ scene("a tree of 1,000 agents", async (stage) => {
   await page.getByLabel("Filter agents").fill("worker 777");
   await stage.click("Stop Worker 777");
   await stage.sees("1 stopped", ".tally");
+
+  await stage.go("Conversation");
+  await stage.click("Show earlier messages");
+  await stage.sees("Worker 700", ".subject");
+  const numbers = (await page.locator(".subject").allTextContents()).map((subject) => Number(subject.split(" ")[1]));
+  assert.deepEqual(numbers, numbers.map((_, index) => 1000 - numbers.length + index));
 });

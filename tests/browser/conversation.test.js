@@ -12,7 +12,7 @@ scene("from a key, through an approval, to a reload", async (stage) => {
   const { page, model, project } = stage;
   await writeFile(join(project, "package.json"), '{"name": "my-project", "scripts": {"dev": "vite", "lint": "eslint ."}}\n');
   await writeFile(join(project, "README.md"), "# my-project\n\nA small web app.\n");
-  await writeFile(join(stage.root, "pnpm"), '#!/bin/sh\ntouch "$HOME/linted" && echo "✔ no problems"\n', { mode: 0o755 });
+  await stage.fakePnpm();
   const streaming = gate();
   const quickStart = "A small web app.\n\n## Quick Start\n\n    pnpm install && pnpm dev";
   model.on(
@@ -78,16 +78,18 @@ scene("hostile text stays text", async (stage) => {
   model.on(
     "<img",
     [think(tag), say(markdown), call("todo_write", { todos: [{ content: tag, status: "in_progress" }] }), call(tag, { [tag]: tag })],
-    [call("bash", { description: tag, command: `echo '${tag}'`, ...WIDER, justification: tag })],
+    [call("bash", { description: tag, command: `echo '${tag}'${"\n".repeat(50)}true`, ...WIDER, justification: tag })],
     [call("ask_user_question", { questions: [{ id: "q", question: markdown, header: tag, options }] })],
   );
   const planted = () => page.locator("#stage img, #stage script, #sessions img, [href^='javascript']").count();
   await stage.begin();
   await stage.type(tag);
-  await stage.sees(tag, "#asks .command");
+  await stage.sees(tag, ".ask.long .command");
+  await stage.picture("long");
   assert.equal(await planted(), 0);
   await stage.click("Allow once");
   await page.getByRole("radio").check();
+  await stage.picture("question");
   assert.equal(await planted(), 0);
   await stage.click("Answer");
   await stage.sees("Turn 1");
@@ -134,7 +136,7 @@ scene("a wrong key is mended, a plan is reviewed, and the session is forked, ren
   const { page, model } = stage;
   const todos = [{ content: "Measure", status: "completed" }, { content: "Add the cache", status: "in_progress" }, { content: "Test it", status: "pending" }];
   model.on("Speed it up", [call("exit_plan_mode", { plan: "## Cache the index\n\n1. Measure\n2. Add the cache\n3. Test it" })], [call("todo_write", { todos })], [say("A zebra ate it.")]);
-  await stage.begin("wrong");
+  await stage.begin({ key: "wrong" });
   await stage.message.fill("/");
   await page.getByRole("option", { name: /plan/ }).waitFor();
   await stage.picture("commands");
@@ -173,4 +175,17 @@ scene("a wrong key is mended, a plan is reviewed, and the session is forked, ren
   await stage.sees("No session matches.", "#sessions");
   await page.getByRole("searchbox").fill("ZEBRA");
   await stage.sees("Speed it up", "#sessions");
+});
+
+scene("work that ran out of budget goes on with a larger one", async (stage) => {
+  stage.model.on("Spend", [say("Spent.")]);
+  await stage.begin({ limit: "0.00001" });
+  await stage.type("Spend");
+  await stage.sees("Out of budget", ".failure");
+  await stage.picture("budget");
+  await stage.click("Continue");
+  await stage.page.getByLabel("US dollars").fill("2");
+  await stage.page.keyboard.press("Enter");
+  await stage.sees("Spent.");
+  await stage.sees("of $2.00", "[data-meter=cost]");
 });

@@ -3,15 +3,18 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { mkdir, mkdtemp, rm } from "node:fs/promises";
+import { mkdir, mkdtemp, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
-import { test } from "node:test";
+import { after, test } from "node:test";
 import { chromium } from "playwright-core";
 import { Model } from "./model.js";
 
 const { TROUPE = "", CHROMIUM, SCREENSHOTS, PATH } = process.env;
 const QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"];
+
+const browser = await chromium.launch({ executablePath: CHROMIUM, args: QUIET });
+after(() => browser.close());
 
 class Stage {
   model = new Model();
@@ -46,12 +49,21 @@ class Stage {
     if (this.#server?.kill("SIGKILL")) await once(this.#server, "exit");
   }
 
+  /** Puts a `pnpm` on the path that leaves the file `linted` outside the workspace. */
+  fakePnpm() {
+    return writeFile(join(this.root, "pnpm"), '#!/bin/sh\ntouch "$HOME/linted" && echo "✔ no problems"\n', { mode: 0o755 });
+  }
+
   /** Goes through the first run, to an empty session. */
-  async begin(key = "sk-test") {
-    await this.page.goto(this.link);
+  async begin({ key = "sk-test", limit = "" } = {}) {
+    // From a file, as `troupe web` does it, which is another site as far as cookies go.
+    const forward = join(this.root, "open.html");
+    await writeFile(forward, `<meta http-equiv="refresh" content="0;url=${this.link}">`);
+    await this.page.goto(`file://${forward}`, { waitUntil: "commit" });
     await this.page.getByLabel("API key").fill(key);
     await this.page.getByLabel("Workspace").fill("~/my-project");
     await this.page.getByLabel("Preset").selectOption("standard");
+    await this.page.getByLabel("Spending limit").fill(limit);
     await this.picture("start");
     await this.click("Start session");
     await this.sees("What shall we work on?");
@@ -94,11 +106,10 @@ export function scene(name, play) {
   test(name, { timeout: 300_000 }, async (context) => {
     // Not in the system's temporary folder, which sandboxes treat in their own way.
     const root = await mkdtemp(join(process.cwd(), "world-"));
-    const browser = await chromium.launch({ executablePath: CHROMIUM, args: QUIET });
     const page = await browser.newPage({ viewport: { width: 1200, height: 800 } });
     const stage = new Stage(root, page);
     context.after(async () => {
-      await Promise.all([browser.close(), stage.kill()]);
+      await Promise.all([page.close(), stage.kill()]);
       stage.model.stop();
       await rm(root, { recursive: true, force: true });
     });
@@ -110,7 +121,8 @@ export function scene(name, play) {
     page.setDefaultTimeout(Number(process.env.PATIENCE_MS ?? 90_000));
     page.on("pageerror", (error) => mishaps.push(error.message));
     page.on("console", (line) => line.text().includes("Content Security Policy") && mishaps.push(line.text()));
-    page.on("request", (request) => new URL(request.url()).origin === new URL(stage.link).origin || mishaps.push(request.url()));
+    const own = [`${new URL(stage.link).origin}/`, "file:", "blob:"];
+    page.on("request", (request) => own.some((start) => request.url().startsWith(start)) || mishaps.push(request.url()));
     try {
       await play(stage);
     } catch (error) {

@@ -102,7 +102,7 @@ export function agentsView(id) {
       [member.restarts ? String(member.restarts) : "–"],
       [member.state !== "queued" && act("Steer", () => steer(member.id, name)), act("Stop", () => send("POST", `${sessionPath(member.id)}/cancel`))],
     ];
-    const element = h("div", { role: "row", "aria-rowindex": index + 2 }, ...cells.map((cell) => h("span", { role: "cell" }, ...cell)));
+    const element = h("div", { role: "row", "data-key": member.id, "aria-rowindex": index + 2 }, ...cells.map((cell) => h("span", { role: "cell" }, ...cell)));
     element.style.setProperty("--depth", String(member.depth));
     return element;
   }

@@ -2,7 +2,7 @@
 
 import { send } from "./api.js";
 import { announce, byId, form, h, trusted } from "./dom.js";
-import { link } from "./format.js";
+import { folder, link } from "./format.js";
 
 /**
  * @typedef {{id: string, html: string, header?: string, multiSelect?: boolean, options?: Choice[]}} Question
@@ -16,7 +16,6 @@ import { link } from "./format.js";
  * @property {?string} agentLabel
  * @property {string} toolName
  * @property {string} cwd
- * @property {string} reason
  * @property {string} html
  * @property {Question[]} questions
  */
@@ -53,6 +52,9 @@ export function showAsks(asks) {
   const hadFocus = queue.contains(document.activeElement);
   queue.replaceChildren(card);
   if (hadFocus) card.focus();
+  // Blank lines could push the end of a command out of sight, and some systems show no scroll bar.
+  const matter = card.querySelector(".matter");
+  card.classList.toggle("long", Boolean(matter && matter.scrollHeight > matter.clientHeight + 1));
   announce(card.ariaLabel ?? "");
   const answers = [...card.querySelectorAll("button")].filter((answer) => answer.type === "submit");
   for (const answer of answers) answer.disabled = true;
@@ -63,13 +65,13 @@ export function showAsks(asks) {
 function makeCard(ask) {
   const isChild = ask.agentId !== ask.sessionId;
   const session = ask.sessionTitle ?? "New session";
-  const who = isChild ? (ask.agentLabel ?? ask.agentId) : session;
+  const who = isChild ? (ask.agentLabel ?? ask.agentId) : "The agent";
   const isPlan = ask.kind === "questions" && ask.toolName === "exit_plan_mode";
   const wants = ask.kind === "approval" ? `wants to run ${ask.toolName}` : isPlan ? "has a plan for you to review" : "has a question";
   const header = h(
     "header",
     {},
-    h("h2", {}, h("a", { href: link(ask.agentId) }, who), ` ${wants}`, isChild && h("small", {}, ` in ${session}`)),
+    h("h2", {}, h("a", { href: link(ask.agentId) }, who), ` ${wants}`, h("small", {}, session)),
     h("button", { type: "button", class: "quiet next" }),
   );
   const answer = (/** @type {object} */ body) => send("POST", `/asks/${encodeURIComponent(ask.id)}`, body);
@@ -86,13 +88,13 @@ const pressed = ({ submitter }) => submitter?.getAttribute("value");
  * @param {Ask} ask
  * @param {Answer} answer
  */
-function approval({ reason, html, cwd }, answer) {
+function approval({ html, cwd }, answer) {
   const choices = [h("button", { value: "rejected" }, "Reject"), h("button", { value: "allowed-once", class: "primary" }, "Allow once")];
   return form(
     "stack tight",
     (event) => answer({ outcome: pressed(event) }),
-    h("div", { class: "matter", tabindex: 0 }, h("p", {}, reason), trusted(html)),
-    h("div", { class: "actions" }, h("span", { class: "hint" }, `in ${cwd}`), ...choices),
+    h("div", { class: "matter", tabindex: 0 }, trusted(html)),
+    h("div", { class: "actions" }, h("span", { class: "hint", title: cwd }, `In ${folder(cwd)}`), ...choices),
   );
 }
 

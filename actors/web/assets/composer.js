@@ -2,7 +2,7 @@
 
 import { get, send, sessionPath } from "./api.js";
 import { button, dialog, field, fill, form, h } from "./dom.js";
-import { isActive, stateName } from "./format.js";
+import { isActive } from "./format.js";
 
 /** Safari ends a composition before it sends the Enter that did so, with this code. */
 const IME_KEY_CODE = 229;
@@ -93,9 +93,8 @@ export function composer(id, onSent) {
     if (!typed.trim()) return;
     const word = /^\/(\S+)/.exec(typed.trim())?.[1].toLowerCase();
     if (word) await loadCommands();
+    // Any other word after a slash goes to the model: it may be a skill, or a path.
     const isCommand = commands.some(({ name }) => name === word);
-    // A path may start a prompt, but a lone unknown word is a slip.
-    if (!isCommand && /^\/[\w-]+$/.test(typed.trim())) throw new Error(`There is no command ${typed.trim()}. Type / to list them.`);
     const delivery = !queued && isActive(session?.state ?? "") ? "steer" : "queue";
     onSent();
     if (isCommand) await send("POST", `${path}/commands`, { line: typed });
@@ -127,7 +126,7 @@ export function composer(id, onSent) {
     fill(facts, ...modes.map((mode) => mode && h("span", { "data-mode": mode }, mode)));
     const line = (/** @type {string} */ kind) => (/** @type {string} */ words) => h("li", {}, h("strong", {}, kind), words);
     fill(waiting, ...latest.steering.map(line("Next step")), ...latest.queued.map(line("Queued")));
-    fill(stalled, ...(STALLED.includes(latest.state) ? [`This work is not finished: ${stateName(latest.state)}.`, button("Continue", goOn, {})] : []));
+    fill(stalled, ...(STALLED.includes(latest.state) ? ["This work stopped before it was finished.", button("Continue", goOn, {})] : []));
   }
 
   return { element: h("div", { class: "column" }, stalled, waiting, box), show };

@@ -31,18 +31,32 @@ export function h(tag, attributes = {}, ...children) {
 const present = (children) => /** @type {(Node | string)[]} */ (children.filter(Boolean));
 
 /**
- * Replaces the children only if they differ, and keeps the focus on the link or button that had it.
+ * Replaces the children, but keeps the nodes that are the same, so that a live list loses no click and no focus.
+ * A kept node keeps its listeners, so give one whose listeners differ a `data-key` that does too.
  * @param {Element} parent
  * @param {Child[]} children
  */
 export function fill(parent, ...children) {
-  const next = h("div", {}, ...children);
-  if (next.innerHTML === parent.innerHTML) return;
-  const controls = () => [...parent.querySelectorAll("a, button, summary")].filter((one) => one instanceof HTMLElement);
+  const controls = () => [...parent.querySelectorAll("a, button")].filter((one) => one instanceof HTMLElement);
   const key = (/** @type {HTMLElement} */ control) => control.getAttribute("href") ?? control.ariaLabel ?? control.textContent;
   const focused = controls().find((control) => control === document.activeElement);
-  parent.replaceChildren(...next.childNodes);
-  if (focused) controls().find((control) => key(control) === key(focused))?.focus({ preventScroll: true });
+  morph(parent, h("div", {}, ...children));
+  if (focused?.isConnected === false) controls().find((control) => key(control) === key(focused))?.focus({ preventScroll: true });
+}
+
+/**
+ * @param {Node} parent
+ * @param {Node} model
+ */
+function morph(parent, model) {
+  const [olds, news] = [[...parent.childNodes], [...model.childNodes]];
+  for (const [index, next] of news.entries()) {
+    const old = olds[index];
+    if (!old) parent.appendChild(next);
+    else if (old.cloneNode().isEqualNode(next.cloneNode())) morph(old, next);
+    else old.replaceWith(next);
+  }
+  for (const old of olds.slice(news.length)) old.remove();
 }
 
 /**

@@ -36,7 +36,7 @@ function startForm(setup) {
   const keyNote = h("p", { class: "hint" });
   const access = h("div", { class: "stack tight" });
   const preset = h("select", {}, h("option", { value: "" }, "default"), ...options(setup.presets));
-  const maxCost = h("input", { type: "number", min: "0.01", step: "any", placeholder: "No limit" });
+  const maxCost = h("input", { type: "number", min: 0, step: "any", placeholder: "No limit" });
 
   async function suggestFolders() {
     const parent = cwd.value.slice(0, cwd.value.lastIndexOf("/") + 1);
@@ -52,8 +52,8 @@ function startForm(setup) {
     fill(models, ...options(account?.models ?? []));
     model.value = name ?? account?.models[0] ?? "";
     key.value = "";
-    key.required = lacksKey && Boolean(account.problem?.startsWith("no API key"));
-    keyNote.textContent = key.required || !account?.problem ? "Kept on this machine, in a file that agents cannot read." : account.problem;
+    key.required = lacksKey && Boolean(account.problem);
+    keyNote.textContent = lacksKey ? "Kept on this machine, in a file that agents cannot read." : (account?.problem ?? "");
     access.hidden = !lacksKey && !account?.problem;
     access.replaceChildren(...(lacksKey ? [field(key.required ? "API key" : "API key (optional)", key)] : []), keyNote);
   }

@@ -19,7 +19,7 @@ export function systemView() {
   function draw() {
     const all = plugins.flatMap(flatten);
     const restarts = all.reduce((sum, cell) => sum + cell.restarts, 0);
-    lead.textContent = `${plugins.length} plugins, ${all.length} actors, ${restarts} restarts. Unfold a plugin to see the actors that it supervises.`;
+    lead.textContent = `${plugins.length} plugins, ${all.length} actors, ${restarts} restarts. Unfold one to see what it supervises.`;
     fill(list, ...plugins.map((plugin) => branch(plugin, "")));
   }
 
@@ -41,7 +41,7 @@ export function systemView() {
     const more = children.length > shown && h("li", {}, button(`Show more of ${children.length}`, showOnly(shown + PAGE)));
     return h(
       "li",
-      {},
+      { "data-key": `${path} ${shown}` },
       h("div", {}, twist, h("code", {}, name), h("span", { class: "hint", title: fault }, facts), badge(state)),
       shown > 0 && h("ul", {}, ...children.slice(0, shown).map((child) => branch(child, path)), more),
     );

@@ -7,7 +7,7 @@ import { badge, duration, link } from "./format.js";
 /**
  * @typedef {{startedAt: number, endedAt?: ?number}} Span
  * @typedef {Span & {id: string, label: string, phase: ?string, outcome: ?string, attempts: number}} Child
- * @typedef {Span & {name: string, stopReason: ?string, phases: (Span & {title: string})[], agents: Child[]}} Run
+ * @typedef {Span & {name: string, calls: number, stopReason: ?string, phases: (Span & {title: string})[], agents: Child[]}} Run
  */
 
 const PAGE = 50;
@@ -38,9 +38,9 @@ export function timelineView(id) {
     const share = (/** @type {number} */ time) => `${((100 * time) / Math.max(1, end - run.startedAt)).toFixed(1)}%`;
     const lane = (/** @type {Node} */ name, /** @type {Span} */ span, /** @type {string} */ state) => {
       const length = (span.endedAt ?? end) - span.startedAt;
-      const bar = h("span", { "data-state": state, role: "img", "aria-label": state });
+      const bar = h("span", { "data-state": state });
       Object.assign(bar.style, { left: share(span.startedAt - run.startedAt), width: share(length) });
-      return h("div", { class: "lane" }, name, h("span", { class: "track" }, bar), h("span", {}, duration(length)));
+      return h("div", { class: "lane" }, name, h("span", { class: "track" }, bar), h("span", {}, state !== "phase" && badge(state)), h("span", {}, duration(length)));
     };
     const showMore = () => {
       limit *= 4;
@@ -53,13 +53,13 @@ export function timelineView(id) {
         title !== null && lane(h("strong", {}, title), phaseSpan(run, title, agents, end), "phase"),
         ...agents.slice(0, limit).map((agent) => {
           const name = h("a", { href: link(agent.id) }, agent.label, agent.attempts > 1 && ` (${agent.attempts} tries)`);
-          return lane(name, agent, agent.outcome ?? states.get(agent.id) ?? "running");
+          return lane(name, agent, states.get(agent.id) ?? agent.outcome ?? "queued");
         }),
         agents.length > limit && button(`Show more of ${agents.length}`, showMore),
       ];
     });
     const done = run.agents.filter(({ endedAt }) => endedAt).length;
-    const facts = h("span", { class: "hint" }, `${done} of ${run.agents.length} agents ended · ${duration(end - run.startedAt)}`);
+    const facts = h("span", { class: "hint" }, `${done} of ${run.calls} agents ended · ${duration(end - run.startedAt)}`);
     const heading = h("div", { class: "heading" }, h("h2", {}, run.name), badge(run.stopReason ?? "running"));
     return h("section", { class: "panel run" }, h("div", { class: "bar" }, heading, facts), ...lanes);
   }

@@ -133,7 +133,10 @@ impl Ask {
                 ask["kind"] = "approval".into();
                 ask["reason"] = json!(request.reason);
                 ask["arguments"] = json!(call.arguments);
-                ask["html"] = view::proposal(call.name(), &call.arguments).into_string().into();
+                // A child's reason starts with its name, which has a field of its own here.
+                let name = format!("subagent {}: ", ask["agentLabel"]);
+                let reason = request.reason.strip_prefix(&name).unwrap_or(&request.reason);
+                ask["html"] = view::proposal(call.name(), &call.arguments, reason).into_string().into();
             }
             Request::Questions(request) => {
                 ask["kind"] = "questions".into();

@@ -13,7 +13,8 @@ use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use troupe_kernel::{Ctx, Fault, Plugin, describe};
+use troupe_kernel::{Ctx, Fault, Plugin};
+use troupe_messages::frontend::{Stop, run_app, signalled};
 use troupe_messages::host::{App, Host};
 
 use crate::access::{self, Access};
@@ -99,11 +100,7 @@ impl App for Runner {
                 return error.use_stderr().into();
             }
         };
-        let served = self.ctx.run("app", move |ctx| config.serve(ctx, signal)).await;
-        served.unwrap_or_else(|error| Err(error.into())).unwrap_or_else(|fault| {
-            let _ = writeln!(std::io::stderr(), "troupe: {}", describe(&*fault));
-            1
-        })
+        run_app(&self.ctx, signal, move |ctx, stop| config.serve(ctx, stop)).await
     }
 }
 
@@ -115,7 +112,7 @@ impl WebServer {
         self
     }
 
-    async fn serve(self, ctx: Ctx, signal: BoxFuture<'static, i32>) -> Result<u8, Fault> {
+    async fn serve(self, ctx: Ctx, stop: Stop) -> Result<u8, Fault> {
         let (host, port) = (self.host.as_deref().unwrap_or("127.0.0.1"), self.port.unwrap_or(PORT));
         let listener = TcpListener::bind((host, port))
             .map_err(|error| format!("cannot listen on {host}:{port}: {error}; choose another with --port"))?;
@@ -164,10 +161,10 @@ impl WebServer {
         ctx.detach(hub.continue_unfinished(self.continue_unfinished));
         let signal = tokio::select! {
             ended = &mut server => return Err(ended.err().map_or("the server stopped".into(), Fault::from)),
-            signal = signal => signal,
+            signal = stop => signal,
         };
         // Streams never end by themselves, and all that was acknowledged is on disk.
         tokio::join!(server.handle().stop(false), server).1?;
-        Ok(u8::try_from(128 + signal).unwrap_or(1))
+        Ok(signalled(signal))
     }
 }

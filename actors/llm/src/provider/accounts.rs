@@ -30,10 +30,12 @@ impl Accounts for Directory {
         let mut accounts: Vec<_> = routes.iter().map(|route| Account::new(&route.provider)).collect();
         for account in &mut accounts {
             let Some(Served(endpoint)) = served.named(&account.provider).map(|served| &**served) else { continue };
-            (account.models, account.key_name) = (endpoint.models(), endpoint.key_name());
-            match (endpoint.key().await, endpoint.url()) {
+            account.models = endpoint.models();
+            // No key is asked for until there is somewhere to send it.
+            account.key_name = endpoint.key_name().filter(|_| endpoint.url().is_ok());
+            match (endpoint.url(), endpoint.key().await) {
                 (Err(failure), _) | (_, Err(failure)) => account.problem = Some(failure.message),
-                (Ok(key), Ok(_)) => account.key_source = key.map(|key| key.source.clone()),
+                (Ok(_), Ok(key)) => account.key_source = key.map(|key| key.source.clone()),
             }
         }
         accounts

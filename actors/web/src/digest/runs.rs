@@ -21,6 +21,8 @@ struct Run {
     ended_at: Option<u64>,
     stop_reason: Option<StopReason>,
     phases: Vec<Phase>,
+    /// How often the script has called `agent()`. Those that wait their turn are not among `agents` yet.
+    calls: usize,
     /// By the number of the script's call.
     #[serde(serialize_with = "as_list")]
     agents: BTreeMap<u64, Span>,
@@ -68,7 +70,7 @@ impl Runs {
         match &*event.kind {
             RunStart::TYPE => {
                 let RunStart { run_id, workflow, .. } = event.parse()?;
-                let (ended_at, stop_reason, phases, agents) = Default::default();
+                let (ended_at, stop_reason, phases, calls, agents) = Default::default();
                 self.0.push(Run {
                     run_id,
                     name: workflow.name,
@@ -76,12 +78,17 @@ impl Runs {
                     ended_at,
                     stop_reason,
                     phases,
+                    calls,
                     agents,
                 });
             }
             ScriptCall::TYPE => {
-                let ScriptCall { run_id, request: Request::Phase { title }, .. } = event.parse()? else { return None };
-                self.going(&run_id)?.phases.push(Phase { title, started_at: time });
+                let ScriptCall { run_id, request, .. } = event.parse()?;
+                match (self.going(&run_id)?, request) {
+                    (run, Request::Phase { title }) => run.phases.push(Phase { title, started_at: time }),
+                    (run, Request::Agent { .. }) => run.calls += 1,
+                    _ => {}
+                }
             }
             AgentStart::TYPE => {
                 let AgentStart { run_id, seq, label, phase, child_id: id, .. } = event.parse()?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use maud::{Markup, html};
 use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
+use troupe_messages::frontend::plain;
 use troupe_messages::records::ToolResult;
 
 use super::Markdown;
@@ -31,11 +32,14 @@ impl Card {
         let meta = self.result.as_ref().and_then(|result| result.meta.as_ref()).unwrap_or(&Value::Null);
         let (hunks, arguments, failed) = (list(&meta["diffs"]), &self.arguments, status.0 == "error");
         let shows_input = matches!(&*self.name, "todo_write" | "exit_plan_mode");
-        let open = failed || shows_input || !hunks.is_empty() || self.name == "bash";
+        // While a person is asked, the queue shows the same.
+        let asking = status.0 == "asking";
+        let open =
+            !asking && (failed || shows_input || !hunks.is_empty() || matches!(&*self.name, "bash" | "workflow"));
         html! {
             details.card open[open] data-tool=(self.name) {
                 summary {
-                    span.tool { (self.name) }
+                    span.tool { (self.title()) }
                     span.subject { (visible(cut(&self.subject(), MAX_SUBJECT))) }
                     @if let Some(verdict) = &self.verdict { span.verdict { (verdict.replace('-', " ")) } }
                     span.state data-state=(status.0) { (status.1) }
@@ -48,7 +52,7 @@ impl Card {
                         "exit_plan_mode" => (markdown.render(text(&arguments["plan"]))),
                         "workflow" => (markdown.code("js", text(&arguments["script"]))),
                         "read" | "glob" | "grep" => {},
-                        _ => (input(&self.name, arguments)),
+                        _ => (input(&self.name, arguments, "")),
                     }
                     @if let Some(lines) = meta["lines"].as_array() {
                         @let content = lines.iter().flat_map(|line| [text(&line["text"]), "\n"]).collect::<String>();
@@ -64,10 +68,20 @@ impl Card {
         }
     }
 
+    fn title(&self) -> &str {
+        match &*self.name {
+            "exit_plan_mode" => "plan",
+            "todo_write" => "todos",
+            "ask_user_question" => "question",
+            other => other,
+        }
+    }
+
     /// A state for the style sheet, and its name for people.
     fn status(&self) -> (&'static str, &'static str) {
         let Some(result) = &self.result else {
-            return if self.asking { ("asking", "needs approval") } else { ("running", "running") };
+            let asking = self.asking || matches!(&*self.name, "exit_plan_mode" | "ask_user_question");
+            return if asking { ("asking", "needs you") } else { ("running", "running") };
         };
         // A command that fails is no failure of the tool, and says so only in its last lines.
         let is_exit =
@@ -85,11 +99,12 @@ impl Card {
 }
 
 /// What a call would do, exactly: nothing is cut, and no argument is left out.
-pub(crate) fn proposal(name: &str, arguments: &Value) -> Markup {
-    html! { .proposal { (input(name, arguments)) } }
+pub(crate) fn proposal(name: &str, arguments: &Value, reason: &str) -> Markup {
+    html! { p.reason { (visible(reason)) } .proposal { (input(name, arguments, reason)) } }
 }
 
-fn input(name: &str, arguments: &Value) -> Markup {
+/// A call's arguments, less a request for a wider sandbox that `reason` has quoted.
+fn input(name: &str, arguments: &Value, reason: &str) -> Markup {
     let Some(fields) = arguments.as_object() else { return preformatted("output", text(arguments)) };
     let has = |keys: &[&str]| keys.iter().all(|key| arguments[key].is_string());
     let change = |old: &str, new: &str| diff(text(&arguments[old]), text(&arguments[new]));
@@ -102,7 +117,12 @@ fn input(name: &str, arguments: &Value) -> Markup {
         _ if has(&["old_str", "new_str"]) => (&["old_str", "new_str"], change("old_str", "new_str")),
         _ => (&[], html! {}),
     };
-    let rest: Vec<_> = fields.iter().filter(|(key, _)| !shown.contains(&key.as_str())).collect();
+    let is_quoted = |key: &str, value: &Value| {
+        matches!(key, "sandbox_permissions" | "justification")
+            && value.as_str().is_some_and(|value| reason.contains(value))
+    };
+    let rest: Vec<_> =
+        fields.iter().filter(|(key, value)| !shown.contains(&key.as_str()) && !is_quoted(key, value)).collect();
     html! {
         (main)
         @if !rest.is_empty() {
@@ -148,7 +168,7 @@ pub(super) fn preformatted(class: &str, content: &str) -> Markup {
     let shown = cut(content, MAX_OUTPUT);
     html! {
         pre class=(class) tabindex="0" {
-            (visible(shown.trim_end()))
+            (plain(shown.trim_end()))
             @if shown.len() < content.len() { "\n… " (content.len() - shown.len()) " more bytes are in the trajectory" }
         }
     }
@@ -190,7 +210,7 @@ mod tests {
     #[test]
     fn a_proposal_hides_nothing() {
         let command = format!("echo {}\u{202e}\r; rm -rf <b>", "a".repeat(2 * MAX_OUTPUT));
-        let html = proposal("bash", &json!({"command": command, "workdir": "/etc"})).into_string();
+        let html = proposal("bash", &json!({"command": command, "workdir": "/etc"}), "").into_string();
         assert!(html.contains(r"a\u{202e}\r; rm -rf &lt;b&gt;</pre>"));
         assert!(html.contains("<dt>workdir</dt><dd>/etc</dd>"));
     }
@@ -198,7 +218,7 @@ mod tests {
     #[test]
     fn an_edit_is_proposed_as_a_diff() {
         let html =
-            proposal("edit", &json!({"file_path": "a", "old_string": "x\ny", "new_string": "x\nz"})).into_string();
+            proposal("edit", &json!({"file_path": "a", "old_string": "x\ny", "new_string": "x\nz"}), "").into_string();
         assert!(html.contains("<span>x\n</span><del>y\n</del><ins>z\n</ins>"), "{html}");
     }
 }

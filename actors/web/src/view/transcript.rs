@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::Serialize;
 use serde_json::Value;
+use troupe_messages::frontend::retry;
 use troupe_messages::ids::Seq;
 use troupe_messages::llm::Chunk;
 use troupe_messages::log::{Event, Record, SurfaceOp};
@@ -195,18 +196,13 @@ fn note(event: &Event) -> Option<(Tone, String)> {
     match &*event.kind {
         EndSeed::TYPE => event.parse::<EndSeed>()?.inherited.then(|| (Tone::Plain, "Forked here".to_owned())),
         "compaction/summary" => Some((Tone::Plain, "Earlier messages were summarised, to make room".to_owned())),
-        "llm/retry" => {
-            let retry: Value = data(event)?;
-            let (cause, seconds) = (text(&retry["failure"]["message"]), retry["delayMs"].as_f64()? / 1000.0);
-            warning(format!("The request failed, and is tried again after {seconds:.1} s: {cause}"))
-        }
         ActorRestarted::TYPE => {
             let ActorRestarted { actor, cause, .. } = event.parse()?;
             warning(format!("{actor} was restarted: {cause}"))
         }
         InputSetAside::TYPE => warning(format!("Input was set aside: {}", event.parse::<InputSetAside>()?.cause)),
         Salvaged::TYPE => warning(format!("The log was damaged: {}", event.parse::<Salvaged>()?.damage)),
-        _ => None,
+        _ => warning(retry(event)?),
     }
 }
 
