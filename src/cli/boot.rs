@@ -44,6 +44,7 @@ pub(super) async fn serve(launch: &Launch, troupe: &Troupe, arguments: Vec<Strin
             troupe.host().profile
         )
     })?;
+    super::process::offer_diagnostics(&app);
     tokio::select! {
         biased;
         status = troupe.ctx().cell().finished() => {

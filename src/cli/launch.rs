@@ -5,7 +5,7 @@ use futures::future::BoxFuture;
 use troupe::{Builder, Troupe};
 use troupe_profiles::Environment;
 
-use super::arguments::Flags;
+use super::arguments::{Flags, TERMINAL};
 use super::process;
 use super::settings::Settings;
 
@@ -41,6 +41,6 @@ impl Launch {
     /// Catches SIGINT and SIGTERM from now on, and completes with the first one's number.
     /// A second ends the process at once.
     pub(super) fn signal(&self) -> anyhow::Result<BoxFuture<'static, i32>> {
-        process::catch_signals().context("cannot catch signals")
+        process::catch_signals(self.flags.profile.as_deref() == Some(TERMINAL)).context("cannot catch signals")
     }
 }

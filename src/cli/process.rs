@@ -2,15 +2,19 @@
 
 use std::fmt;
 use std::io;
+use std::sync::{Arc, OnceLock, Weak};
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::stream::{self, SelectAll};
+use futures::{FutureExt, StreamExt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
+use troupe::messages::host::App;
 
 /// Each live stream holds a descriptor. Commands inherit the limit, and some crawl under a huge one.
 const DESCRIPTORS: u64 = 65_536;
@@ -36,19 +40,24 @@ pub(super) async fn return_freed_memory() {
     }
 }
 
-pub(super) fn catch_signals() -> io::Result<BoxFuture<'static, i32>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+/// A process that takes over the terminal must give it back whichever signal ends it. Any other
+/// leaves SIGHUP alone, which `nohup` may have turned off.
+pub(super) fn catch_signals(owns_terminal: bool) -> io::Result<BoxFuture<'static, i32>> {
+    let more = owns_terminal.then(|| [SignalKind::hangup(), SignalKind::quit()]).into_iter().flatten();
+    let listen = |kind: SignalKind| {
+        let mut caught = signal(kind)?;
+        Ok(stream::poll_fn(move |task| caught.poll_recv(task)).map(move |()| kind.as_raw_value()))
+    };
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(more);
+    let mut signals = kinds.map(listen).collect::<io::Result<SelectAll<_>>>()?;
+    let modes = owns_terminal.then(|| tcgetattr(io::stdin()).ok()).flatten();
     let (first, caught) = tokio::sync::oneshot::channel();
     tokio::spawn(async move {
-        let mut first = Some(first);
-        loop {
-            let kind = tokio::select! {
-                _ = interrupt.recv() => SignalKind::interrupt(),
-                _ = terminate.recv() => SignalKind::terminate(),
-            };
+        signals.next().await.map(|number| first.send(number));
+        if let Some(number) = signals.next().await {
+            modes.map(|modes| tcsetattr(io::stdin(), OptionalActions::Now, &modes));
             // Leaving at once is safe: the logs are made to survive a kill.
-            let Some(first) = first.take() else { std::process::exit(128 + kind.as_raw_value()) };
-            let _ = first.send(kind.as_raw_value());
+            std::process::exit(128 + number);
         }
     });
     Ok(caught.map(|number| number.unwrap_or(SignalKind::terminate().as_raw_value())).boxed())
@@ -56,8 +65,39 @@ pub(super) fn catch_signals() -> io::Result<BoxFuture<'static, i32>> {
 
 /// Standard output carries answers and protocols, so diagnostics never go there.
 pub(super) fn log_to_stderr(level: impl Into<tracing::level_filters::LevelFilter>) {
-    let log = tracing_subscriber::fmt().log_internal_errors(false).with_max_level(level).with_writer(io::stderr);
+    let log = tracing_subscriber::fmt().log_internal_errors(false).with_max_level(level).with_writer(|| Diagnostics);
     let _ = tracing::subscriber::set_global_default(log.event_format(Terse).finish());
+}
+
+static APP: OnceLock<Weak<dyn App>> = OnceLock::new();
+
+/// From now on, offers `app` the warnings and the reports of panics.
+pub(super) fn offer_diagnostics(app: &Arc<dyn App>) {
+    if APP.set(Arc::downgrade(app)).is_ok() {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if !shown_by_app(&panic.to_string()) {
+                usual(panic);
+            }
+        }));
+    }
+}
+
+fn shown_by_app(text: &str) -> bool {
+    APP.get().and_then(Weak::upgrade).is_some_and(|app| app.show_diagnostic(text))
+}
+
+/// The subscriber writes each event whole.
+struct Diagnostics;
+
+impl io::Write for Diagnostics {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        if shown_by_app(&String::from_utf8_lossy(event)) { Ok(event.len()) } else { io::stderr().write(event) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 struct Terse;

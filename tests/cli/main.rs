@@ -18,7 +18,6 @@ mod seatbelt;
 mod sessions;
 mod steering;
 mod subagents;
-#[cfg(clippy)]
 mod toolbox;
 mod telemetry;
 mod terminal;

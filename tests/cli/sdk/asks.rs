@@ -12,7 +12,7 @@ fn answering(world: &World) -> Sdk {
 }
 
 /// A task that needs approval to make `name` outside the workspace.
-pub(super) fn escalating(name: &str) -> String {
+pub(crate) fn escalating(name: &str) -> String {
     let arguments = json!({
         "description": "Leave", "command": format!("touch ../{name}"),
         "sandbox_permissions": "danger-full-access", "justification": name,

@@ -1,6 +1,6 @@
 //! `--profile sdk`, as a client sees it.
 
-mod asks;
+pub(crate) mod asks;
 mod protocol;
 mod sessions;
 mod stream;

@@ -4,15 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use troupe_messages::agent::Agent;
+use troupe_messages::frontend::glimpse;
 use troupe_messages::ids::RunId;
 use troupe_messages::log::{Event, Record, now};
 use troupe_messages::session::State;
-use troupe_messages::workflow::{
-    AgentEnd, AgentOutcome, AgentRetry, AgentStart, Request, RunEnd, RunStart, ScriptCall,
-};
+use troupe_messages::workflow::{AgentEnd, AgentOutcome, AgentStart, Request, RunEnd, RunStart, ScriptCall};
 
 use super::console::Console;
-use crate::terminal::glimpse;
 
 const FRAME: Duration = Duration::from_millis(100);
 const BAR: usize = 20;
@@ -28,24 +26,6 @@ pub(super) async fn show(console: &Console, agent: Agent) -> std::convert::Infal
         console.draw(&board.lines(now()));
     }
     std::future::pending().await
-}
-
-/// A line about a workflow's event, if it deserves one.
-pub(super) fn describe(event: &Event) -> Option<String> {
-    let line = if let Some(AgentRetry { child_id, error, .. }) = event.parse() {
-        format!("retrying as agent {child_id:.8} after {error}")
-    } else if let Some(AgentEnd { outcome: AgentOutcome::Failed, child_id, error, .. }) = event.parse() {
-        format!("agent {child_id:.8} failed: {}", error?)
-    } else {
-        match event.parse::<ScriptCall>()?.request {
-            // What a script says on purpose is shown whole.
-            Request::Log { text } => return Some(text),
-            Request::Phase { title } => format!("phase: {title}"),
-            Request::Thrown { text } => format!("an item threw {text}"),
-            _ => return None,
-        }
-    };
-    Some(glimpse(&line))
 }
 
 #[derive(Default)]

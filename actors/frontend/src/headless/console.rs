@@ -7,6 +7,7 @@ use std::mem;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use troupe_messages::content::Block;
+use troupe_messages::frontend::{fresh, plain, retry, workflow_remark};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{Chunk, Usage};
@@ -16,9 +17,8 @@ use troupe_messages::records::{
 };
 use troupe_messages::session::Logged;
 
-use super::{board, progress};
+use super::progress;
 use crate::outbox::{BACKLOG_LIMIT, Outbox};
-use crate::terminal::plain;
 
 /// The two output streams of a run.
 pub(super) struct Console {
@@ -87,11 +87,11 @@ impl Console {
             if self.json {
                 json_lines(seen, event).iter().flatten().for_each(|line| self.stdout.push_json(line));
             }
-            if let Some(line) = progress::retry(event) {
+            if let Some(line) = retry(event) {
                 self.line(seen, "troupe:", &line);
             }
             let line = self.watched.then(|| progress::describe(event)).flatten();
-            if let Some(line) = line.or_else(|| (self.watched || seen.narrate).then(|| board::describe(event))?) {
+            if let Some(line) = line.or_else(|| (self.watched || seen.narrate).then(|| workflow_remark(event))?) {
                 self.line(seen, "·", &line);
             }
         }
@@ -235,14 +235,14 @@ fn json_lines(seen: &mut Seen, event: &Event) -> Option<Vec<Value>> {
     } else if let Some(ToolCalled { call_id, name, arguments, .. }) = event.parse() {
         let input = serde_json::from_str(&arguments).unwrap_or(Value::String(arguments));
         json!({"type": "tool_call", "callId": call_id, "tool": name, "input": input})
-    } else if let Some(ToolResult { message, .. }) = progress::fresh(event) {
+    } else if let Some(ToolResult { message, .. }) = fresh(event) {
         let status = if message.is_error == Some(true) { "error" } else { "completed" };
         json!({"type": "tool_result", "callId": message.tool_call_id, "status": status, "result": message.text()})
     } else if let Some(AssistantAttempt { usage, .. }) = event.parse() {
         *seen.usage.get_or_insert_default() += usage?;
         return None;
     } else {
-        let AssistantMessage { message, usage, .. } = progress::fresh(event)?;
+        let AssistantMessage { message, usage, .. } = fresh(event)?;
         if let Some(usage) = usage {
             *seen.usage.get_or_insert_default() += usage;
         }

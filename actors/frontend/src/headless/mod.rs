@@ -17,6 +17,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, describe};
 use troupe_messages::agent::{Agent, Agents};
+use troupe_messages::frontend::{Stop, glimpse, run_app, signalled};
 use troupe_messages::host::{App, Host};
 use troupe_messages::ids::SessionId;
 use troupe_messages::session::Logged;
@@ -27,9 +28,8 @@ use self::arguments::{Continue, Start};
 use self::console::Console;
 use self::open::Opened;
 use self::verdict::{Problem, Verdict};
-use crate::terminal::glimpse;
 use crate::work::last_words;
-use crate::{FAILED, Stop, impatience, resume_command, run_app, signalled};
+use crate::{FAILED, impatience, resume_command};
 
 const OUT_OF_BUDGET: u8 = 3;
 /// How often a run reloads an agent that was unloaded under it with work left.

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, Agents, Delivery, NewAgent, Options, OutputSchema, Resume};
+use troupe_messages::frontend::quoted;
 use troupe_messages::host::Host;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::llm::DefaultModel;
@@ -14,7 +15,6 @@ use troupe_messages::subagent::Budget;
 
 use super::arguments::{Common, Continue, Start, read_task};
 use super::console::Console;
-use crate::terminal::quoted;
 use crate::work::{check_budget, check_schema, output_schema, root_of, unfinished_roots};
 
 /// An agent at work, and the first event of that work.

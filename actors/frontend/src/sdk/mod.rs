@@ -23,13 +23,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::Agents;
+use troupe_messages::frontend::{Stop, complain, run_app, signalled};
 use troupe_messages::host::{App, Host};
 
 use self::connection::Connection;
 use self::feed::Feed;
 use self::server::Server;
 use crate::outbox::{BACKLOG_LIMIT, Outbox};
-use crate::{Stop, complain, impatience, resume_command, run_app, signalled};
+use crate::{impatience, resume_command};
 
 const LINE_LIMIT: u64 = 32 << 20;
 const HELP: &str = "Serve JSON-RPC on standard input and output, one object a line. It takes no arguments.\n\n\
