@@ -37,6 +37,8 @@
       name: agent-loop
     - id: tools
       name: tools
+      config:
+        mode: native
     - id: structured-output
       name: structured-output
     - id: system-prompt
@@ -66,7 +68,12 @@
     - id: jobs
       name: jobs-local
 
-    # No file tool is on, but a patch that adds one finds what it needs.
+    - id: attachment-local
+      name: attachment-local
+    - id: image-offload
+      name: compaction-image-offload
+
+    # Of the file tools only read_image is on, but a patch that adds another finds what it needs.
     - id: filesystem
       name: fs-local
     - id: tool-fs

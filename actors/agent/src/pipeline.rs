@@ -48,7 +48,9 @@ impl Plugin for ToolPipeline {
             (None, None | Some("native")) => Presentation::Native,
             (None, Some("ptc")) => Presentation::Ptc,
             (None, Some(other)) => {
-                return Err(format!("there is no tools mode `{other}`; set TROUPE_TOOLS_MODE to `native` or `ptc`").into());
+                return Err(
+                    format!("there is no tools mode `{other}`; set TROUPE_TOOLS_MODE to `native` or `ptc`").into()
+                );
             }
         };
         if mode == Presentation::Ptc {

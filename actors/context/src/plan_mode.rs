@@ -23,7 +23,7 @@ const GUIDANCE: &str = "You are in plan mode, which refuses all changes. Study t
 const DELEGATED: &str = "The agent that you work for is in plan mode, which refuses all changes. Look, and report.";
 
 /// Tools that have effects, but only on the conversation or within the read-only sandbox.
-const HARMLESS: [&str; 15] = [
+const HARMLESS: [&str; 16] = [
     EXIT,
     "ask_user_question",
     "bash",
@@ -38,6 +38,7 @@ const HARMLESS: [&str; 15] = [
     "subagent_fork",
     "todo_write",
     "wait_agents",
+    "run_code",
     "working_directory",
 ];
 
