@@ -1,0 +1,149 @@
+//! Any agent that speaks version 1 of the Agent Client Protocol on its standard streams.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::host::Host;
+use troupe_messages::llm::FinishKind;
+
+use super::link::{Link, text};
+use super::{Program, Protocol, Sandbox, grace};
+
+const VERSION: u64 = 1;
+const METHOD_NOT_FOUND: i64 = -32601;
+
+/// Delegates to an ACP agent.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct AcpAgent {
+    /// The name that tools ask for. Default: `acp`.
+    provider_name: Option<String>,
+    /// A path, or a name on `PATH`.
+    command: PathBuf,
+    #[serde(default)]
+    args: Vec<String>,
+    /// Where it works. Default: where the child would.
+    cwd: Option<PathBuf>,
+    /// The answer to each of its requests for permission.
+    #[serde(default)]
+    permission: Permission,
+    /// Variables for it. It inherits no key.
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    /// Where it keeps its own state. It may write there, besides where its parent may.
+    #[serde(default)]
+    state_directories: Vec<PathBuf>,
+    /// How long it gets to end once its input is closed. Default: 6000.
+    dispose_eof_grace_ms: Option<u64>,
+    /// How long it then gets between SIGTERM and SIGKILL. Default: 3000.
+    dispose_grace_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Permission {
+    #[default]
+    Reject,
+    Allow,
+}
+
+impl Plugin for AcpAgent {
+    const NAME: &'static str = "subagent-acp";
+    const INJECT: &'static [&'static str] = &[Host::KEY];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let host = ctx.service::<Host>()?;
+        let absolute = |path: PathBuf| match path.strip_prefix("~").ok().zip(host.var("HOME")) {
+            Some((rest, home)) => PathBuf::from(home).join(rest),
+            None => host.cwd.join(path),
+        };
+        Program {
+            name: self.provider_name.unwrap_or_else(|| "acp".into()),
+            command: self.command,
+            args: self.args,
+            env: self.env,
+            cwd: self.cwd.map(absolute),
+            state: self.state_directories.into_iter().map(absolute).collect(),
+            grace: grace(self.dispose_eof_grace_ms, self.dispose_grace_ms),
+            protocol: Box::new(Client(self.permission)),
+        }
+        .register(&ctx)
+    }
+}
+
+struct Client(Permission);
+
+#[async_trait]
+impl Protocol for Client {
+    fn arguments(&self, _: Sandbox) -> Vec<&'static str> {
+        Vec::new()
+    }
+
+    async fn converse(&self, link: &mut Link, task: &str) -> Result<FinishKind, Fault> {
+        let hello = json!({"protocolVersion": VERSION, "clientCapabilities": {}});
+        let version = self.call(link, "initialize", hello).await?["protocolVersion"].clone();
+        if version != VERSION {
+            return Err(format!("it speaks ACP version {version}, and troupe speaks {VERSION}").into());
+        }
+        let place = json!({"cwd": link.directory().to_string_lossy(), "mcpServers": []});
+        let session = self.call(link, "session/new", place).await?["sessionId"].clone();
+        link.cancel = Some(json!({"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": session}}));
+        let prompt = json!({"sessionId": session, "prompt": [{"type": "text", "text": task}]});
+        match text(&self.call(link, "session/prompt", prompt).await?["stopReason"]) {
+            "end_turn" => Ok(FinishKind::Stop),
+            "max_tokens" => Ok(FinishKind::MaxTokens),
+            other => Err(format!("it stopped with `{other}`").into()),
+        }
+    }
+}
+
+impl Client {
+    /// Makes a request, and serves the agent until it answers. Each method is called once, so its name is the id.
+    async fn call(&self, link: &mut Link, method: &str, params: Value) -> Result<Value, Fault> {
+        link.send(&json!({"jsonrpc": "2.0", "id": method, "method": method, "params": params})).await;
+        loop {
+            let message = link.receive().await?;
+            match (message["method"].as_str(), message.get("id")) {
+                (None, Some(id)) if id == method => {
+                    return match message.get("error") {
+                        Some(error) => Err(format!("{method} failed: {error}").into()),
+                        None => Ok(message["result"].clone()),
+                    };
+                }
+                (Some("session/update"), None) => {
+                    let update = &message["params"]["update"];
+                    match text(&update["sessionUpdate"]) {
+                        "agent_message_chunk" => link.say(text(&update["content"]["text"])).await,
+                        "tool_call" => link.did(text(&update["title"])).await?,
+                        _ => {}
+                    }
+                }
+                (Some("session/request_permission"), Some(id)) => {
+                    let outcome = self.choose(&message["params"]["options"]);
+                    link.send(&json!({"jsonrpc": "2.0", "id": id, "result": {"outcome": outcome}})).await;
+                }
+                (Some(_), Some(id)) => {
+                    let error = json!({"code": METHOD_NOT_FOUND, "message": "this client has no such method"});
+                    link.send(&json!({"jsonrpc": "2.0", "id": id, "error": error})).await;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn choose(&self, options: &Value) -> Value {
+        let kinds = match self.0 {
+            Permission::Allow => ["allow_once", "allow_always"],
+            Permission::Reject => ["reject_once", "reject_always"],
+        };
+        match kinds.iter().find_map(|kind| options.as_array()?.iter().find(|option| option["kind"] == *kind)) {
+            Some(option) => json!({"outcome": "selected", "optionId": option["optionId"]}),
+            None => json!({"outcome": "cancelled"}),
+        }
+    }
+}

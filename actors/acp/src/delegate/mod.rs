@@ -1,0 +1,105 @@
+//! Other agents as subagents.
+//!
+//! The child is an ordinary agent whose model is the other program: each of its requests starts that
+//! program once. So queueing, cancelling, timeouts, worktrees, notices and the log are those of any child.
+
+mod acp;
+mod claude;
+mod codex;
+mod link;
+mod route;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use troupe_kernel::{Ctx, Fault};
+use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent};
+use troupe_messages::host::Host;
+use troupe_messages::llm::{CallConfig, FinishKind, Route};
+use troupe_messages::subagent::{Launcher, NewChild, Provider};
+use troupe_messages::tools::ToolError;
+
+pub(crate) use self::acp::AcpAgent;
+pub(crate) use self::claude::ClaudeCode;
+pub(crate) use self::codex::Codex;
+use self::link::Link;
+
+/// How one kind of agent is started and spoken to.
+#[async_trait]
+trait Protocol: Send + Sync + 'static {
+    /// What follows the row's own arguments.
+    fn arguments(&self, sandbox: Sandbox) -> Vec<&'static str>;
+
+    /// Hands over the task, and passes on what the agent does until it has finished.
+    async fn converse(&self, link: &mut Link, task: &str) -> Result<FinishKind, Fault>;
+}
+
+/// Whose sandbox holds the program.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sandbox {
+    Ours,
+    /// The parent has full access.
+    ItsOwn,
+}
+
+/// What the rows have in common.
+struct Program {
+    name: String,
+    command: PathBuf,
+    args: Vec<String>,
+    env: BTreeMap<String, String>,
+    /// In place of the child's directory.
+    cwd: Option<PathBuf>,
+    /// Where it keeps its own state, which it may write besides what its parent may.
+    state: Vec<PathBuf>,
+    /// How long it gets to end by itself once its input is closed, and then once it is signalled.
+    grace: (Duration, Duration),
+    protocol: Box<dyn Protocol>,
+}
+
+impl Program {
+    fn register(self, ctx: &Ctx) -> Result<(), Fault> {
+        let model = CallConfig::new(format!("delegate:{}", self.name), &self.name);
+        ctx.register(Provider::new(&self.name, Delegated(model.clone())))?;
+        Ok(ctx.register(Route::new(model.provider, route::Delegate(Arc::new(self))))?)
+    }
+}
+
+/// The directory that `variable` names for the program, or else `usual` in its home.
+fn state_directory(host: &Host, env: &BTreeMap<String, String>, variable: &str, usual: &str) -> Option<PathBuf> {
+    let value = |name: &str| env.get(name).map(String::as_str).or_else(|| host.var(name)).map(PathBuf::from);
+    value(variable).or_else(|| Some(value("HOME")?.join(usual)))
+}
+
+fn grace(eof_ms: Option<u64>, signal_ms: Option<u64>) -> (Duration, Duration) {
+    (Duration::from_millis(eof_ms.unwrap_or(6000)), Duration::from_millis(signal_ms.unwrap_or(3000)))
+}
+
+/// Makes children that have this model.
+struct Delegated(CallConfig);
+
+#[async_trait]
+impl Launcher for Delegated {
+    fn prepare(&self, child: &mut NewChild) -> Result<(), ToolError> {
+        let spending =
+            child.budget.as_ref().is_some_and(|budget| budget.max_tokens.is_some() || budget.max_cost.is_some());
+        let unsupported = [
+            ("model", child.model.is_some()),
+            ("output_schema", child.schema.is_some()),
+            ("budget of tokens or money", spending),
+        ];
+        if let Some((what, _)) = unsupported.iter().find(|(_, asked)| *asked) {
+            let reason = format!("`{}` is another program, which takes no {what}; leave that out", self.0.model);
+            return Err(ToolError::new("INVALID_ARGS", reason));
+        }
+        child.model = Some(self.0.clone());
+        Ok(())
+    }
+
+    async fn launch(&self, agents: &dyn Agents, child: NewAgent, _: u32) -> Result<Agent, AgentError> {
+        agents.create(child).await
+    }
+}
