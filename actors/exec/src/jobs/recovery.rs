@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use troupe_kernel::Fault;
 use troupe_messages::agent::Agent;
 use troupe_messages::content::{Message, Source};
@@ -48,7 +47,10 @@ fn lost_jobs(state: &State) -> (Vec<Registered>, HashSet<String>) {
 /// Kills the processes that have one of `marks` in their environment, and counts them.
 ///
 /// Keepers normally leave none. This is for when they were killed along with the harness.
+#[cfg(target_os = "linux")]
 fn kill_marked(marks: &HashSet<Vec<u8>>) -> usize {
+    use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
     let kill = |entry: std::fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         // Opened first, so that the signal cannot reach a later process with the same number.
@@ -58,4 +60,10 @@ fn kill_marked(marks: &HashSet<Vec<u8>>) -> usize {
         pidfd_send_signal(process, Signal::KILL).ok()
     };
     std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(kill).count()
+}
+
+/// Elsewhere there is no `/proc` to find them by.
+#[cfg(not(target_os = "linux"))]
+fn kill_marked(_: &HashSet<Vec<u8>>) -> usize {
+    0
 }

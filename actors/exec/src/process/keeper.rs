@@ -22,6 +22,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use super::last_errno;
 use super::program::Program;
 use super::report::{Report, Stage};
 
@@ -47,7 +48,7 @@ struct Shared<'a> {
 /// Starts a keeper, calls `meanwhile`, and blocks until the keeper has ended.
 ///
 /// This takes over the calling thread, whose signals stay blocked.
-pub(super) fn run<T>(plan: &Plan<'_>, meanwhile: impl FnOnce() -> T) -> Result<T, Errno> {
+pub(super) fn run<T>(plan: &Plan<'_>, meanwhile: impl FnOnce() -> T) -> std::io::Result<T> {
     let mut stacks = Box::<[u128]>::new_uninit_slice(2 * STACK_BYTES / size_of::<u128>());
     let base = stacks.as_mut_ptr().cast::<c_void>();
     let shared = Shared { plan, command_stack: base.wrapping_byte_add(STACK_BYTES) };
@@ -77,11 +78,6 @@ impl Drop for Reaper {
 
 fn cloned(result: c_int) -> Result<Pid, Errno> {
     Pid::from_raw(result.max(0)).ok_or_else(last_errno)
-}
-
-/// The error of the C library call that just failed.
-pub(crate) fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
 extern "C" fn keeper_main(shared: *mut c_void) -> c_int {

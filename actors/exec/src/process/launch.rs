@@ -15,7 +15,6 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::sync::{oneshot, watch};
 use troupe_messages::subprocess::Command;
 
@@ -80,12 +79,17 @@ impl Launch {
         let variables = variables.collect::<io::Result<Vec<_>>>()?;
         let directory = c_string(&self.command.cwd)?;
 
-        let pipe = || pipe_with(PipeFlags::CLOEXEC).map_err(io::Error::from);
-        let (input, stdin) = match self.command.interactive {
-            true => pipe().map(|(read, write)| (read, Some(write)))?,
-            false => (File::open("/dev/null")?.into(), None),
+        let pipe = || io::pipe().map(|(read, write)| (OwnedFd::from(read), OwnedFd::from(write)));
+        let terminal = self.command.terminal.map(super::terminal::open).transpose()?;
+        let (input, stdin) = match &terminal {
+            Some((_, theirs)) => (theirs.try_clone()?, None),
+            None if self.command.interactive => pipe().map(|(read, write)| (read, Some(write)))?,
+            None => (File::open("/dev/null")?.into(), None),
         };
-        let ((stdout, output), (stderr, errors)) = (pipe()?, pipe()?);
+        let ((stdout, output), (stderr, errors)) = match terminal {
+            Some((ours, theirs)) => ((ours.try_clone()?, theirs.try_clone()?), (ours, theirs)),
+            None => (pipe()?, pipe()?),
+        };
         let wrapped = self.backend.as_ref().is_some_and(Backend::wraps);
         let (ready, announcement) = wrapped.then(pipe).transpose()?.unzip();
         let theirs = [Some(input), Some(output), Some(errors), announcement];
@@ -97,6 +101,7 @@ impl Launch {
             directory: &directory,
             streams: theirs.each_ref().map(|stream| stream.as_ref().map(AsRawFd::as_raw_fd)),
             jail: jail.as_ref(),
+            in_terminal: self.command.terminal.is_some(),
         };
         let lifeline = keepers_end.as_raw_fd();
         let others = [Some(lifeline), jail.as_ref().and_then(Jail::descriptor)];
@@ -104,14 +109,13 @@ impl Launch {
         inherited.sort_unstable();
 
         let plan = Plan { program: &program, lifeline, inherited: &inherited };
-        let outcome = keeper::run(&plan, || {
+        keeper::run(&plan, || {
             drop((theirs, keepers_end));
             self.await_start(ready, &stderr)?;
             started(Pipes { stdin, stdout, stderr });
             self.follow();
             Ok(())
-        });
-        outcome.map_err(io::Error::from)?
+        })?
     }
 
     /// The restrictions to enter, and the program with its arguments, wrapper included.
@@ -121,7 +125,7 @@ impl Launch {
         let mut words = Vec::new();
         let mut jail = None;
         if let Some((backend, confinement)) = self.backend.as_ref().zip(confinement.as_ref()) {
-            jail = Some(backend.jail(confinement).map_err(in_sandbox)?);
+            jail = backend.jail(confinement).map_err(in_sandbox)?;
             words = backend.wrapper(confinement, cwd);
             if let Some(wrapper) = words.first_mut() {
                 // The wrapper runs unconfined, so it must not be one that a command has planted.
@@ -143,7 +147,8 @@ impl Launch {
         }
         let _ = self.lifeline.shutdown(std::net::Shutdown::Write);
         let mut said = Vec::new();
-        File::from(stderr.try_clone()?).take(2000).read_to_end(&mut said)?;
+        // A terminal ends with an error.
+        let _ = File::from(stderr.try_clone()?).take(2000).read_to_end(&mut said);
         Err(Failure(Stage::Sandbox, io::Error::other(String::from_utf8_lossy(&said).trim().to_owned())))
     }
 

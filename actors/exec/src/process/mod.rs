@@ -1,10 +1,12 @@
 //! The local provider of the `subprocess` seam.
 
 mod environment;
+#[cfg_attr(not(target_os = "linux"), path = "group_keeper.rs")]
 mod keeper;
 mod launch;
 mod program;
 mod report;
+mod terminal;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -20,6 +22,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -32,7 +35,6 @@ use troupe_messages::policy::Mode;
 use troupe_messages::subprocess::{Child, Command, ProcessError, SecretVariable, Subprocess};
 
 pub use self::environment::conceal_environment;
-pub(crate) use self::keeper::last_errno;
 pub(crate) use self::launch::c_string;
 use self::launch::{Failure, Launch};
 use self::report::Stage;
@@ -152,11 +154,19 @@ impl Local {
             keepers.push(Keeper { lifeline: Arc::downgrade(&tree.lifeline), thread });
         }
         let pipes = pipes.await.map_err(io::Error::other)??;
+        if command.terminal.is_some() {
+            return Ok(terminal::child(pipes.stdout, Box::new(tree))?);
+        }
         let stdin = pipes.stdin.map(pipe::Sender::from_owned_fd).transpose()?.map(|stdin| Box::new(stdin) as _);
         let (stdout, stderr) =
             (pipe::Receiver::from_owned_fd(pipes.stdout)?, pipe::Receiver::from_owned_fd(pipes.stderr)?);
         Ok(Child::new(stdin, Box::new(stdout), Box::new(stderr), Box::new(tree)))
     }
+}
+
+/// The error of the C library call that just failed.
+pub(crate) fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
 fn explain(command: &Command, Failure(stage, source): Failure) -> ProcessError {
@@ -170,7 +180,7 @@ fn explain(command: &Command, Failure(stage, source): Failure) -> ProcessError {
 impl Subprocess for Local {
     async fn spawn(&self, mut command: Command) -> Result<Child, ProcessError> {
         let own = std::mem::replace(&mut command.env, self.inherited.clone());
-        for secret in self.ctx.entries::<SecretVariable>().iter() {
+        for secret in self.ctx.await_entries::<SecretVariable>().await.iter() {
             command.env.remove(&secret.variable);
         }
         command.env.extend(own);

@@ -10,9 +10,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
 
-use rustix::process::{self, Signal};
+use rustix::process;
 
-use super::keeper::last_errno;
+use super::last_errno;
 use super::report::{Report, Stage};
 use crate::sandbox::Jail;
 
@@ -36,6 +36,8 @@ pub(super) struct Program<'a> {
     /// What becomes descriptors 0 to 3.
     pub(super) streams: [Option<RawFd>; STREAMS],
     pub(super) jail: Option<&'a Jail>,
+    /// Whether its input is a terminal, which then controls its session.
+    pub(super) in_terminal: bool,
 }
 
 impl Program<'_> {
@@ -48,7 +50,8 @@ impl Program<'_> {
             jail.enter().map_err(at(Stage::Sandbox))?;
         }
         // After the jail: a change of credentials clears this, and mounts move the directory.
-        process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(at(Stage::Process))?;
+        #[cfg(target_os = "linux")]
+        process::set_parent_process_death_signal(Some(process::Signal::KILL)).map_err(at(Stage::Process))?;
         process::chdir(self.directory).map_err(at(Stage::Directory))?;
         // SAFETY: the descriptor table and signal mask are this process's own, and the arrays are
         // null-terminated and point to strings that outlive the call.
@@ -59,6 +62,9 @@ impl Program<'_> {
                 if stream.is_some_and(|stream| libc::dup2(stream, number) < 0) {
                     return Err(Report::Failed(Stage::Process, last_errno()));
                 }
+            }
+            if self.in_terminal && libc::ioctl(0, libc::TIOCSCTTY as _, 0) < 0 {
+                return Err(Report::Failed(Stage::Process, last_errno()));
             }
             let mut none = MaybeUninit::uninit();
             libc::sigemptyset(none.as_mut_ptr());

@@ -1,13 +1,19 @@
 //! Restrictions that are prepared in the harness and entered by the new process.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::path::PathBuf;
 
+use landlock::ABI;
 use rustix::io::Errno;
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use seccompiler::BpfProgram;
+use troupe_messages::policy::Confinement;
 
 use super::mounts::Mounts;
+use super::seccomp::{self, Sockets};
+use super::{Backend, ruleset};
 use crate::process::last_errno;
 
 /// What root keeps: enough to work on a project that another user owns, and nothing that reaches
@@ -23,6 +29,33 @@ pub(crate) struct Jail {
 }
 
 impl Jail {
+    pub(super) fn new(backend: &Backend, confinement: &Confinement) -> io::Result<Self> {
+        let require = |version, linux| match ruleset::supports(version) {
+            true => Ok(()),
+            false => Err(io::Error::other(format!("it needs Linux {linux} or later with Landlock enabled"))),
+        };
+        let (mounts, ruleset) = match backend {
+            Backend::Landlock => {
+                // Before that, Landlock forbids every rename between directories.
+                require(ABI::V2, "5.19")?;
+                (Some(Mounts::new(confinement)?), Some(ruleset::build(confinement, &[])?))
+            }
+            Backend::LandlockOnly => {
+                // Before that, only a read-only mount stops truncation.
+                require(ABI::V3, "6.2")?;
+                let hidden: Vec<_> = confinement.hidden.iter().map(PathBuf::as_path).collect();
+                (None, Some(ruleset::build(confinement, &hidden)?))
+            }
+            Backend::Bubblewrap(_) | Backend::Seatbelt => (None, None),
+        };
+        let sockets = match confinement.network {
+            true => Sockets::All,
+            false if ruleset.is_some() && ruleset::supports(ABI::V9) => Sockets::Unix,
+            false => Sockets::Unconnected,
+        };
+        Ok(Self { mounts, ruleset, filter: seccomp::filter(sockets)? })
+    }
+
     /// The descriptor that [`Jail::enter`] needs.
     pub(crate) fn descriptor(&self) -> Option<RawFd> {
         self.ruleset.as_ref().map(AsRawFd::as_raw_fd)

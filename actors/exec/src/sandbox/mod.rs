@@ -1,20 +1,24 @@
 //! How the operating system is made to enforce a [`Confinement`].
 
 mod bubblewrap;
+#[cfg_attr(not(target_os = "linux"), path = "no_jail.rs")]
 mod jail;
 mod layers;
+#[cfg(target_os = "linux")]
 mod mounts;
+#[cfg(target_os = "linux")]
 mod ruleset;
+mod seatbelt;
+#[cfg(target_os = "linux")]
 mod seccomp;
 
 use std::ffi::OsString;
 use std::num::NonZeroU64;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
-use landlock::ABI;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service, describe};
@@ -23,8 +27,6 @@ use troupe_messages::policy::{Confinement, Mode};
 use troupe_messages::subprocess::{Command, Subprocess};
 
 pub(crate) use self::jail::Jail;
-use self::mounts::Mounts;
-use self::seccomp::Sockets;
 
 /// How long a launch may take once its backend is known to work.
 const LAUNCH_LIMIT: Duration = Duration::from_secs(60);
@@ -52,6 +54,7 @@ enum Choice {
     Landlock,
     LandlockOnly,
     Bubblewrap,
+    Seatbelt,
 }
 
 impl Plugin for SandboxLocal {
@@ -61,10 +64,12 @@ impl Plugin for SandboxLocal {
         let bubblewrap = Backend::Bubblewrap(vec!["bwrap".into()]);
         let backends = match self.backend {
             _ if !self.runner_command.is_empty() => vec![Backend::Bubblewrap(self.runner_command)],
+            Choice::Auto if cfg!(target_os = "macos") => vec![Backend::Seatbelt],
             Choice::Auto => vec![Backend::Landlock, Backend::LandlockOnly, bubblewrap],
             Choice::Landlock => vec![Backend::Landlock],
             Choice::LandlockOnly => vec![Backend::LandlockOnly],
             Choice::Bubblewrap => vec![bubblewrap],
+            Choice::Seatbelt => vec![Backend::Seatbelt],
         };
         let probe_limit = Duration::from_millis(self.probe_timeout_ms.map_or(30_000, NonZeroU64::get));
         let sandbox = Arc::new(Sandbox { backends, probe_limit, chosen: OnceLock::new() });
@@ -107,6 +112,9 @@ impl Sandbox {
     pub(crate) fn refusal(&self, causes: &[String]) -> String {
         let remedy = match self.chosen.get() {
             Some(_) => "It has worked before, so try again",
+            None if cfg!(target_os = "macos") => {
+                "Seatbelt cannot start inside another sandbox. There, set TROUPE_PERMISSION_MODE=danger-full-access"
+            }
             None => {
                 "Use Linux 6.2 or later with Landlock enabled, or install bubblewrap and allow user namespaces. \
                  In a container or machine that is a sandbox already, set TROUPE_PERMISSION_MODE=danger-full-access"
@@ -126,6 +134,7 @@ impl Sandbox {
             Some(Backend::LandlockOnly) if held => {
                 Ok("Landlock and seccomp, without mounts: .git/hooks, .git/config and file modes are not protected from commands".into())
             }
+            Some(Backend::Seatbelt) if held => Ok("Seatbelt; a write outside the workspace was denied".into()),
             Some(backend) if held => Ok(format!("{backend} and seccomp; a write outside the workspace was denied")),
             _ => Err("a confined test command was not held to its limits; check the `sandbox` row".into()),
         }
@@ -140,46 +149,34 @@ pub(crate) enum Backend {
     LandlockOnly,
     /// This program and its arguments.
     Bubblewrap(Vec<String>),
+    /// macOS's own.
+    Seatbelt,
 }
 
 impl Backend {
     /// Prepares what the new process enters before it runs anything.
-    pub(crate) fn jail(&self, confinement: &Confinement) -> io::Result<Jail> {
-        let require = |version, linux| match ruleset::supports(version) {
-            true => Ok(()),
-            false => Err(io::Error::other(format!("it needs Linux {linux} or later with Landlock enabled"))),
-        };
-        let (mounts, ruleset) = match self {
-            Self::Landlock => {
-                // Before that, Landlock forbids every rename between directories.
-                require(ABI::V2, "5.19")?;
-                (Some(Mounts::new(confinement)?), Some(ruleset::build(confinement, &[])?))
-            }
-            Self::LandlockOnly => {
-                // Before that, only a read-only mount stops truncation.
-                require(ABI::V3, "6.2")?;
-                let hidden: Vec<_> = confinement.hidden.iter().map(PathBuf::as_path).collect();
-                (None, Some(ruleset::build(confinement, &hidden)?))
-            }
-            Self::Bubblewrap(_) => (None, None),
-        };
-        let sockets = match confinement.network {
-            true => Sockets::All,
-            false if ruleset.is_some() && ruleset::supports(ABI::V9) => Sockets::Unix,
-            false => Sockets::Unconnected,
-        };
-        Ok(Jail { mounts, ruleset, filter: seccomp::filter(sockets)? })
+    pub(crate) fn jail(&self, confinement: &Confinement) -> io::Result<Option<Jail>> {
+        match self {
+            Self::Seatbelt if Path::new(seatbelt::RUNNER).exists() => Ok(None),
+            Self::Seatbelt => Err(io::Error::other(format!("it needs macOS's {}", seatbelt::RUNNER))),
+            _ => Jail::new(self, confinement).map(Some),
+        }
     }
 
     /// Whether commands run through another program, which announces them on descriptor 3.
     pub(crate) fn wraps(&self) -> bool {
-        matches!(self, Self::Bubblewrap(_))
+        matches!(self, Self::Bubblewrap(_) | Self::Seatbelt)
     }
 
     /// The words that go before the command.
     pub(crate) fn wrapper(&self, confinement: &Confinement, directory: &Path) -> Vec<OsString> {
-        let Self::Bubblewrap(runner) = self else { return Vec::new() };
-        runner.iter().map(OsString::from).chain(bubblewrap::arguments(confinement, directory)).collect()
+        match self {
+            Self::Bubblewrap(runner) => {
+                runner.iter().map(OsString::from).chain(bubblewrap::arguments(confinement, directory)).collect()
+            }
+            Self::Seatbelt => seatbelt::wrapper(confinement),
+            Self::Landlock | Self::LandlockOnly => Vec::new(),
+        }
     }
 }
 
@@ -188,6 +185,7 @@ impl fmt::Display for Backend {
         match self {
             Self::Landlock => f.write_str("Landlock with mounts"),
             Self::LandlockOnly => f.write_str("Landlock alone"),
+            Self::Seatbelt => f.write_str("Seatbelt"),
             Self::Bubblewrap(runner) => write!(f, "bubblewrap (`{}`)", runner.join(" ")),
         }
     }

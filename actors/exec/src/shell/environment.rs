@@ -9,7 +9,7 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::policy::Confinement;
-use troupe_messages::subprocess::Command;
+use troupe_messages::subprocess::{Command, CommandEnv};
 
 /// The caches that tools fail without and can refill, with their places in the private directory.
 const CACHES: [(&str, &str); 7] = [
@@ -37,7 +37,7 @@ impl Plugin for ShellEnv {
     const INJECT: &'static [&'static str] = &[Host::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide(Arc::new(Variables { host: ctx.service()?, config: self }))?)
+        Ok(ctx.provide::<dyn CommandEnv>(Arc::new(Variables { host: ctx.service()?, config: self }))?)
     }
 }
 
@@ -46,11 +46,7 @@ struct Variables {
     config: ShellEnv,
 }
 
-impl Service for Variables {
-    const KEY: &'static str = "shellEnv";
-}
-
-impl Variables {
+impl CommandEnv for Variables {
     fn add_to(&self, mut command: Command, agent: &Agent, confinement: &Confinement) -> Command {
         let Self { host, config } = self;
         let dsh_home = config.dsh_home.as_ref().or(host.dsh_home.as_ref()).unwrap_or(&host.home);
@@ -81,7 +77,7 @@ pub(super) async fn bash(ctx: &Ctx, agent: &Agent, cwd: PathBuf, confinement: Co
         tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(temp).await?;
         command = command.env("TMPDIR", temp);
     }
-    if let Ok(variables) = ctx.service::<Variables>() {
+    if let Ok(variables) = ctx.service::<dyn CommandEnv>() {
         command = variables.add_to(command, agent, &confinement);
     }
     Ok(command.confined(confinement))

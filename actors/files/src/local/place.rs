@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 use troupe_messages::fs::Access;
 use troupe_messages::policy::Confinement;
@@ -18,6 +18,11 @@ use super::problem::Problem;
 
 /// For every open: a FIFO must not block it, nor a terminal become ours.
 const CAREFUL: OFlags = OFlags::CLOEXEC.union(OFlags::NOFOLLOW).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
+/// For a directory that is only passed through.
+#[cfg(target_os = "linux")]
+const PASSING: OFlags = OFlags::PATH;
+#[cfg(not(target_os = "linux"))]
+const PASSING: OFlags = OFlags::RDONLY;
 
 /// The absolute path with all links resolved, even if its end does not exist yet.
 pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
@@ -77,14 +82,21 @@ pub(super) fn open_resolved(resolved: &Path) -> Result<File, Problem> {
     open_in(&directory, name, OFlags::RDONLY)
 }
 
+#[cfg(target_os = "linux")]
 fn open_at_once(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    rustix::fs::openat2(rustix::fs::CWD, path, flags, Mode::empty(), rustix::fs::ResolveFlags::NO_SYMLINKS)
+}
+
+/// Callers then walk the path, a part at a time.
+#[cfg(not(target_os = "linux"))]
+fn open_at_once(_: &Path, _: OFlags) -> Result<OwnedFd, Errno> {
+    Err(Errno::NOSYS)
 }
 
 /// The directory of a resolved path, and its name there. Missing directories are made if `make` agrees.
 pub(super) fn open_parent(resolved: &Path, make: impl Fn(&Path) -> bool) -> Result<(OwnedFd, &OsStr), Problem> {
     let (Some(parent), Some(name)) = (resolved.parent(), resolved.file_name()) else { return Err(Problem::Directory) };
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let flags = PASSING | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     if let Ok(directory) = open_at_once(parent, flags) {
         return Ok((directory, name));
     }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Stat, Uid, XattrFlags};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, RenameFlags, Stat, Uid, XattrFlags};
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
 use troupe_messages::ids::CallId;
@@ -107,12 +107,14 @@ impl Slot<'_> {
             file.sync_all()
         };
         // Where the file system allows, it has no name until it is whole, so a kill leaves nothing behind.
+        #[cfg(target_os = "linux")]
         if let Ok(nameless) =
             rustix::fs::openat(directory, ".", OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC, mode)
         {
-            let (handle, file) = (format!("/proc/self/fd/{}", nameless.as_raw_fd()), File::from(nameless));
+            let (handle, file) =
+                (format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&nameless)), File::from(nameless));
             fill(&file)?;
-            if rustix::fs::linkat(CWD, handle, directory, &staged.name, AtFlags::SYMLINK_FOLLOW).is_ok() {
+            if rustix::fs::linkat(rustix::fs::CWD, handle, directory, &staged.name, AtFlags::SYMLINK_FOLLOW).is_ok() {
                 return Ok(staged);
             }
         }

@@ -1,0 +1,25 @@
+//! Landlock, mounts and seccomp are Linux's, so elsewhere the backends that need them refuse to start.
+
+use std::io;
+use std::os::fd::RawFd;
+
+use rustix::io::Errno;
+use troupe_messages::policy::Confinement;
+
+use super::Backend;
+
+pub(crate) enum Jail {}
+
+impl Jail {
+    pub(super) fn new(_: &Backend, _: &Confinement) -> io::Result<Self> {
+        Err(io::Error::other("it needs Linux"))
+    }
+
+    pub(crate) fn descriptor(&self) -> Option<RawFd> {
+        match *self {}
+    }
+
+    pub(crate) fn enter(&self) -> Result<(), Errno> {
+        match *self {}
+    }
+}
