@@ -4,6 +4,7 @@
 //! reaches an adapter: a provider over HTTP, a [`ScriptedModel`], or one of your own.
 
 mod attempt;
+mod images;
 mod invariant;
 mod provider;
 mod retry;

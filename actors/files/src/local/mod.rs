@@ -102,6 +102,10 @@ impl Fs for Local {
         pooled("read", access, path, move |access, path| read::read(access, path, window)).await
     }
 
+    async fn bytes(&self, access: &Access, path: &Path, limit: usize) -> Result<Vec<u8>, ToolError> {
+        pooled("read", access, path, move |access, path| read::bytes(access, path, limit)).await
+    }
+
     async fn change(&self, access: &Access, path: &Path, change: Change, expect: Expect) -> Result<Changed, ToolError> {
         let (verb, basis) = (if matches!(change, Change::Write(_)) { "write" } else { "edit" }, self.diff_basis);
         pooled(verb, access, path, move |access, path| change::change(access, path, change, &expect, basis)).await

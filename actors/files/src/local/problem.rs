@@ -24,6 +24,8 @@ pub(super) enum Problem {
     Encoding(&'static str),
     #[error("file tools handle at most 1 GiB; use grep or the shell")]
     TooLarge,
+    #[error("it has more than {0} bytes, the most that this tool takes")]
+    Over(usize),
     #[error(
         "[sandbox: file access denied under {0} mode] If the task needs this, repeat the call with \
          sandbox_permissions and a justification, for the user to approve"
@@ -63,7 +65,7 @@ impl Problem {
             Self::NotFound | Self::PastEnd { .. } => "FS_NOT_FOUND",
             Self::Directory | Self::NotRegular => "FS_NOT_REGULAR_FILE",
             Self::Binary | Self::Encoding(_) => "FS_NOT_TEXT",
-            Self::TooLarge => "FS_TOO_LARGE",
+            Self::TooLarge | Self::Over(_) => "FS_TOO_LARGE",
             Self::Unwritable(_) | Self::Hidden(_) | Self::Process => "FS_SANDBOX_DENIED",
             Self::NotObserved => "FS_NOT_OBSERVED",
             Self::Stale => "FS_STALE_VERSION",

@@ -44,6 +44,14 @@ pub(super) fn read(access: &Access, path: &Path, window: Window) -> Result<Page,
     Ok(Page::new(Observed::new(resolved.to_string_lossy().into_owned(), print.version()), lines, total))
 }
 
+pub(super) fn bytes(access: &Access, path: &Path, limit: usize) -> Result<Vec<u8>, Problem> {
+    let (_, file) = place::open_to_read(access, path)?;
+    place::regular(&file)?;
+    let mut bytes = Vec::new();
+    file.take((limit as u64).saturating_add(1)).read_to_end(&mut bytes)?;
+    if bytes.len() > limit { Err(Problem::Over(limit)) } else { Ok(bytes) }
+}
+
 /// Counts all lines, and keeps those in the window.
 struct Lines {
     window: Window,

@@ -1,4 +1,4 @@
-//! `read`, `write` and `edit`.
+//! `read`, `read_image`, `write` and `edit`.
 
 use std::fmt::Write;
 use std::num::NonZeroUsize;
@@ -32,8 +32,8 @@ pub(crate) struct ToolFs {
     read_max_line_length: NonZeroUsize,
     /// The most bytes of lines that one read gives.
     read_max_bytes: NonZeroUsize,
-    /// Has no effect: there is no `read_image` tool.
-    read_image: Option<bool>,
+    /// Whether to offer `read_image`.
+    read_image: bool,
     /// Has no effect: every read streams.
     read_stream_min_size: Option<u64>,
 }
@@ -47,7 +47,7 @@ impl Default for ToolFs {
             read_limit: count(2000),
             read_max_line_length: count(2000),
             read_max_bytes: count(50 << 10),
-            read_image: None,
+            read_image: true,
             read_stream_min_size: None,
         }
     }
@@ -64,6 +64,9 @@ impl Plugin for ToolFs {
             let about = format!("Read a text file as numbered lines, up to {limit} at a time. Prefer this to cat.");
             let tool = Tool::new("read", &about, move |arguments, call| read(files.clone(), arguments, call));
             ctx.register(tool.effects(Effects::None).parallel())?;
+        }
+        if shared.config.read_image {
+            ctx.register(super::image::tool(shared.clone()))?;
         }
         if shared.config.write {
             let files = shared.clone();

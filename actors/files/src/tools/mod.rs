@@ -2,6 +2,7 @@
 
 mod basic;
 mod editor;
+mod image;
 mod search;
 
 use std::path::Path;

@@ -3,6 +3,7 @@
 use futures::FutureExt;
 use serde_json::{Value, json};
 use troupe_messages::agent::{Agent, Agents, Delivery, StructuredOutput};
+use troupe_messages::attachments::Attachments;
 use troupe_messages::command::Commands;
 use troupe_messages::content::{Block, Message, Role, Source};
 use troupe_messages::ids::SessionId;
@@ -19,7 +20,7 @@ use crate::work::{last_words, persons_run};
 const KEY_LIMIT: usize = 256;
 
 pub(super) async fn prompt(server: &Server, mut params: Params) -> Result<Answer> {
-    let (id, message): (SessionId, _) = (params.required("sessionId")?, message(&mut params)?);
+    let (id, message): (SessionId, _) = (params.required("sessionId")?, message(server, &mut params).await?);
     let settings = Settings::take(server, &mut params).await?;
     if !server.open.contains(&id) {
         make(server, id.clone(), None, settings).await?;
@@ -42,7 +43,7 @@ pub(super) async fn inject(server: &Server, params: Params) -> Result<Answer> {
 }
 
 async fn interject(server: &Server, delivery: Delivery, mut params: Params) -> Result<Answer> {
-    let (id, message): (SessionId, _) = (params.required("sessionId")?, message(&mut params)?);
+    let (id, message): (SessionId, _) = (params.required("sessionId")?, message(server, &mut params).await?);
     params.finish()?;
     if !server.open.contains(&id) {
         return Err(not_open(&id));
@@ -62,11 +63,16 @@ async fn deliver(server: &Server, id: &SessionId, delivery: Delivery, message: M
 }
 
 /// The message of a request. Its id comes from the idempotency key, which the inbox then takes only once.
-fn message(params: &mut Params) -> Result<Message> {
-    let blocks: Vec<Block> = params.required("contentBlocks")?;
-    if blocks.is_empty() || !blocks.iter().all(|block| matches!(block, Block::Text { .. })) {
+async fn message(server: &Server, params: &mut Params) -> Result<Message> {
+    let mut blocks: Vec<Block> = params.required("contentBlocks")?;
+    if blocks.is_empty() {
         let expected = r#"`contentBlocks` must be one or more of {"type": "text", "text": "…"}"#;
         return Err(Code::InvalidParams.because(expected));
+    }
+    if !blocks.iter().all(|block| matches!(block, Block::Text { .. })) {
+        let admitted = server.ctx.await_service::<dyn Attachments>().await?.admit(blocks).await;
+        blocks =
+            admitted.map_err(|error| Code::InvalidParams.because(format!("`contentBlocks`: {}", error.message)))?;
     }
     let message = Message::new(Role::User, blocks, Source::new("user"));
     match params.optional::<String>("idempotencyKey")? {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, code};
 
@@ -20,10 +21,23 @@ pub(super) struct Key {
     pub(super) source: String,
 }
 
-/// dsh's layout. Its other sections are not ours to read.
-#[derive(Deserialize)]
+/// dsh's layout.
+#[derive(Default, Serialize, Deserialize)]
 struct Credentials {
     refs: Option<BTreeMap<String, Option<String>>>,
+    /// Not ours to use, but kept when the file is written back.
+    #[serde(flatten)]
+    others: BTreeMap<String, serde_json::Value>,
+}
+
+/// Looks in the environment, then in the files.
+pub(super) async fn find(host: &Arc<Host>, name: &str) -> Result<Option<Key>, Failure> {
+    if let Some(key) = from_environment(host, name)? {
+        return Ok(Some(key));
+    }
+    let (host, name) = (host.clone(), name.to_owned());
+    let read = tokio::task::spawn_blocking(move || from_files(&host, &name)).await;
+    read.map_err(|error| Failure::new(code::CRASHED, error.to_string()))?
 }
 
 pub(super) fn from_environment(host: &Host, name: &str) -> Result<Option<Key>, Failure> {
@@ -34,13 +48,36 @@ pub(super) fn from_environment(host: &Host, name: &str) -> Result<Option<Key>, F
 pub(super) fn from_files(host: &Host, name: &str) -> Result<Option<Key>, Failure> {
     for home in [&host.home].into_iter().chain(&host.dsh_home) {
         let path = home.join(FILE_NAME);
-        let mut keys =
-            read(&path).map_err(|problem| Failure::new(code::AUTH, format!("{}: {problem}", path.display())))?;
+        let mut keys = read(&path).map_err(|problem| unusable(&path, problem))?.refs.unwrap_or_default();
         if let Some(key) = key(&keys.remove(name).flatten().unwrap_or_default(), path.display().to_string())? {
             return Ok(Some(key));
         }
     }
     Ok(None)
+}
+
+/// Sets one key in troupe's own file, or removes it if `secret` is blank. It blocks.
+pub(super) fn store(host: &Host, name: &str, secret: &str) -> Result<(), Failure> {
+    let path = host.home.join(FILE_NAME);
+    let mut credentials = read(&path).map_err(|problem| unusable(&path, problem))?;
+    let keys = credentials.refs.get_or_insert_default();
+    match key(secret, "this form".into())? {
+        Some(key) => keys.insert(name.to_owned(), Some(key.secret)),
+        None => keys.remove(name),
+    };
+    let replace = || -> io::Result<()> {
+        std::fs::create_dir_all(&host.home)?;
+        // It is made with mode 600. JSON is YAML, and needs no thought about quoting.
+        let mut file = tempfile::NamedTempFile::new_in(&host.home)?;
+        writeln!(file, "{}", serde_json::to_string_pretty(&credentials)?)?;
+        file.as_file().sync_all()?;
+        file.persist(&path).map(drop).map_err(|error| error.error)
+    };
+    replace().map_err(|error| unusable(&path, error))
+}
+
+fn unusable(path: &Path, problem: impl std::fmt::Display) -> Failure {
+    Failure::new(code::AUTH, format!("{}: {problem}", path.display()))
 }
 
 pub(super) fn missing(host: &Host, provider: &str, name: &str) -> Failure {
@@ -63,9 +100,9 @@ fn key(secret: &str, source: String) -> Result<Option<Key>, Failure> {
     Ok((!secret.is_empty()).then(|| Key { secret: secret.to_owned(), source }))
 }
 
-fn read(path: &Path) -> Result<BTreeMap<String, Option<String>>, String> {
+fn read(path: &Path) -> Result<Credentials, String> {
     let file = match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Credentials::default()),
         opened => opened.map_err(|error| error.to_string())?,
     };
     if file.metadata().map_err(|error| error.to_string())?.permissions().mode() & 0o077 != 0 {
@@ -77,5 +114,5 @@ fn read(path: &Path) -> Result<BTreeMap<String, Option<String>>, String> {
         let line = error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
         format!("not valid{line}; it should be YAML such as `refs: {{DEEPSEEK_API_KEY: <key>}}`")
     })?;
-    Ok(parsed.and_then(|credentials| credentials.refs).unwrap_or_default())
+    Ok(parsed.unwrap_or_default())
 }

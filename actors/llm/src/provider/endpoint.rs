@@ -105,6 +105,12 @@ impl Endpoint {
             .or_else(|| models::look_up(self.preset.vendor, model, self.settings.cache_retention).window)
     }
 
+    /// The models that are configured, then those that are built in.
+    pub(super) fn models(&self) -> Vec<String> {
+        let built_in = models::names(self.preset.vendor).filter(|name| self.settings.model(name).is_none());
+        self.settings.model_names().map(String::from).chain(built_in.map(String::from)).collect()
+    }
+
     fn wire(&self) -> Wire {
         self.settings.api.unwrap_or(self.preset.wire)
     }
@@ -166,12 +172,7 @@ impl Endpoint {
             return Ok(found);
         }
         let Some(name) = self.key_name() else { return Ok(None) };
-        let mut key = credentials::from_environment(&self.host, &name)?;
-        if key.is_none() {
-            let (host, name) = (self.host.clone(), name.clone());
-            let read = tokio::task::spawn_blocking(move || credentials::from_files(&host, &name)).await;
-            key = read.map_err(|error| Failure::new(code::CRASHED, error.to_string()))??;
-        }
+        let key = credentials::find(&self.host, &name).await?;
         if key.is_none() && (self.preset.needs_key || self.settings.api_key_env.is_some()) {
             return Err(credentials::missing(&self.host, &self.name, &name));
         }

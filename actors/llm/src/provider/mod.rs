@@ -1,9 +1,11 @@
 //! Providers over HTTP: the plugins that register them, and what each is when nothing is configured.
 
+mod accounts;
 mod credentials;
 mod endpoint;
 mod exchange;
 mod gather;
+mod keys;
 mod models;
 mod network;
 mod settings;
@@ -18,7 +20,9 @@ use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, Route};
 use troupe_messages::subprocess::SecretVariable;
 
+pub(crate) use self::accounts::Directory;
 use self::endpoint::Endpoint;
+pub(crate) use self::keys::Keys;
 use self::settings::Settings;
 use crate::retry::Policy;
 use crate::wire::{Vendor, Wire};

@@ -63,6 +63,16 @@ pub(super) struct Known {
     pub(super) price: Option<Price>,
 }
 
+pub(super) fn names(vendor: Vendor) -> impl Iterator<Item = &'static str> {
+    let table = match vendor {
+        Vendor::DeepSeek => DEEPSEEK,
+        Vendor::Anthropic => ANTHROPIC,
+        Vendor::OpenAi => OPENAI,
+        _ => &[],
+    };
+    table.iter().map(|row| row.0)
+}
+
 pub(super) fn look_up(vendor: Vendor, model: &str, cache: CacheRetention) -> Known {
     let (table, unlisted) = match vendor {
         Vendor::DeepSeek => (DEEPSEEK, Known { window: Some(1_000_000), cap: Some(256_000), price: None }),

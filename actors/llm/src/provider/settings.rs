@@ -98,6 +98,11 @@ impl Settings {
         self.model_overrides.get(id).or_else(|| self.models.iter().find(|model| model.id == id))
     }
 
+    pub(super) fn model_names(&self) -> impl Iterator<Item = &str> {
+        let listed = self.models.iter().map(|model| &model.id).filter(|id| !self.model_overrides.contains_key(*id));
+        listed.chain(self.model_overrides.keys()).map(String::as_str)
+    }
+
     pub(super) fn headers(&self) -> Result<HeaderMap, String> {
         let header = |(name, value): (&String, &String)| {
             let parsed = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());

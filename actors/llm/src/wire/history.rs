@@ -6,12 +6,14 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde_json::Value;
 use serde_json::value::RawValue;
+use troupe_messages::attachments::Image;
 use troupe_messages::content::{Block, Message, Node, Role, ToolCall};
 use troupe_messages::ids::CallId;
 
 use super::Target;
 
 const LOST_RESULT: &str = "No result was recorded for this call, so its outcome is unknown. Check before repeating it.";
+const LOST_IMAGE: &str = "[An image was here, but its file can no longer be read]";
 /// Stands in where a provider refuses a message without text.
 pub(super) const NO_TEXT: &str = "(no text)";
 
@@ -40,7 +42,8 @@ impl Part<'_> {
             Self::Reply(message, Context::Edited) => (message, 2),
             Self::Result(message, _) => (message, 3),
         };
-        message.encoded.get_or(target.form ^ variant, encode)
+        // Images are too large to keep for every agent and fork that shows them.
+        if message.images().next().is_some() { encode() } else { message.encoded.get_or(target.form ^ variant, encode) }
     }
 }
 
@@ -92,6 +95,39 @@ fn answer(reply: &Message, mut rest: &[Node], visit: &mut impl FnMut(Part<'_>)) 
 pub(super) fn texts(message: &Message) -> impl Iterator<Item = &str> {
     message.content.iter().filter_map(|block| match block {
         Block::Text { text } if !text.trim().is_empty() => Some(text.as_str()),
+        _ => None,
+    })
+}
+
+/// A part of a prompt or a result.
+pub(super) enum Piece<'a> {
+    Text(&'a str),
+    Image(Picture<'a>),
+}
+
+pub(super) struct Picture<'a> {
+    pub(super) media_type: &'a str,
+    pub(super) base64: &'a str,
+}
+
+impl Picture<'_> {
+    pub(super) fn url(&self) -> String {
+        format!("data:{};base64,{}", self.media_type, self.base64)
+    }
+}
+
+impl<'a> Piece<'a> {
+    pub(super) fn of(image: &'a Image, target: &Target<'a>) -> Self {
+        let found = target.images.get(&image.attachment_id);
+        found.map_or(Self::Text(LOST_IMAGE), |base64| Self::Image(Picture { media_type: &image.media_type, base64 }))
+    }
+}
+
+/// The text blocks that say something, and the images, in order.
+pub(super) fn pieces<'a>(message: &'a Message, target: &Target<'a>) -> impl Iterator<Item = Piece<'a>> {
+    message.content.iter().filter_map(|block| match block {
+        Block::Text { text } if !text.trim().is_empty() => Some(Piece::Text(text)),
+        Block::Image { attachment } => Some(Piece::of(attachment, target)),
         _ => None,
     })
 }

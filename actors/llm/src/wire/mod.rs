@@ -12,7 +12,9 @@ mod sse;
 mod tests;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use schemars::JsonSchema;
@@ -88,6 +90,7 @@ pub(crate) struct Dialect {
 struct Target<'a> {
     dialect: Dialect,
     config: &'a CallConfig,
+    images: &'a BTreeMap<String, Arc<str>>,
     /// The key under which encodings for this target are cached.
     form: u64,
 }
@@ -110,7 +113,7 @@ impl Dialect {
     pub(crate) fn prompt(self, request: &Request) -> Prompt {
         let mut form = DefaultHasher::new();
         (self, &request.config.provider, &request.config.model).hash(&mut form);
-        let target = Target { dialect: self, config: &request.config, form: form.finish() };
+        let target = Target { dialect: self, config: &request.config, images: &request.images, form: form.finish() };
         let mut prompt = Prompt { segments: Vec::with_capacity(2 * request.history.len() + 8), binding: None };
         match self.wire {
             Wire::Messages => messages::encode::prompt(&target, request, &mut prompt),

@@ -9,7 +9,7 @@ use troupe_messages::ids::CallId;
 use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, Part, Replay, identifier};
+use crate::wire::history::{self, Part, Piece, Replay, identifier};
 use crate::wire::reply::REASONING_DETAILS;
 use crate::wire::{CapField, Dialect, Target, Vendor};
 
@@ -57,32 +57,79 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
         out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
     }
     out.push(r#","messages":["#.into());
-    let mut in_input = None;
+    let mut messages = Messages { out, separator: "", input: None, images: Vec::new() };
     if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
         // Not `developer`, which gateways refuse.
-        out.push(system.encoded.get_or(target.form, || json(&json!({"role": "system", "content": system.text()}))));
-        in_input = Some(false);
+        let encode = || json(&json!({"role": "system", "content": system.text()}));
+        messages.push(system.encoded.get_or(target.form, encode));
     }
-    // Inputs in a row become one message, as many chat templates demand that roles alternate.
-    history::walk(&request.history, |part| {
-        let is_input = matches!(part, Part::Input(_));
-        out.push(Bytes::from(match (in_input.replace(is_input), is_input) {
-            (None, false) => "",
-            (None, true) => r#"{"role":"user","content":""#,
-            (Some(false), false) => ",",
-            (Some(false), true) => r#",{"role":"user","content":""#,
-            (Some(true), false) => r#""},"#,
-            (Some(true), true) => r"\n\n",
-        }));
-        out.push(part.encoded(target, || match part {
-            Part::Input(message) => json_inside(&history::paragraphs(message)),
-            Part::Reply(message, _) => json(&reply(message, target)),
-            Part::Result(message, call) => {
+    history::walk(&request.history, |part| match part {
+        Part::Input(message) => {
+            messages.push_input(part.encoded(target, || json_inside(&history::paragraphs(message))));
+            messages.show(message, target);
+        }
+        Part::Reply(message, _) => {
+            messages.end_input();
+            messages.push(part.encoded(target, || json(&reply(message, target))));
+        }
+        Part::Result(message, call) => {
+            messages.push(part.encoded(target, || {
                 json(&json!({"role": "tool", "tool_call_id": call_id(call), "content": history::paragraphs(message)}))
-            }
-        }));
+            }));
+            messages.show(message, target);
+        }
     });
-    out.push(if in_input == Some(true) { r#""}]"# } else { "]" }.into());
+    messages.end_input();
+    out.push("]".into());
+}
+
+/// The list of messages, as it is written.
+struct Messages<'a> {
+    out: &'a mut Vec<Bytes>,
+    separator: &'static str,
+    /// Where the open user's message starts in `out`.
+    input: Option<usize>,
+    /// Only a user's message can show images, so those of results wait here for the next.
+    images: Vec<Bytes>,
+}
+
+impl Messages<'_> {
+    fn push(&mut self, message: Bytes) {
+        self.out.extend([std::mem::replace(&mut self.separator, ",").into(), message]);
+    }
+
+    /// Inputs in a row become one message, as many chat templates demand that roles alternate.
+    fn push_input(&mut self, text: Bytes) {
+        if self.input.is_some() {
+            self.out.push(r"\n\n".into());
+        } else {
+            self.push(r#"{"role":"user","content":""#.into());
+            self.input = Some(self.out.len() - 1);
+        }
+        self.out.push(text);
+    }
+
+    fn show(&mut self, message: &Message, target: &Target<'_>) {
+        for image in message.images() {
+            let part = match Piece::of(image, target) {
+                Piece::Text(text) => json!({"type": "text", "text": text}),
+                Piece::Image(image) => json!({"type": "image_url", "image_url": {"url": image.url()}}),
+            };
+            self.images.extend([",".into(), json(&part)]);
+        }
+    }
+
+    fn end_input(&mut self) {
+        if self.input.is_none() && !self.images.is_empty() {
+            self.push_input("The images of the results above:".into());
+        }
+        let Some(start) = self.input.take() else { return };
+        self.out.push(r#""}"#.into());
+        if !self.images.is_empty() {
+            self.out[start] = r#"{"role":"user","content":[{"type":"text","text":""#.into();
+            self.out.extend(self.images.drain(..).chain(["]}".into()]));
+        }
+    }
 }
 
 /// Some servers read meaning into their own ids, such as `functions.read:0`, so only length is mended.

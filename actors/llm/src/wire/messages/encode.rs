@@ -11,7 +11,7 @@ use troupe_messages::ids::CallId;
 use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, Context, NO_TEXT, Part, Replay, identifier};
+use crate::wire::history::{self, Context, NO_TEXT, Part, Piece, Replay, identifier};
 use crate::wire::{Dialect, Prompt, Target, Vendor};
 
 /// The wire requires a cap.
@@ -25,6 +25,9 @@ const BUDGETED: [&str; 5] = ["claude-3", "-4-0", "-4-1", "-4-2025", "-4-5"];
 enum WireBlock<'a> {
     Text {
         text: &'a str,
+    },
+    Image {
+        source: ImageSource<'a>,
     },
     Thinking {
         thinking: &'a str,
@@ -44,6 +47,13 @@ enum WireBlock<'a> {
         content: Vec<WireBlock<'a>>,
         is_error: bool,
     },
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "base64")]
+struct ImageSource<'a> {
+    media_type: &'a str,
+    data: &'a str,
 }
 
 pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
@@ -112,9 +122,9 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &m
         let part = judge_context(part, target, binding.as_deref());
         out.push(part.encoded(target, || {
             json_inside(&match part {
-                Part::Input(message) => input(message),
+                Part::Input(message) => input(message, target),
                 Part::Reply(message, context) => reply(message, context, target),
-                Part::Result(message, call) => vec![result(message, call)],
+                Part::Result(message, call) => vec![result(message, call, target)],
             })
         }));
     });
@@ -129,18 +139,24 @@ fn judge_context<'a>(part: Part<'a>, target: &Target<'_>, binding: Option<&str>)
     Part::Reply(message, if edited { Context::Edited } else { Context::Intact })
 }
 
-fn text_blocks(message: &Message) -> Vec<WireBlock<'_>> {
-    history::texts(message).map(|text| WireBlock::Text { text }).collect()
+fn blocks<'a>(message: &'a Message, target: &Target<'a>) -> Vec<WireBlock<'a>> {
+    let blocks = history::pieces(message, target).map(|piece| match piece {
+        Piece::Text(text) => WireBlock::Text { text },
+        Piece::Image(image) => {
+            WireBlock::Image { source: ImageSource { media_type: image.media_type, data: image.base64 } }
+        }
+    });
+    blocks.collect()
 }
 
-fn input(message: &Message) -> Vec<WireBlock<'_>> {
-    let blocks = text_blocks(message);
+fn input<'a>(message: &'a Message, target: &Target<'a>) -> Vec<WireBlock<'a>> {
+    let blocks = blocks(message, target);
     if blocks.is_empty() { vec![WireBlock::Text { text: NO_TEXT }] } else { blocks }
 }
 
-fn result<'a>(message: &'a Message, call: &'a CallId) -> WireBlock<'a> {
+fn result<'a>(message: &'a Message, call: &'a CallId, target: &Target<'a>) -> WireBlock<'a> {
     let is_error = message.is_error == Some(true);
-    let content = if is_error { input(message) } else { text_blocks(message) };
+    let content = if is_error { input(message, target) } else { blocks(message, target) };
     WireBlock::ToolResult { tool_use_id: identifier(call.as_str(), 64), content, is_error }
 }
 

@@ -7,7 +7,7 @@ use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::Target;
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, NO_TEXT, Part, Replay, identifier};
+use crate::wire::history::{self, NO_TEXT, Part, Piece, Replay, identifier};
 
 const SMALLEST_CAP: u64 = 16;
 
@@ -48,17 +48,29 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
         out.push(std::mem::replace(&mut separator, ",").into());
         out.push(part.encoded(target, || match part {
             Part::Input(message) => {
-                let content = json!([{"type": "input_text", "text": history::paragraphs(message)}]);
+                let text = || json!([{"type": "input_text", "text": history::paragraphs(message)}]);
+                let content = with_images(message, target).unwrap_or_else(text);
                 json(&json!({"type": "message", "role": "user", "content": content}))
             }
             Part::Reply(message, _) => json_inside(&reply(message, target)),
             Part::Result(message, call) => {
-                let (id, output) = (identifier(call.as_str(), 64), history::paragraphs(message));
+                let output = with_images(message, target).unwrap_or_else(|| history::paragraphs(message).into());
+                let id = identifier(call.as_str(), 64);
                 json(&json!({"type": "function_call_output", "call_id": id, "output": output}))
             }
         }));
     });
     out.push("]".into());
+}
+
+/// The content of a message that shows images.
+fn with_images(message: &Message, target: &Target<'_>) -> Option<Value> {
+    message.images().next()?;
+    let parts = history::pieces(message, target).map(|piece| match piece {
+        Piece::Text(text) => json!({"type": "input_text", "text": text}),
+        Piece::Image(image) => json!({"type": "input_image", "image_url": image.url(), "detail": "auto"}),
+    });
+    Some(parts.collect())
 }
 
 /// Items go without their ids, which would refer to what the server did not store.
