@@ -1,6 +1,75 @@
 //! Terminals, language servers, the web and images.
 
+/// A default for a setting that cannot be zero.
+macro_rules! nonzero {
+    ($number:expr) => {
+        const { std::num::NonZero::new($number).expect("no default is zero") }
+    };
+}
+
+mod images;
+mod lsp;
+mod terminals;
+mod web;
+
+use tokio_util::sync::CancellationToken;
+use troupe_kernel::{Ctx, Definition, describe};
+use troupe_messages::agent::Agent;
+use troupe_messages::policy::Confinement;
+use troupe_messages::subprocess::{Child, Command, CommandEnv, ProcessError, Subprocess};
+use troupe_messages::tools::ToolError;
+
 /// The plugins of this family, for a profile's catalogue.
-pub fn plugins() -> Vec<troupe_kernel::Definition> {
-    vec![]
+pub fn plugins() -> Vec<Definition> {
+    vec![
+        Definition::of::<images::AttachmentLocal>(),
+        Definition::of::<images::ImageOffload>(),
+        Definition::of::<web::WebPlugin>(),
+        Definition::of::<web::WebFetchHttp>(),
+        Definition::of::<web::DeepSeek>(),
+        Definition::of::<web::Exa>(),
+        Definition::of::<web::Searxng>(),
+        Definition::of::<web::ToolWeb>(),
+        Definition::of::<terminals::TerminalBash>(),
+        Definition::of::<terminals::ToolTerminal>(),
+        Definition::of::<lsp::LspStdio>(),
+        Definition::of::<lsp::ToolLsp>(),
+    ]
+}
+
+fn invalid(why: impl std::fmt::Display) -> ToolError {
+    ToolError::new("INVALID_ARGS", format!("invalid arguments: {why}"))
+}
+
+fn aborted() -> ToolError {
+    ToolError::new("ABORTED", "the call was cancelled")
+}
+
+async fn unless_cancelled<T>(
+    cancel: &CancellationToken,
+    work: impl Future<Output = Result<T, ToolError>>,
+) -> Result<T, ToolError> {
+    cancel.run_until_cancelled(work).await.ok_or_else(aborted)?
+}
+
+/// Keeps the first `most` characters, and says whether there were more.
+fn clip(text: &mut String, most: usize) -> bool {
+    text.char_indices().nth(most).map(|(end, _)| end).inspect(|end| text.truncate(*end)).is_some()
+}
+
+/// Starts a program within `limits`, with the variables that the agent's shell commands get.
+async fn launch(ctx: &Ctx, agent: &Agent, mut command: Command, limits: Confinement) -> Result<Child, ToolError> {
+    let own = std::mem::take(&mut command.env);
+    if let Some(temp) = &limits.temp {
+        tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(temp).await?;
+        command = command.env("TMPDIR", temp);
+    }
+    if let Ok(variables) = ctx.service::<dyn CommandEnv>() {
+        command = variables.add_to(command, agent, &limits);
+    }
+    command.env.extend(own);
+    ctx.await_service::<dyn Subprocess>().await?.spawn(command.confined(limits)).await.map_err(|error| {
+        let code = if matches!(error, ProcessError::Sandbox(_)) { "SANDBOX_UNAVAILABLE" } else { "SPAWN_FAILED" };
+        ToolError::new(code, describe(&error))
+    })
 }
