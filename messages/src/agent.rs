@@ -345,6 +345,9 @@ impl Parallel for Idle {
 #[derive(new)]
 #[non_exhaustive]
 pub struct Cancelled {
+    /// So that whoever cancels and then waits for quiet waits for the listeners too.
+    #[new(value = "agent.busy()")]
+    _busy: Guard,
     pub agent: Agent,
     pub cause: Cause,
 }
