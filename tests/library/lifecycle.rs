@@ -175,7 +175,8 @@ fn shutdown_leaves_no_thread_process_or_file_open() {
         let read =
             |file| list("/proc/self/task").into_iter().filter_map(move |task| fs::read_to_string(task.join(file)).ok());
         let files = list("/proc/self/fd").into_iter().filter_map(|descriptor| fs::read_link(descriptor).ok());
-        (read("comm").collect::<Vec<_>>(), read("children").collect::<String>(), files.collect::<Vec<_>>())
+        // Threads are only counted, since a new one may not have named itself yet.
+        (read("comm").count(), read("children").collect::<String>(), files.collect::<Vec<_>>())
     };
     let (scratch, provider) = (Scratch::new(), troupe_lab::Provider::start());
     let host = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
