@@ -23,7 +23,7 @@ fn world(then: &str) -> (Provider, World) {
 }
 
 fn rows(then: &str) -> String {
-    let config = json!({"command": "sh", "args": ["-c", format!("{GREETING}{then}")], "disposeGraceMs": 100});
+    let config = json!({"command": "sh", "args": ["-c", format!("{GREETING}{then}")], "disposeGraceMs": 1500});
     let rows = json!([{"insert": [
         {"id": "acp-agent", "name": "subagent-acp", "config": config},
         {"id": "other", "name": "tool-subagent", "config": {"provider": "acp", "toolName": "other"}},

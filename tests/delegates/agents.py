@@ -91,7 +91,12 @@ class Delegation(unittest.TestCase):
         return {"name": "subagent-acp", "config": config}
 
     def codex(self, command: str | None) -> Json:
-        run = {"type": "function_call", "call_id": "c", "name": "exec_command", "arguments": json.dumps({"cmd": command})}
+        run = {
+            "type": "function_call",
+            "call_id": "c",
+            "name": "exec_command",
+            "arguments": json.dumps({"cmd": command}),
+        }
         answer = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "It is 42."}]}
         model = ResponsesModel([run, answer] if command else [])
         self.addCleanup(model.server_close)

@@ -17,7 +17,7 @@ use troupe_messages::llm::Request;
 use troupe_messages::log::Event;
 use troupe_messages::records::{At, Ending, StepEnd, TurnEnd};
 use troupe_messages::session::{Logged, Session};
-use troupe_messages::tools::{Call, INNER_CALL, Output};
+use troupe_messages::tools::{Call, Effects, INNER_CALL, Output};
 
 use crate::genai::{Content, RequestSpan, cut, provider_name};
 
@@ -30,14 +30,26 @@ pub(crate) struct Spans {
 /// The spans of one loaded agent.
 struct Open {
     session: Session,
-    calls: HashMap<String, Span>,
+    calls: HashMap<String, (Span, Effects)>,
     step: Option<(At, Span)>,
     /// The next turn may begin before the log has told of the last one's end.
     turns: BTreeMap<u32, Span>,
     /// The call that started each child.
     starters: HashMap<SessionId, Context>,
-    /// For the children that no call names, such as a workflow's.
+    /// For the children that no call accounts for.
     latest_turn: Context,
+}
+
+impl Open {
+    /// A child may begin before the call that starts it has returned its id. Such calls are repeatable.
+    fn starter_of(&self, child: &SessionId) -> Context {
+        let mut running = self.calls.values().filter(|(_, effects)| *effects == Effects::Repeatable);
+        match (self.starters.get(child), running.next(), running.next()) {
+            (Some(starter), ..) => starter.clone(),
+            (None, Some((only, _)), None) => reference(only),
+            _ => self.latest_turn.clone(),
+        }
+    }
 }
 
 type Agents = HashMap<SessionId, Open>;
@@ -69,7 +81,7 @@ impl Spans {
         let agents = &mut *self.agents.lock();
         let span = self.take_call(agents, call);
         if let Some(open) = agents.get_mut(call.agent.id()) {
-            open.calls.insert(call.id.to_string(), span);
+            open.calls.insert(call.id.to_string(), (span, call.tool.effects));
         }
     }
 
@@ -135,7 +147,7 @@ impl Spans {
         let (id, session) = (agent.id(), agent.session());
         let at = Some(session.state()).filter(|state| state.open.is_some())?.at;
         let above = agent.parent().and_then(|parent| agents.get(parent.id()));
-        let parent = above.map(|above| above.starters.get(id).unwrap_or(&above.latest_turn).clone());
+        let parent = above.map(|above| above.starter_of(id));
         let open = agents.entry(id.clone()).or_insert_with(|| {
             let (spans, id) = (Arc::downgrade(self), id.clone());
             agent.ctx().defer(async move {
@@ -179,11 +191,11 @@ impl Spans {
     /// The call's span. One that policy refused has none yet.
     fn take_call(self: &Arc<Self>, agents: &mut Agents, call: &Call) -> Span {
         let (agent, id) = (&call.agent, call.id.as_str());
-        if let Some(span) = agents.get_mut(agent.id()).and_then(|open| open.calls.remove(id)) {
+        if let Some((span, _)) = agents.get_mut(agent.id()).and_then(|open| open.calls.remove(id)) {
             return span;
         }
         let script = id.rsplit_once(INNER_CALL).and_then(|(outer, _)| agents.get(agent.id())?.calls.get(outer));
-        let parent = script.map(reference).or_else(|| self.step(agents, agent));
+        let parent = script.map(|(span, _)| reference(span)).or_else(|| self.step(agents, agent));
         self.open(parent, || {
             info_span!(
                 parent: None, "tool", otel.name = format!("execute_tool {}", call.name()),

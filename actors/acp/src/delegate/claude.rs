@@ -1,8 +1,5 @@
 //! Claude Code, through `claude --print` with a stream of JSON.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -11,32 +8,14 @@ use troupe_messages::host::Host;
 use troupe_messages::llm::{FinishKind, Usage};
 
 use super::link::{Link, text};
-use super::{Program, Protocol, Sandbox, grace, state_directory};
+use super::{Product, Protocol, Sandbox};
 
-/// Delegates to Claude Code.
-#[derive(Clone, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct ClaudeCode {
-    /// The name that tools ask for. Default: `claude-code`.
-    provider_name: Option<String>,
-    /// A path, or a name on `PATH`. Default: `claude`.
-    command: Option<PathBuf>,
-    /// Arguments before troupe's own, such as `--model NAME`.
-    #[serde(default)]
-    args: Vec<String>,
-    /// Variables for it. It inherits no key.
-    #[serde(default)]
-    env: BTreeMap<String, String>,
-    #[serde(default)]
-    permission_mode: PermissionMode,
-    /// How long it gets between SIGTERM and SIGKILL. Default: 3000.
-    dispose_grace_ms: Option<u64>,
-}
+pub(crate) type ClaudeCode = Product<PermissionMode>;
 
 /// What Claude Code does without asking. Nobody is there to ask, so the rest is denied.
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-enum PermissionMode {
+pub(crate) enum PermissionMode {
     #[default]
     DontAsk,
     AcceptEdits,
@@ -50,32 +29,19 @@ impl Plugin for ClaudeCode {
     const INJECT: &'static [&'static str] = &[Host::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let state = state_directory(&*ctx.service::<Host>()?, &self.env, "CLAUDE_CONFIG_DIR", ".claude");
-        Program {
-            name: self.provider_name.unwrap_or_else(|| "claude-code".into()),
-            command: self.command.unwrap_or_else(|| "claude".into()),
-            args: self.args,
-            env: self.env,
-            cwd: None,
-            state: state.into_iter().collect(),
-            grace: grace(None, self.dispose_grace_ms),
-            protocol: Box::new(Print(self.permission_mode)),
-        }
-        .register(&ctx)
+        self.register(&ctx, "claude-code", "claude", ("CLAUDE_CONFIG_DIR", ".claude"))
     }
 }
 
-struct Print(PermissionMode);
-
 #[async_trait]
-impl Protocol for Print {
+impl Protocol for PermissionMode {
     fn arguments(&self, _: Sandbox) -> Vec<&'static str> {
-        let mode = match self.0 {
-            PermissionMode::DontAsk => "dontAsk",
-            PermissionMode::AcceptEdits => "acceptEdits",
-            PermissionMode::Auto => "auto",
-            PermissionMode::Plan => "plan",
-            PermissionMode::BypassPermissions => "bypassPermissions",
+        let mode = match self {
+            Self::DontAsk => "dontAsk",
+            Self::AcceptEdits => "acceptEdits",
+            Self::Auto => "auto",
+            Self::Plan => "plan",
+            Self::BypassPermissions => "bypassPermissions",
         };
         vec![
             "--print",

@@ -1,8 +1,5 @@
 //! The Codex CLI, through `codex exec --json`.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -11,32 +8,14 @@ use troupe_messages::host::Host;
 use troupe_messages::llm::{FinishKind, Usage};
 
 use super::link::{Link, text};
-use super::{Program, Protocol, Sandbox, grace, state_directory};
+use super::{Product, Protocol, Sandbox};
 
-/// Delegates to Codex.
-#[derive(Clone, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Codex {
-    /// The name that tools ask for. Default: `codex`.
-    provider_name: Option<String>,
-    /// A path, or a name on `PATH`. Default: `codex`.
-    command: Option<PathBuf>,
-    /// Arguments before troupe's own, such as `--model NAME`.
-    #[serde(default)]
-    args: Vec<String>,
-    /// Variables for it. It inherits no key.
-    #[serde(default)]
-    env: BTreeMap<String, String>,
-    #[serde(default)]
-    permission_mode: PermissionMode,
-    /// How long it gets between SIGTERM and SIGKILL. Default: 3000.
-    dispose_grace_ms: Option<u64>,
-}
+pub(crate) type Codex = Product<PermissionMode>;
 
 /// What Codex may do when its parent has full access.
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-enum PermissionMode {
+pub(crate) enum PermissionMode {
     #[default]
     Never,
     ApproveForMe,
@@ -48,33 +27,19 @@ impl Plugin for Codex {
     const INJECT: &'static [&'static str] = &[Host::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Program {
-            name: self.provider_name.unwrap_or_else(|| "codex".into()),
-            command: self.command.unwrap_or_else(|| "codex".into()),
-            args: self.args,
-            state: state_directory(&*ctx.service::<Host>()?, &self.env, "CODEX_HOME", ".codex").into_iter().collect(),
-            env: self.env,
-            cwd: None,
-            grace: grace(None, self.dispose_grace_ms),
-            protocol: Box::new(Exec(self.permission_mode)),
-        }
-        .register(&ctx)
+        self.register(&ctx, "codex", "codex", ("CODEX_HOME", ".codex"))
     }
 }
 
-struct Exec(PermissionMode);
-
 #[async_trait]
-impl Protocol for Exec {
+impl Protocol for PermissionMode {
     fn arguments(&self, sandbox: Sandbox) -> Vec<&'static str> {
-        let permission = match (sandbox, self.0) {
+        let permission = match (sandbox, self) {
             // Its sandbox cannot start inside ours, which holds it and all of its commands.
             (Sandbox::Ours, _) => Some("--sandbox=danger-full-access"),
-            (_, PermissionMode::Never) => None,
-            (_, PermissionMode::ApproveForMe) => Some("--approve-for-me"),
-            (_, PermissionMode::DangerouslyBypassApprovalsAndSandbox) => {
-                Some("--dangerously-bypass-approvals-and-sandbox")
-            }
+            (_, Self::Never) => None,
+            (_, Self::ApproveForMe) => Some("--approve-for-me"),
+            (_, Self::DangerouslyBypassApprovalsAndSandbox) => Some("--dangerously-bypass-approvals-and-sandbox"),
         };
         ["exec", "--json", "--ephemeral", "--skip-git-repo-check"].into_iter().chain(permission).chain(["-"]).collect()
     }

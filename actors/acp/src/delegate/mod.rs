@@ -15,6 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent};
 use troupe_messages::host::Host;
@@ -68,10 +70,47 @@ impl Program {
     }
 }
 
-/// The directory that `variable` names for the program, or else `usual` in its home.
-fn state_directory(host: &Host, env: &BTreeMap<String, String>, variable: &str, usual: &str) -> Option<PathBuf> {
-    let value = |name: &str| env.get(name).map(String::as_str).or_else(|| host.var(name)).map(PathBuf::from);
-    value(variable).or_else(|| Some(value("HOME")?.join(usual)))
+/// Delegates to a coding agent's own command-line program.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Product<Mode> {
+    /// The name that tools ask for. Default: `codex` or `claude-code`.
+    provider_name: Option<String>,
+    /// A path, or a name on `PATH`. Default: `codex` or `claude`.
+    command: Option<PathBuf>,
+    /// Arguments before troupe's own, such as `--model NAME`.
+    #[serde(default)]
+    args: Vec<String>,
+    /// Variables for it. It inherits no key.
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    /// What it may do without asking.
+    permission_mode: Option<Mode>,
+    /// How long it gets between SIGTERM and SIGKILL. Default: 3000.
+    dispose_grace_ms: Option<u64>,
+}
+
+impl<Mode> Product<Mode> {
+    /// Its state is where `variable` says, or else in `usual` under its home.
+    fn register(self, ctx: &Ctx, name: &str, command: &str, (variable, usual): (&str, &str)) -> Result<(), Fault>
+    where
+        Mode: Protocol + Default,
+    {
+        let host = ctx.service::<Host>()?;
+        let value = |name: &str| self.env.get(name).map(String::as_str).or_else(|| host.var(name)).map(PathBuf::from);
+        let state = value(variable).or_else(|| Some(value("HOME")?.join(usual)));
+        Program {
+            name: self.provider_name.unwrap_or_else(|| name.into()),
+            command: self.command.unwrap_or_else(|| command.into()),
+            args: self.args,
+            env: self.env,
+            cwd: None,
+            state: state.into_iter().collect(),
+            grace: grace(None, self.dispose_grace_ms),
+            protocol: Box::new(self.permission_mode.unwrap_or_default()),
+        }
+        .register(ctx)
+    }
 }
 
 fn grace(eof_ms: Option<u64>, signal_ms: Option<u64>) -> (Duration, Duration) {
