@@ -98,7 +98,7 @@ impl Roster {
 
     fn compare(&self, rows: Vec<Row>) -> Difference {
         let (mut difference, mut unmatched) = (Difference::default(), self.rows());
-        let mut previous = format!("{}.", self.owner.place.position);
+        let mut previous = format!("{}.00000000", self.owner.place.position);
         for row in rows {
             let old = unmatched.iter().position(|old| old.plan.row.id() == row.id());
             let old = old.map(|index| unmatched.remove(index));
