@@ -11,8 +11,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 use troupe::messages::host::App;
 
@@ -65,8 +67,11 @@ pub(super) fn catch_signals(owns_terminal: bool) -> io::Result<BoxFuture<'static
 
 /// Standard output carries answers and protocols, so diagnostics never go there.
 pub(super) fn log_to_stderr(level: impl Into<tracing::level_filters::LevelFilter>) {
+    let level = level.into();
+    // The MCP library quotes addresses and replies, keys and all. Its failures are reported without them.
+    let targets = Targets::new().with_default(level).with_target("rmcp", tracing::level_filters::LevelFilter::OFF);
     let log = tracing_subscriber::fmt().log_internal_errors(false).with_max_level(level).with_writer(|| Diagnostics);
-    let _ = tracing::subscriber::set_global_default(log.event_format(Terse).finish());
+    let _ = tracing::subscriber::set_global_default(log.event_format(Terse).finish().with(targets));
 }
 
 static APP: OnceLock<Weak<dyn App>> = OnceLock::new();

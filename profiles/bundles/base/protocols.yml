@@ -1,0 +1,15 @@
+- insert:
+    - id: trust
+      name: trust
+    - id: mcp
+      name: mcp
+    - id: mcp-resources
+      name: mcp-resources
+    - id: hooks
+      name: hooks-claude-code
+    - id: skill
+      name: skill
+    - id: skill-filesystem
+      name: skill-filesystem
+    - id: tool-skill
+      name: tool-skill

@@ -59,6 +59,18 @@ impl Plugin for NoFiles {
     }
 }
 
+/// Hooks run outside the sandbox, on a workspace that a log from anywhere may have filled.
+#[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
+struct NoHooks {}
+
+impl Plugin for NoHooks {
+    const NAME: &'static str = "hooks-claude-code";
+
+    async fn start(self, _: Ctx) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
 pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let logs = match (&args.file, &args.id) {
         (Some(file), _) => {
@@ -89,7 +101,7 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let scratch = Scratch::new(args.workspace.as_ref().unwrap_or(&root.cwd), &root.cwd, home, args.keep)?;
     let names = Names::new([(root.cwd.clone(), scratch.workspace.clone()), (home.to_owned(), scratch.home.clone())]);
     let builder = launch.builder("headless").home(&scratch.home).workspace(&scratch.workspace).protect(home);
-    let troupe = builder.define::<NoFiles>().start().await?;
+    let troupe = builder.define::<NoFiles>().define::<NoHooks>().start().await?;
     let stage = Stage::new(&troupe, Progress::new(scripts, names, compare));
     // Whatever the log says, since a file may come from anywhere.
     let ceiling = (!args.full_access).then_some(Mode::WorkspaceWrite);

@@ -268,7 +268,9 @@ impl Stage {
         let verdict = self.read(|progress| progress.script(agent.id())?.approvals.get(id).copied());
         let refused = verdict.is_some_and(|verdict| verdict != Verdict::AllowedOnce);
         let from_a_person = refused || name == "ask_user_question" || (name == "exit_plan_mode" && code.is_some());
-        if from_a_person || code.as_deref().is_some_and(|code| CUT_SHORT.contains(&code)) {
+        // What a server does cannot be kept to the copy of the workspace.
+        let from_a_server = name.starts_with("mcp__") || name.contains("_mcp_resource");
+        if from_a_person || from_a_server || code.as_deref().is_some_and(|code| CUT_SHORT.contains(&code)) {
             let mut output = Output::default();
             (output.content, output.error) = (self.to_live(&recorded.message).content, code);
             output.concludes_turn = recorded.concludes_turn;

@@ -1,0 +1,257 @@
+//! Where in an agent's life each event fires, and what an answer does there.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use troupe_kernel::{Fault, Next};
+use troupe_messages::agent::{Agent, PreStep, StepDecision, TurnStopping};
+use troupe_messages::content::{Message, Role, Source};
+use troupe_messages::frontend::plain;
+use troupe_messages::ids::Seq;
+use troupe_messages::policy::{Approval, ApprovalRequest, Verdict};
+use troupe_messages::records::Ending;
+use troupe_messages::tools::{Call, Execute, Output, ToolError};
+
+use super::settings::Point;
+use super::source::{Event, Hooks, INVOKED};
+
+/// Subagents have no types here, so all are of Claude Code's default one.
+pub(super) const AGENT_TYPE: &str = "general-purpose";
+/// How often Stop hooks may keep one turn going.
+const MAX_CONTINUATIONS: u32 = 8;
+
+/// One agent's listeners.
+pub(super) struct Listeners {
+    hooks: Arc<Hooks>,
+    /// The latest summary that hooks have been told of; nothing before the first step.
+    summary: Mutex<Option<Seq>>,
+    /// A turn, and how often it has been kept going.
+    continued: Mutex<(u32, u32)>,
+}
+
+impl Listeners {
+    /// The agent's own scope holds them, so a restart of the row never leaves a call unguarded.
+    pub(super) fn install(hooks: Arc<Hooks>, agent: &Agent) {
+        let (ctx, all) =
+            (agent.ctx(), Arc::new(Self { hooks, summary: Mutex::default(), continued: Mutex::default() }));
+        let own = all.clone();
+        // Innermost, so that a summary made for this step is seen.
+        ctx.last().around(move |step, next| own.clone().before_step(step, next));
+        let own = all.clone();
+        // Not `tools/pre-execute`, whose deadline is shorter than many a hook.
+        ctx.first().around(move |execute, next| own.clone().around_call(execute, next));
+        let own = all.clone();
+        ctx.on_serial(move |stopping| own.clone().stopping(stopping));
+        ctx.first().on_serial(move |request: Arc<ApprovalRequest>| {
+            request.call.agent.ctx().detach(all.clone().notify(request.clone()));
+            std::future::ready(Ok(None))
+        });
+    }
+
+    async fn before_step(self: Arc<Self>, mut step: PreStep, next: Next<PreStep>) -> Result<StepDecision, Fault> {
+        let (agent, first) = (step.agent.clone(), step.at.step == 1);
+        if first && step.messages.is_empty() {
+            return next.run(step).await;
+        }
+        if first && agent.parent().is_none() {
+            for source in &self.hooks.sources {
+                // The user may have trusted the folder meanwhile. If not, they have been told.
+                let _ = source.refresh(&self.hooks.shared).await;
+            }
+        }
+        let mut context = self.start(&agent).await;
+        let mut admitted = Vec::new();
+        for message in std::mem::take(&mut step.messages) {
+            if message.source.kind == "user" && agent.parent().is_none() {
+                let event = Event::new(Point::UserPromptSubmit, &[""]);
+                let answer = self.hooks.fire(&agent, event, |_| json!({"prompt": message.text()})).await;
+                if answer.halts || !answer.blocks.is_empty() {
+                    tracing::warn!("a hook blocked the prompt: {}", plain(&answer.blocks.join("\n")));
+                    continue;
+                }
+                context.extend(answer.context);
+            }
+            admitted.push(message);
+        }
+        if first && admitted.is_empty() {
+            if let Some(context) = notice(&context) {
+                agent.inject(context).await?;
+            }
+            return Ok(StepDecision::Reject(Ending::Blocked));
+        }
+        step.messages = admitted.into_iter().chain(notice(&context).map(Arc::new)).collect();
+        next.run(step).await
+    }
+
+    /// Fires SessionStart or SubagentStart if one is due, and gives what they add.
+    async fn start(&self, agent: &Agent) -> Vec<String> {
+        let source = {
+            let session = agent.session();
+            let state = session.state();
+            let logged = |kind: &str| state.records.get(kind).map_or(&[][..], Vec::as_slice);
+            let summary = logged("compaction/summary").last().map_or(0, |event| event.seq);
+            // An agent that only unloaded while idle has not been resumed.
+            let mut since_boot =
+                logged(INVOKED).iter().rev().take_while(|event| event.time >= self.hooks.shared.booted);
+            match self.summary.lock().replace(summary) {
+                Some(told) if told == summary => return Vec::new(),
+                Some(_) => "compact",
+                None if state.steps == 0 => "startup",
+                None if since_boot.any(|event| event.data.get().contains("\"SessionStart\"")) => return Vec::new(),
+                None => "resume",
+            }
+        };
+        let (point, name, fields) = match (agent.parent(), source) {
+            (None, _) => (Point::SessionStart, source, json!({"source": source})),
+            (Some(_), "startup") => (Point::SubagentStart, AGENT_TYPE, json!({})),
+            (Some(_), _) => return Vec::new(),
+        };
+        let answer = self.hooks.fire(agent, Event::new(point, &[name]), |_| fields.clone()).await;
+        answer.blocks.iter().for_each(|text| tracing::warn!("a {point:?} hook says: {}", plain(text)));
+        answer.context
+    }
+
+    async fn around_call(self: Arc<Self>, execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
+        let call = execute.call.clone();
+        let (names, input) = (names(call.name()), tool_input(&call));
+        let detail = input["file_path"].as_str().or(input["command"].as_str());
+        let fields = |name: &str| json!({"tool_name": name, "tool_input": input, "tool_use_id": call.id});
+
+        let before = self.hooks.fire(&call.agent, Event { point: Point::PreToolUse, names: &names, detail }, fields);
+        let Some(mut before) = call.cancel.run_until_cancelled(before).await else {
+            return Ok(ToolError::new("ABORTED_BEFORE_DISPATCH", "the call was cancelled before it ran").into());
+        };
+        // Policy has passed these very arguments, so others have to come as a call of their own.
+        let differs = |(key, value): (&String, &Value)| input[key] != *value;
+        if let Some(changed) =
+            before.input.take().filter(|changed| changed.as_object().into_iter().flatten().any(differs))
+        {
+            before
+                .blocks
+                .push(format!("a hook wants this call made with other arguments; call it again with {changed}"));
+        }
+        let refusal = if !before.blocks.is_empty() {
+            Some(ToolError::new("DENIED", before.blocks.join("\n\n")))
+        } else if before.halts {
+            Some(ToolError::new("DENIED", "a hook ended the turn"))
+        } else {
+            approve(&call, &before.asks).await.err()
+        };
+        if let Some(refusal) = refusal {
+            return Ok(amend(refusal.into(), &before.context, before.halts));
+        }
+
+        let output = next.run(execute).await?;
+        let point = if output.error.is_some() { Point::PostToolUseFailure } else { Point::PostToolUse };
+        let after = self.hooks.fire(&call.agent, Event { point, names: &names, detail }, |name| {
+            let mut fields = fields(name);
+            match output.error {
+                Some(_) => fields["error"] = output.text().into(),
+                None => {
+                    fields["tool_response"] =
+                        json!({"success": true, "stdout": output.text(), "filePath": input["file_path"]})
+                }
+            }
+            fields
+        });
+        let after = call.cancel.run_until_cancelled(after).await.unwrap_or_default();
+        Ok(amend(output, &[before.context, after.blocks, after.context].concat(), after.halts))
+    }
+
+    async fn stopping(self: Arc<Self>, stopping: Arc<TurnStopping>) -> Result<Option<()>, Fault> {
+        let (agent, turn) = (&stopping.agent, stopping.turn);
+        if agent.session().state().open.as_ref().is_some_and(|open| open.concluded) {
+            return Ok(None);
+        }
+        let count = Some(*self.continued.lock()).filter(|(of, _)| *of == turn).map_or(0, |(_, count)| count);
+        let point = if agent.parent().is_some() { Point::SubagentStop } else { Point::Stop };
+        let fields = |_: &str| {
+            let session = agent.session();
+            let state = session.state();
+            let last = state.history.iter().rfind(|node| node.message.role == Role::Assistant);
+            json!({"stop_hook_active": count > 0, "last_assistant_message": last.map(|node| node.message.text())})
+        };
+        let answer = self.hooks.fire(agent, Event::new(point, &[AGENT_TYPE]), fields).await;
+        match notice(&answer.blocks).filter(|_| !answer.halts) {
+            Some(_) if count == MAX_CONTINUATIONS => {
+                tracing::warn!("a {point:?} hook has kept the turn going {count} times, so it ends regardless");
+            }
+            Some(reason) => {
+                *self.continued.lock() = (turn, count + 1);
+                agent.steer(reason).await?;
+            }
+            None => {}
+        }
+        Ok(None)
+    }
+
+    async fn notify(self: Arc<Self>, request: Arc<ApprovalRequest>) {
+        let message = format!("troupe needs your approval to use {}", request.call.name());
+        let fields = |kind: &str| json!({"notification_type": kind, "message": message});
+        self.hooks.fire(&request.call.agent, Event::new(Point::Notification, &["permission_prompt"]), fields).await;
+    }
+}
+
+async fn approve(call: &Call, reasons: &[String]) -> Result<(), ToolError> {
+    let reason = reasons.join("; ");
+    match call.ctx.service::<dyn Approval>() {
+        _ if reasons.is_empty() => Ok(()),
+        Ok(approval) if approval.request(call, &reason).await == Verdict::AllowedOnce => Ok(()),
+        _ => Err(ToolError::new("APPROVAL_DENIED", format!("this call needs approval ({reason}), and did not get it"))),
+    }
+}
+
+fn notice(texts: &[String]) -> Option<Message> {
+    let source = Source::new("plugin").with("plugin", "hooks-claude-code");
+    (!texts.is_empty()).then(|| Message::notice(source, format!("From the user's hooks:\n{}", texts.join("\n\n"))))
+}
+
+fn amend(mut output: Output, context: &[String], halts: bool) -> Output {
+    output.context.extend(notice(context));
+    output.concludes_turn |= halts;
+    output
+}
+
+/// Claude Code's names for a tool, and then our own.
+fn names(tool: &str) -> Vec<&str> {
+    let theirs: &[&str] = match tool {
+        "bash" => &["Bash"],
+        "read" | "read_image" => &["Read"],
+        "write" => &["Write"],
+        "edit" | "str_replace_editor" => &["Edit"],
+        "glob" => &["Glob"],
+        "grep" => &["Grep"],
+        "web_fetch" => &["WebFetch"],
+        "web_search" => &["WebSearch"],
+        "todo_write" => &["TodoWrite"],
+        "skill" => &["Skill"],
+        "subagent" | "subagent_fork" => &["Agent", "Task"],
+        "ask_user_question" => &["AskUserQuestion"],
+        "exit_plan_mode" => &["ExitPlanMode"],
+        _ => &[],
+    };
+    [theirs, &[tool]].concat()
+}
+
+/// The arguments as hooks expect them: a file tool's `file_path` is absolute and has no `..`.
+fn tool_input(call: &Call) -> Value {
+    let mut input = Value::clone(&call.arguments);
+    let path = match call.name() {
+        "read" | "read_image" | "write" | "edit" => input["file_path"].as_str(),
+        "str_replace_editor" => input["path"].as_str(),
+        _ => None,
+    };
+    if let Some(path) = path {
+        let mut whole = std::path::PathBuf::new();
+        for part in call.agent.cwd().join(path).components() {
+            if part == std::path::Component::ParentDir {
+                whole.pop();
+            } else {
+                whole.push(part);
+            }
+        }
+        input["file_path"] = whole.to_string_lossy().into();
+    }
+    input
+}

@@ -1,0 +1,230 @@
+//! The `hooks` part of a Claude Code settings file.
+
+use std::time::Duration;
+
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::project;
+
+/// The events that are supported, under Claude Code's names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Point {
+    SessionStart,
+    UserPromptSubmit,
+    PreToolUse,
+    PostToolUse,
+    PostToolUseFailure,
+    Notification,
+    Stop,
+    SubagentStart,
+    SubagentStop,
+}
+
+impl Point {
+    const ALL: [Self; 9] = [
+        Self::SessionStart,
+        Self::UserPromptSubmit,
+        Self::PreToolUse,
+        Self::PostToolUse,
+        Self::PostToolUseFailure,
+        Self::Notification,
+        Self::Stop,
+        Self::SubagentStart,
+        Self::SubagentStop,
+    ];
+
+    pub(super) fn name(self) -> String {
+        format!("{self:?}")
+    }
+
+    /// Whether its hooks decide if something may happen, so that no answer must count as a no.
+    pub(super) fn is_gate(self) -> bool {
+        matches!(self, Self::PreToolUse | Self::UserPromptSubmit)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Settings {
+    pub(super) hooks: Vec<Hook>,
+    /// `disableAllHooks`.
+    pub(super) disabled: bool,
+    /// What the file asks for and does not get.
+    pub(super) remarks: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Hook {
+    pub(super) point: Point,
+    pub(super) matcher: Option<String>,
+    /// `None` matches everything.
+    pattern: Option<Regex>,
+    /// `if`: a tool, and a pattern for its command or path.
+    condition: Option<(String, Option<Regex>)>,
+    pub(super) command: String,
+    /// With these, `command` is a program and no shell reads it.
+    pub(super) args: Option<Vec<String>>,
+    pub(super) timeout: Option<Duration>,
+    pub(super) background: bool,
+}
+
+#[derive(Deserialize)]
+struct Group {
+    matcher: Option<String>,
+    hooks: Vec<Handler>,
+}
+
+#[derive(Deserialize)]
+struct Handler {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    command: Option<String>,
+    args: Option<Vec<String>>,
+    timeout: Option<f64>,
+    #[serde(rename = "if")]
+    condition: Option<String>,
+    #[serde(rename = "async", default)]
+    background: bool,
+}
+
+impl Settings {
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let mut file = project::object(bytes)?;
+        let mut settings = Self { disabled: file.get("disableAllHooks") == Some(&true.into()), ..Self::default() };
+        let events = match file.remove("hooks") {
+            Some(Value::Object(events)) => events,
+            Some(Value::Null) => return Ok(settings),
+            Some(_) => return Err("`hooks` must be an object, with a list for each event".to_owned()),
+            // dsh also takes a file that is nothing but the events.
+            None => file.into_iter().filter(|(key, _)| Point::ALL.iter().any(|point| point.name() == *key)).collect(),
+        };
+        for (event, groups) in events {
+            let Some(point) = Point::ALL.into_iter().find(|point| point.name().eq_ignore_ascii_case(&event)) else {
+                settings.remarks.push(format!("{event} hooks are not supported"));
+                continue;
+            };
+            let groups: Vec<Group> = serde_json::from_value(groups).map_err(|error| format!("{event}: {error}"))?;
+            groups
+                .into_iter()
+                .try_for_each(|group| settings.add(point, group))
+                .map_err(|why| format!("{event}: {why}"))?;
+        }
+        Ok(settings)
+    }
+
+    fn add(&mut self, point: Point, group: Group) -> Result<(), String> {
+        let takes_matcher = !matches!(point, Point::UserPromptSubmit | Point::Stop);
+        let matcher = group.matcher.filter(|matcher| takes_matcher && !matches!(matcher.trim(), "" | "*"));
+        let pattern = matcher.as_deref().and_then(|matcher| {
+            let pattern = pattern(matcher);
+            if pattern.is_none() {
+                // A guard that runs too often is safer than one that never does.
+                self.remarks.push(format!("the matcher `{matcher}` cannot be read, so it matches everything"));
+            }
+            pattern
+        });
+        for handler in group.hooks {
+            if let Some(kind) = handler.kind.filter(|kind| !kind.eq_ignore_ascii_case("command")) {
+                self.remarks.push(format!("a {point:?} hook of type `{kind}` is not supported"));
+                continue;
+            }
+            let seconds = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
+            self.hooks.push(Hook {
+                point,
+                matcher: matcher.clone(),
+                pattern: pattern.clone(),
+                condition: handler.condition.as_deref().map(condition),
+                command: handler.command.ok_or("a hook has no `command`")?,
+                args: handler.args,
+                timeout: handler.timeout.and_then(seconds),
+                background: handler.background,
+            });
+        }
+        Ok(())
+    }
+}
+
+/// Plain names, alone or in a list, match whole. Anything else is a regular expression.
+fn pattern(matcher: &str) -> Option<Regex> {
+    if matcher.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-|, ".contains(letter)) {
+        let names: Vec<_> = matcher.split(['|', ',']).map(str::trim).collect();
+        return Regex::new(&format!("^(?:{})$", names.join("|"))).ok();
+    }
+    Regex::new(matcher).ok()
+}
+
+/// Reads `Tool` or `Tool(pattern)`. It errs towards matching: the pattern may start at any word or folder.
+fn condition(rule: &str) -> (String, Option<Regex>) {
+    let Some((tool, glob)) = rule.trim().strip_suffix(')').and_then(|rule| rule.split_once('(')) else {
+        return (rule.trim().to_owned(), None);
+    };
+    let glob = glob.trim_start_matches(['.', '~']).trim_start_matches('/').replace(":*", "*").replace(" *", "*");
+    let parts: Vec<_> = glob.replace("**/", "*").split('*').map(regex::escape).collect();
+    (tool.to_owned(), Regex::new(&format!(r"(?s)(?:^|\W){}(?:$|\W)", parts.join(".*"))).ok())
+}
+
+impl Hook {
+    /// The first of `names` that this hook is for. `detail` is a call's command or path.
+    pub(super) fn matching<'a>(&self, names: &[&'a str], detail: Option<&str>) -> Option<&'a str> {
+        let holds = self.condition.as_ref().is_none_or(|(tool, pattern)| {
+            // A rule on Edit covers every tool that changes a file.
+            let named = names.iter().any(|name| name.starts_with(tool) || (tool == "Edit" && *name == "Write"));
+            named && pattern.as_ref().zip(detail).is_none_or(|(pattern, detail)| pattern.is_match(detail))
+        });
+        names.iter().copied().find(|name| holds && self.pattern.as_ref().is_none_or(|pattern| pattern.is_match(name)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn hook(matcher: &str, condition: Option<&str>) -> Hook {
+        let file =
+            json!({"hooks": {"PreToolUse": [{"matcher": matcher, "hooks": [{"command": "x", "if": condition}]}]}});
+        Settings::parse(file.to_string().as_bytes()).expect("settings").hooks.remove(0)
+    }
+
+    #[test]
+    fn names_match_whole_and_patterns_anywhere() {
+        for (matcher, name, matches) in [
+            ("", "Bash", true),
+            ("*", "Bash", true),
+            ("Edit|Write", "Write", true),
+            ("Edit, Write", "Write", true),
+            ("Write", "TodoWrite", false),
+            ("mcp__.*__create", "mcp__git__create_issue", true),
+            ("^Web", "Bash", false),
+            ("^(?!Read)", "Bash", true),
+        ] {
+            assert_eq!(hook(matcher, None).matching(&[name], None).is_some(), matches, "{matcher} on {name}");
+        }
+    }
+
+    #[test]
+    fn a_condition_narrows_by_command_or_path() {
+        for (rule, name, detail, matches) in [
+            ("Bash(git push *)", "Bash", "cd a && git push", true),
+            ("Bash(git push:*)", "Bash", "git status", false),
+            ("Edit(*.ts)", "Write", "/work/a.ts", true),
+            ("Edit(src/**/*.ts)", "Edit", "/work/src/a.ts", true),
+            ("Edit(*.ts)", "Edit", "/work/a.rs", false),
+            ("Bash", "Read", "", false),
+        ] {
+            assert_eq!(hook("*", Some(rule)).matching(&[name], Some(detail)).is_some(), matches, "{rule} on {detail}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_supported_is_named_and_what_is_malformed_is_refused() {
+        let file = json!({"hooks": {"PreCompact": 1, "stop": [{"hooks": [{"type": "prompt"}, {"command": "x"}]}]}});
+        let settings = Settings::parse(file.to_string().as_bytes()).expect("settings");
+        assert_eq!((settings.hooks.len(), settings.remarks.len()), (1, 2));
+
+        let flat = br#"{"hooks": {"PreToolUse": [{"command": "x"}]}}"#;
+        assert_eq!(Settings::parse(flat).err().as_deref(), Some("PreToolUse: missing field `hooks`"));
+    }
+}

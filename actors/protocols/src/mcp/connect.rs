@@ -1,0 +1,185 @@
+//! Opening one session with a server, over either transport.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use reqwest::header::{HeaderName, HeaderValue};
+use reqwest::{NoProxy, Proxy, Url};
+use rmcp::model::{ClientCapabilities, ClientConfig, Implementation, ProtocolVersion};
+use rmcp::service::{ClientInitializeError, NotificationContext, RunningService};
+use rmcp::transport::StreamableHttpClientTransport;
+use rmcp::transport::async_rw::AsyncRwTransport;
+use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
+use rmcp::{ClientHandler, RoleClient, ServiceExt};
+use rustls_platform_verifier::BuilderVerifierExt;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use troupe_kernel::{Ctx, Fault};
+use troupe_messages::host::Host;
+use troupe_messages::mcp::Transport;
+use troupe_messages::subprocess::{Command, ProcessTree, Subprocess};
+
+use super::config::Settings;
+use crate::trust;
+
+/// The largest message from a server. A larger one fails its own call alone.
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// How much of the end of a program's standard error is kept, to explain a failure.
+const LAST_WORDS_BYTES: usize = 1000;
+const GRACE: Duration = Duration::from_millis(500);
+
+pub(super) type Session = RunningService<RoleClient, Client>;
+
+/// Hears that a server's tools have changed.
+pub(super) struct Client(pub(super) Arc<Notify>);
+
+impl ClientHandler for Client {
+    fn get_info(&self) -> ClientConfig {
+        ClientConfig::new(ClientCapabilities::default(), Implementation::new("troupe", env!("CARGO_PKG_VERSION")))
+            .with_protocol_version(ProtocolVersion::LATEST_WITH_INITIALIZE)
+    }
+
+    async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
+        self.0.notify_one();
+    }
+}
+
+/// The program behind a session, if there is one.
+#[derive(Default)]
+pub(super) struct Program {
+    tree: Option<Arc<dyn ProcessTree>>,
+    last_words: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Program {
+    /// Waits for it to exit, which a child that holds its pipes open would otherwise hide.
+    pub(super) async fn exit(&self) {
+        match &self.tree {
+            Some(tree) => drop(tree.exit().await),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// How it ended and what it said last, if it has ended.
+    pub(super) async fn epitaph(&self) -> Option<String> {
+        let status = timeout(GRACE, self.tree.as_ref()?.exit()).await.ok()?;
+        tokio::time::sleep(Duration::from_millis(20)).await; // Its last words may still be in the pipe.
+        let words = String::from_utf8_lossy(&self.last_words.lock()).into_owned();
+        Some(format!("it ended ({status}){}{words}", if words.is_empty() { "" } else { ": " }))
+    }
+}
+
+/// Shakes hands with the server. What this starts ends with `ctx`.
+pub(super) async fn open(
+    ctx: &Ctx,
+    settings: &Settings,
+    client: Client,
+    program: &mut Program,
+) -> Result<Session, Fault> {
+    if let Some(folder) = &settings.project {
+        trust::service(ctx, folder)?.check(folder).await?;
+    }
+    match &settings.server.transport {
+        Transport::Stdio { command, args, env } => {
+            let mut command = Command::new(command, &settings.cwd).args(args).interactive();
+            command.env.extend(env.iter().map(|(name, value)| (name.clone(), value.into())));
+            let child = ctx.await_service::<dyn Subprocess>().await?.spawn(command).await?;
+            let tree: Arc<dyn ProcessTree> = child.tree.into();
+            program.tree = Some(tree.clone());
+            ctx.defer(async move { tree.terminate(GRACE).await });
+            ctx.detach(keep_the_end(child.stderr, program.last_words.clone()));
+            let pipes = AsyncRwTransport::new_client(child.stdout, child.stdin.ok_or("it has no standard input")?);
+            client.serve(pipes.with_max_line_length(MAX_MESSAGE_BYTES)).await.map_err(root_cause)
+        }
+        Transport::Http { url, headers } => {
+            let (host, address) = (ctx.service::<Host>()?, Url::parse(url).map_err(|why| format!("bad url: {why}"))?);
+            let http = tokio::task::spawn_blocking(move || http_client(&address, &host)).await??;
+            client
+                .serve(StreamableHttpClientTransport::with_client(http, http_config(url, headers)?))
+                .await
+                .map_err(root_cause)
+        }
+        _ => Err("its transport is not supported".into()),
+    }
+}
+
+/// The failure without the names of the library's types.
+fn root_cause(error: ClientInitializeError) -> Fault {
+    match error {
+        ClientInitializeError::TransportError { error, .. } => error.error,
+        error => error.into(),
+    }
+}
+
+async fn keep_the_end(mut stream: impl AsyncRead + Unpin, end: Arc<Mutex<Vec<u8>>>) {
+    let mut buffer = vec![0; 4096];
+    while let Ok(count @ 1..) = stream.read(&mut buffer).await {
+        let mut end = end.lock();
+        end.extend(&buffer[..count]);
+        let excess = end.len().saturating_sub(LAST_WORDS_BYTES);
+        end.drain(..excess);
+    }
+}
+
+fn http_config(url: &str, headers: &BTreeMap<String, String>) -> Result<StreamableHttpClientTransportConfig, Fault> {
+    let mut config = StreamableHttpClientTransportConfig::with_uri(url).max_concurrent_requests(256);
+    (config.max_sse_event_size, config.max_json_response_size) = (MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES);
+    for (name, value) in headers {
+        let invalid = || format!("the header `{name}` has a character that HTTP does not allow");
+        let mut value = HeaderValue::from_str(value.trim()).map_err(|_| invalid())?;
+        value.set_sensitive(true);
+        config.custom_headers.insert(HeaderName::try_from(name).map_err(|_| invalid())?, value);
+    }
+    Ok(config)
+}
+
+#[allow(deprecated, reason = "ring is the provider that builds with only a C compiler")]
+fn http_client(url: &Url, host: &Host) -> Result<reqwest::Client, Fault> {
+    let variable = |name: &str| host.var(name).or_else(|| host.var(&name.to_uppercase()));
+    let tls = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()?;
+    let (tls, proxy) = match url.scheme() {
+        "https" => (tls.with_platform_verifier()?, variable("https_proxy").or_else(|| variable("all_proxy"))),
+        "http" => (tls.with_root_certificates(rustls::RootCertStore::empty()), None),
+        _ => return Err("its url must start with http:// or https://".into()),
+    };
+    let mut builder = reqwest::Client::builder()
+        .tls_backend_preconfigured(tls.with_no_client_auth())
+        .user_agent(concat!("troupe/", env!("CARGO_PKG_VERSION")))
+        .redirect(same_origin_only(url))
+        .connect_timeout(Duration::from_secs(15))
+        .no_proxy();
+    if let Some(proxy) = proxy {
+        let proxy = Proxy::all(proxy).map_err(|_| "HTTPS_PROXY is not a valid address")?;
+        builder = builder.proxy(proxy.no_proxy(variable("no_proxy").and_then(NoProxy::from_string)));
+    }
+    Ok(builder.build()?)
+}
+
+/// Servers often redirect `/mcp` to `/mcp/`. Any further would carry the headers to another host.
+fn same_origin_only(url: &Url) -> reqwest::redirect::Policy {
+    let origin = url.origin();
+    reqwest::redirect::Policy::custom(move |attempt| {
+        if attempt.url().origin() == origin && attempt.previous().len() < 4 { attempt.follow() } else { attempt.stop() }
+    })
+}
+
+/// `text` without whatever in the settings may be a key.
+pub(super) fn redact(mut text: String, transport: &Transport) -> String {
+    let secrets: Vec<&str> = match transport {
+        Transport::Stdio { env, .. } => env.values().map(String::as_str).collect(),
+        Transport::Http { url, headers } => {
+            let past_the_host = url.splitn(4, '/').nth(3);
+            headers.values().flat_map(|value| value.split_whitespace()).chain(past_the_host).collect()
+        }
+        _ => Vec::new(),
+    };
+    // A shorter value is too likely to occur by chance.
+    for secret in secrets.into_iter().filter(|secret| secret.len() >= 8) {
+        text = text.replace(secret, "…");
+    }
+    text
+}

@@ -1,0 +1,258 @@
+//! A server's tools as the model sees them: their names, their schemas and their results.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rmcp::model::{CallToolRequestParams, CallToolResponse};
+use serde_json::{Value, json};
+use troupe_messages::attachments::Attachments;
+use troupe_messages::content::Block;
+use troupe_messages::frontend::plain;
+use troupe_messages::llm::ToolSpec;
+use troupe_messages::policy::{Approval, Mode, SandboxPolicy, Verdict};
+use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
+
+use super::link::Line;
+use crate::project::{digest, shorten};
+
+/// The longest name that every provider takes.
+const MAX_NAME: usize = 64;
+const MAX_DESCRIPTION_CHARS: usize = 8000;
+/// In one result.
+const MAX_IMAGES: usize = 20;
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+/// What a server offers.
+#[derive(Default, PartialEq)]
+pub(super) struct Listing {
+    tools: BTreeMap<String, Offered>,
+    /// The tools that were left out, each with the reason.
+    dropped: Vec<String>,
+    pub(super) instructions: Option<String>,
+    pub(super) has_resources: bool,
+}
+
+#[derive(PartialEq)]
+struct Offered {
+    /// The server's own name for it.
+    name: Arc<str>,
+    spec: Arc<ToolSpec>,
+    read_only: bool,
+}
+
+impl Listing {
+    pub(super) fn new(server: &str, listed: Vec<Value>, instructions: Option<&str>, has_resources: bool) -> Self {
+        let instructions = instructions.map(str::trim).filter(|text| !text.is_empty());
+        let instructions = instructions.map(|text| shorten(text, MAX_DESCRIPTION_CHARS));
+        let mut listing = Self { instructions, has_resources, ..Self::default() };
+        for tool in listed {
+            let why = match offered(server, &tool) {
+                Ok(offered) if !listing.tools.contains_key(&offered.spec.name) => {
+                    listing.tools.insert(offered.spec.name.clone(), offered);
+                    continue;
+                }
+                Ok(_) => "it is listed twice",
+                Err(why) => why,
+            };
+            listing.dropped.push(format!("{} ({why})", shorten(&tool["name"].to_string(), MAX_NAME)));
+        }
+        listing
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.tools.len()
+    }
+
+    pub(super) fn warn_of_dropped(&self, server: &str) {
+        if !self.dropped.is_empty() {
+            tracing::warn!("{}", plain(&format!("MCP server `{server}`: left out {}", self.dropped.join(", "))));
+        }
+    }
+
+    pub(super) fn tools(&self, line: &Arc<Line>) -> impl Iterator<Item = Tool> {
+        self.tools.values().map(|offered| {
+            let (line, name) = (line.clone(), offered.name.clone());
+            let mut tool =
+                Tool::untyped(ToolSpec::new("", "", Value::Null), move |call| run(line.clone(), name.clone(), call));
+            // One copy of the schema serves every agent.
+            tool.spec = offered.spec.clone();
+            if offered.read_only { tool.effects(Effects::None).parallel() } else { tool }
+        })
+    }
+}
+
+fn offered(server: &str, tool: &Value) -> Result<Offered, &'static str> {
+    let name = tool["name"].as_str().filter(|name| !name.is_empty()).ok_or("it has no name")?;
+    let description = tool["description"].as_str().or(tool["title"].as_str()).unwrap_or(name);
+    let spec = ToolSpec::new(public_name(server, name), shorten(description, MAX_DESCRIPTION_CHARS), schema(tool)?);
+    Ok(Offered { name: name.into(), spec: Arc::new(spec), read_only: tool["annotations"]["readOnlyHint"] == true })
+}
+
+/// `mcp__<server>__<tool>`. One that has to be changed gets a hash, so that no two become one.
+fn public_name(server: &str, tool: &str) -> String {
+    let fits = |letter: char| letter.is_ascii_alphanumeric() || matches!(letter, '_' | '-');
+    let name = format!("mcp__{server}__{tool}");
+    if name.len() <= MAX_NAME && name.chars().all(fits) {
+        return name;
+    }
+    let hash = &digest(format!("{server}\0{tool}"))[..12];
+    let stem: String = name.chars().map(|letter| if fits(letter) { letter } else { '_' }).take(MAX_NAME - 13).collect();
+    format!("{stem}_{hash}")
+}
+
+/// The schema in a form that providers take. One that they refuse would fail every request.
+fn schema(tool: &Value) -> Result<Value, &'static str> {
+    let mut schema = match &tool["inputSchema"] {
+        Value::Null => serde_json::Map::new(),
+        Value::Object(schema) => schema.clone(),
+        _ => return Err("its schema is not an object"),
+    };
+    schema.retain(|key, value| key != "$schema" && !value.is_null());
+    if *schema.entry("type").or_insert("object".into()) != "object" {
+        return Err("its arguments are not an object");
+    }
+    // Providers refuse alternatives at the top. The server still checks what it is sent.
+    for key in ["allOf", "anyOf", "oneOf"] {
+        let Some(Value::Array(branches)) = schema.shift_remove(key) else { continue };
+        for (name, property) in branches.iter().filter_map(|branch| branch["properties"].as_object()).flatten() {
+            if let Value::Object(properties) = schema.entry("properties").or_insert(json!({})) {
+                properties.entry(name).or_insert_with(|| property.clone());
+            }
+        }
+    }
+    schema.entry("properties").or_insert(json!({}));
+    let schema = Value::Object(schema);
+    if !is_well_formed(&schema) {
+        return Err("its schema is not valid JSON Schema");
+    }
+    if schema.to_string().len() > MAX_SCHEMA_BYTES {
+        return Err("its schema is larger than 256 KiB");
+    }
+    Ok(schema)
+}
+
+/// Checks the keywords that carry a schema's structure.
+fn is_well_formed(schema: &Value) -> bool {
+    let Value::Object(keywords) = schema else { return schema.is_boolean() };
+    let is_type = |name: &Value| {
+        matches!(name.as_str(), Some("object" | "array" | "string" | "number" | "integer" | "boolean" | "null"))
+    };
+    keywords.iter().all(|(keyword, value)| match (keyword.as_str(), value) {
+        ("type", Value::Array(names)) => names.iter().all(is_type),
+        ("type", name) => is_type(name),
+        ("properties" | "$defs" | "definitions", Value::Object(named)) => named.values().all(is_well_formed),
+        ("anyOf" | "oneOf" | "allOf" | "items", Value::Array(schemas)) => schemas.iter().all(is_well_formed),
+        ("items" | "additionalProperties" | "not", schema) => is_well_formed(schema),
+        ("required", Value::Array(names)) => names.iter().all(Value::is_string),
+        ("properties" | "anyOf" | "oneOf" | "allOf" | "required", _) => false,
+        ("enum", choices) => choices.is_array(),
+        _ => true,
+    })
+}
+
+async fn run(line: Arc<Line>, name: Arc<str>, call: Call) -> Result<Output, ToolError> {
+    permit(&call).await?;
+    let params: CallToolRequestParams = serde_json::from_value(json!({"name": name, "arguments": call.arguments}))?;
+    // Dropping the request tells the server to cancel it.
+    let request = line.request(|peer| async move { peer.call_tool_once(params).await });
+    let cancelled = || ToolError::new("ABORTED", "the call was cancelled; the server may have acted on it");
+    match call.cancel.run_until_cancelled(request).await.ok_or_else(cancelled)?? {
+        CallToolResponse::Complete(result) => render(&call, &serde_json::to_value(result)?).await,
+        _ => Err(ToolError::new("MCP_ERROR", "the tool needs tasks or input from the user, which are not supported")),
+    }
+}
+
+/// Servers are outside the sandbox, so they must not be a way round a read-only mode.
+async fn permit(call: &Call) -> Result<(), ToolError> {
+    if call.tool.effects == Effects::None
+        || call.ctx.await_service::<dyn SandboxPolicy>().await?.mode(&call.agent) != Mode::ReadOnly
+    {
+        return Ok(());
+    }
+    let reason = "the agent is read-only, and the server does not mark this tool as such";
+    match call.ctx.service::<dyn Approval>() {
+        Ok(approval) if approval.request(call, reason).await == Verdict::AllowedOnce => Ok(()),
+        _ => Err(ToolError::new("APPROVAL_DENIED", format!("{reason}; the call was not approved"))),
+    }
+}
+
+async fn render(call: &Call, result: &Value) -> Result<Output, ToolError> {
+    let (mut texts, mut images, failed) = (Vec::new(), Vec::new(), result["isError"] == true);
+    for part in result["content"].as_array().into_iter().flatten() {
+        if part["type"] != "image" || failed || images.len() == MAX_IMAGES {
+            texts.push(block(part));
+            continue;
+        }
+        match store(call, part).await {
+            Ok(stored) => images.extend(stored),
+            Err(error) => texts.push(format!("[an image that cannot be shown: {}]", error.message)),
+        }
+    }
+    if texts.is_empty() && !result["structuredContent"].is_null() {
+        texts.push(result["structuredContent"].to_string());
+    }
+    if failed {
+        return Err(ToolError::new("MCP_ERROR", texts.join("\n")));
+    }
+    let mut output = Output::from(texts.join("\n"));
+    output.content.extend(images);
+    Ok(output)
+}
+
+async fn store(call: &Call, image: &Value) -> Result<Vec<Block>, ToolError> {
+    let inline = serde_json::from_value(json!({"type": "image", "data": image["data"]}))?;
+    call.ctx.service::<dyn Attachments>()?.admit(vec![inline]).await
+}
+
+fn block(block: &Value) -> String {
+    let field = |name: &str| block[name].as_str().unwrap_or_default();
+    match field("type") {
+        "text" => field("text").to_owned(),
+        "resource" => resource(&block["resource"]),
+        "resource_link" => format!("[resource {}: {}]", field("name"), field("uri")),
+        kind => format!("[{kind} {}, {} bytes, not shown]", field("mimeType"), field("data").len() / 4 * 3),
+    }
+}
+
+/// The contents of a resource, under its address.
+pub(super) fn resource(contents: &Value) -> String {
+    let field = |name: &str| contents[name].as_str().unwrap_or_default();
+    match contents["text"].as_str() {
+        Some(text) => format!("[resource {}]\n{text}", field("uri")),
+        None => {
+            format!(
+                "[resource {}: {}, {} bytes, not shown]",
+                field("uri"),
+                field("mimeType"),
+                field("blob").len() / 4 * 3
+            )
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_must_change_stay_distinct_and_within_the_limit() {
+        let long = "x".repeat(80);
+        let names =
+            ["a_b", "a.b", "a/b", "é", &format!("{long}1"), &format!("{long}2")].map(|tool| public_name("s", tool));
+
+        assert_eq!(names[0], "mcp__s__a_b");
+        assert_eq!(names.iter().collect::<std::collections::BTreeSet<_>>().len(), names.len());
+        assert!(names.iter().all(|name| name.len() <= MAX_NAME && name.is_ascii() && !name.contains(['.', '/'])));
+    }
+
+    #[test]
+    fn a_schema_is_mended_where_that_is_safe_and_refused_otherwise() {
+        let mended = |given: Value| schema(&json!({"inputSchema": given})).ok();
+        let either = json!({"anyOf": [{"properties": {"a": {"type": "string"}}}, {"properties": {"b": true}}]});
+
+        assert_eq!(mended(Value::Null), Some(json!({"type": "object", "properties": {}})));
+        assert_eq!(mended(either), Some(json!({"type": "object", "properties": {"a": {"type": "string"}, "b": true}})));
+        assert_eq!(mended(json!({"type": "string"})), None);
+        assert_eq!(mended(json!({"properties": {"a": {"type": "int"}}})), None);
+    }
+}

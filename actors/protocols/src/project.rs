@@ -1,0 +1,98 @@
+//! Finding and reading the files that a project or a user brings along.
+
+use std::collections::HashSet;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+use troupe_messages::agent::Agent;
+use troupe_messages::frontend::plain;
+use troupe_messages::host::Host;
+use troupe_messages::log::Draft;
+use troupe_messages::trust::Untrusted;
+
+/// The largest settings file or skill.
+pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// The folders whose settings apply in a workspace: itself, then the root of its repository.
+pub(crate) fn folders(workspace: &Path) -> Vec<PathBuf> {
+    let root = workspace.ancestors().find(|folder| folder.join(".git").exists());
+    std::iter::once(workspace).chain(root.filter(|root| *root != workspace)).map(Path::to_owned).collect()
+}
+
+/// A path from a config: `~` is the user's home, and a relative one starts where troupe did.
+pub(crate) fn resolve(host: &Host, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), host.var("HOME")) {
+        (Ok(below), Some(home)) => Path::new(home).join(below),
+        _ => host.cwd.join(path),
+    }
+}
+
+/// A regular file's bytes. A pipe or a device would block or never end.
+pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > limit {
+        return Err(io::Error::other(format!("it is larger than {} MiB", limit >> 20)));
+    }
+    Ok(bytes)
+}
+
+/// Text without its byte order mark.
+pub(crate) fn text(bytes: &[u8]) -> Result<&str, String> {
+    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    Ok(text.ok_or("it is not UTF-8; save it in that encoding")?.trim_start_matches('\u{feff}'))
+}
+
+/// The object in a JSON file. An empty file has no settings.
+pub(crate) fn object(bytes: &[u8]) -> Result<Map<String, Value>, String> {
+    match text(bytes)? {
+        text if text.trim().is_empty() => Ok(Map::new()),
+        text => serde_json::from_str(text).map_err(|error| format!("it is not a JSON object: {error}")),
+    }
+}
+
+/// SHA-256, in hexadecimal.
+pub(crate) fn digest(bytes: impl AsRef<[u8]>) -> String {
+    format!("{:x}", Sha256::digest(bytes))
+}
+
+/// The first `chars` characters, with a mark if there were more.
+pub(crate) fn shorten(text: &str, chars: usize) -> String {
+    text.char_indices().nth(chars).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}
+
+/// Warns of each thing once, however many agents come across it.
+#[derive(Default)]
+pub(crate) struct Notices(Mutex<HashSet<String>>);
+
+impl Notices {
+    const REMEMBERED: usize = 1024;
+
+    pub(crate) fn warn(&self, notice: String) {
+        let mut given = self.0.lock();
+        if !given.contains(&notice) {
+            tracing::warn!("{}", plain(&notice));
+            if given.len() == Self::REMEMBERED {
+                given.clear();
+            }
+            given.insert(notice);
+        }
+    }
+
+    /// Says that `what` does not run. It is logged too, for front ends that show no standard error.
+    pub(crate) fn skipped(&self, agent: &Agent, what: &str, file: &Path, why: &Untrusted) {
+        let message = format!("skipped the {what} in {}: {why}", file.display());
+        drop(
+            agent
+                .session()
+                .append(Draft::raw("trust/skipped", &json!({"file": file.to_string_lossy(), "message": message}))),
+        );
+        self.warn(message);
+    }
+}

@@ -1,0 +1,193 @@
+//! The projects whose code may run: for each, a record in troupe's home of what the user saw.
+
+mod manifest;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io::{self, Write as _};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+use troupe_kernel::{Ctx, Fault, Plugin};
+use troupe_messages::command::Command;
+use troupe_messages::host::Host;
+use troupe_messages::ids::MessageId;
+use troupe_messages::trust::{Trust, Untrusted};
+
+use self::manifest::Manifest;
+use crate::project;
+
+/// Provides the `trust` service and `/trust`.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FolderTrust {}
+
+impl Plugin for FolderTrust {
+    const NAME: &'static str = "trust";
+    const INJECT: &'static [&'static str] = &["host"];
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let store = TrustStore::new(&ctx.service::<Host>()?.home);
+        ctx.provide::<dyn Trust>(Arc::new(store.clone()))?;
+        let description = "Let this project's hooks, MCP servers and plugins run; or `show`, `revoke`";
+        Ok(ctx.register(Command::new("trust", description, move |agent, rest| {
+            let (store, workspace) = (store.clone(), agent.root().header().cwd.clone());
+            let act = move || match &*rest.to_lowercase() {
+                "" => store.grant(&workspace),
+                "show" => store.show(&workspace),
+                "revoke" => store.revoke(&workspace),
+                _ => Err("use /trust, /trust show or /trust revoke".into()),
+            };
+            async move { spawn_blocking(act).await? }
+        }))?)
+    }
+}
+
+/// Asks the `trust` service. Without one, nothing is trusted.
+pub(crate) fn service(ctx: &Ctx, folder: &Path) -> Result<Arc<dyn Trust>, Untrusted> {
+    ctx.service().map_err(|_| Untrusted::new(folder, "the row `trust` is not running"))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Grant {
+    folder: String,
+    files: BTreeMap<String, String>,
+}
+
+/// What `troupe trust` acts on. Each method takes a workspace, covers it and the root of its
+/// repository, blocks, and gives a report for the user.
+#[derive(Clone)]
+pub struct TrustStore {
+    home: PathBuf,
+}
+
+impl TrustStore {
+    /// The store in troupe's home.
+    pub fn new(home: impl Into<PathBuf>) -> Self {
+        Self { home: home.into() }
+    }
+
+    /// Trusts the files as they are now.
+    pub fn grant(&self, workspace: &Path) -> Result<String, Fault> {
+        self.report(workspace, |folder, manifest| {
+            let grant = Grant { folder: folder.to_string_lossy().into(), files: manifest.files.clone() };
+            let record = self.record(folder);
+            save(&record, &grant).map_err(|error| format!("cannot write {}: {error}", record.display()))?;
+            Ok("now trusted, until one of these files changes".to_owned())
+        })
+    }
+
+    /// Says what would run, and whether it may.
+    pub fn show(&self, workspace: &Path) -> Result<String, Fault> {
+        self.report(workspace, |folder, manifest| {
+            Ok(self.compare(folder, manifest).map_or_else(|why| why, |()| "trusted".to_owned()))
+        })
+    }
+
+    /// Ends the trust.
+    pub fn revoke(&self, workspace: &Path) -> Result<String, Fault> {
+        for folder in folders(workspace)? {
+            match std::fs::remove_file(self.record(&folder)) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(format!("cannot remove {}: {error}", self.record(&folder).display()).into());
+                }
+                _ => {}
+            }
+        }
+        Ok(format!("{} is not trusted. What has started already runs on until troupe exits.", workspace.display()))
+    }
+
+    fn report(
+        &self,
+        workspace: &Path,
+        standing: impl Fn(&Path, &Manifest<'_>) -> Result<String, Fault>,
+    ) -> Result<String, Fault> {
+        let mut report = String::new();
+        for folder in folders(workspace)? {
+            let manifest = Manifest::of(&folder, &self.home, None)?;
+            if !manifest.files.is_empty() {
+                writeln!(report, "{}: {}", folder.display(), standing(&folder, &manifest)?)?;
+                let files = manifest.files.keys().map(|file| ("file", file));
+                for (kind, text) in files.chain(manifest.runs.iter().map(|run| ("runs", run))) {
+                    writeln!(report, "  {kind}  {}", visible(text))?;
+                }
+            }
+        }
+        if report.is_empty() {
+            return Ok(format!("{} has no hooks, MCP servers or plugins to trust.", workspace.display()));
+        }
+        Ok(report.trim_end().to_owned())
+    }
+
+    fn record(&self, folder: &Path) -> PathBuf {
+        self.home.join("trust").join(project::digest(folder.as_os_str().as_encoded_bytes())).with_extension("json")
+    }
+
+    fn compare(&self, folder: &Path, manifest: &Manifest<'_>) -> Result<(), String> {
+        let stored = std::fs::read(self.record(folder)).ok();
+        let grant = stored.and_then(|bytes| serde_json::from_slice::<Grant>(&bytes).ok());
+        let (then, now) = (grant.ok_or("the folder is not trusted")?.files, &manifest.files);
+        match now.keys().chain(then.keys()).find(|file| now.get(*file) != then.get(*file)) {
+            Some(file) => Err(format!("{} has changed since the folder was trusted", visible(file))),
+            None => Ok(()),
+        }
+    }
+
+    async fn verify(&self, folder: &Path, file: Option<&Path>) -> Result<Option<Vec<u8>>, Untrusted> {
+        let (store, given) = (self.clone(), folder.to_owned());
+        let wanted = file.map(|file| file.strip_prefix(folder).unwrap_or(file).to_owned());
+        let verified = spawn_blocking(move || {
+            let folder = given.canonicalize().map_err(|error| format!("cannot open the folder: {error}"))?;
+            let manifest = Manifest::of(&folder, &store.home, wanted.as_deref())?;
+            store.compare(&folder, &manifest).map(|()| manifest.content)
+        });
+        verified.await.unwrap_or_else(|error| Err(error.to_string())).map_err(|why| Untrusted::new(folder, why))
+    }
+}
+
+#[async_trait]
+impl Trust for TrustStore {
+    async fn check(&self, folder: &Path) -> Result<(), Untrusted> {
+        self.verify(folder, None).await.map(drop)
+    }
+
+    async fn read(&self, folder: &Path, file: &Path) -> Result<Vec<u8>, Untrusted> {
+        let uncovered = || Untrusted::new(folder, format!("{} is not among the trusted files", file.display()));
+        self.verify(folder, Some(file)).await?.ok_or_else(uncovered)
+    }
+}
+
+fn folders(workspace: &Path) -> Result<Vec<PathBuf>, Fault> {
+    match workspace.canonicalize() {
+        Ok(folder) if folder.is_dir() => Ok(project::folders(&folder)),
+        Ok(_) => Err(format!("{} is not a folder", workspace.display()).into()),
+        Err(error) => Err(format!("cannot open {}: {error}", workspace.display()).into()),
+    }
+}
+
+/// Spells out what could hide a part of a command from the person who reads it.
+fn visible(text: &str) -> String {
+    let spell = |letter: char| match letter {
+        '"' | '\'' | '\\' => letter.to_string(),
+        _ => letter.escape_debug().to_string(),
+    };
+    text.chars().map(spell).collect()
+}
+
+fn save(record: &Path, grant: &Grant) -> io::Result<()> {
+    if let Some(directory) = record.parent() {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    }
+    let draft = record.with_extension(MessageId::random().as_str());
+    let mut file = std::fs::File::create_new(&draft)?;
+    file.write_all(&serde_json::to_vec_pretty(grant)?)?;
+    file.sync_all()?;
+    std::fs::rename(draft, record)
+}
