@@ -181,6 +181,10 @@ impl Chat {
             self.command.take().inspect(|(name, _)| self.screen.say(Tone::Warning, &format!("· /{name} cancelled")));
         if self.busy.is_some() {
             self.root.cancel(Cause::user());
+            // The watched agent's own turn reports its end itself.
+            if !self.running.is_empty() && !self.running.contains(&self.watched()) {
+                self.screen.say(Tone::Warning, "· cancelled the other agents");
+            }
         }
         let idle = !had_draft && self.busy.is_none() && stopped_command.is_none();
         if std::mem::replace(&mut self.warned, idle) && idle {

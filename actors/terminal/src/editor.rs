@@ -119,7 +119,13 @@ impl View {
             KeyCode::Char('j'),
             ReedlineEvent::Edit(vec![EditCommand::InsertNewline]),
         );
-        keys.add_binding(KeyModifiers::CONTROL, KeyCode::Char('c'), host_command(INTERRUPT));
+        // A search of the history takes no `Multiple`, so there the key only ends the search.
+        let interrupt = ReedlineEvent::Multiple(vec![ReedlineEvent::Esc, host_command(INTERRUPT)]);
+        keys.add_binding(
+            KeyModifiers::CONTROL,
+            KeyCode::Char('c'),
+            ReedlineEvent::UntilFound(vec![interrupt, ReedlineEvent::Esc]),
+        );
         keys.add_binding(KeyModifiers::CONTROL, KeyCode::Char('z'), host_command(SUSPEND));
         let menu = ColumnarMenu::default().with_name(MENU).with_marker("› ");
         let mut editor = Reedline::create()

@@ -33,7 +33,7 @@ for line in sys.stdin:
 "#;
 
 fn raw(method: &str, params: Value) -> UntypedMessage {
-    UntypedMessage::new(method, params).unwrap()
+    UntypedMessage::new(method, params).expect("JSON can be serialised")
 }
 
 fn option(session: &str, id: &str, value: &str) -> UntypedMessage {

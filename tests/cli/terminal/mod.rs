@@ -83,6 +83,10 @@ fn a_paste_is_one_message_and_an_edited_line_comes_back_in_the_next_run() {
     let mut second = Pty::open(&mut world.command());
     second.press("\x1b[A");
     second.expect("hello world");
+    second.press("\x15\x12two");
+    second.expect("three");
+    second.press(CTRL_C);
+    second.expect("› ");
     assert_eq!(world.home().join("history").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 
