@@ -133,6 +133,6 @@ fn sdk_minimal_has_a_lasting_shell_its_own_prompt_and_a_plain_log() {
     assert!(answer["text"].as_str().unwrap().starts_with("42\n"), "{answer}");
     let request = provider.last_request();
     assert_eq!((request.system.as_str(), request.texts(Role::User)), ("Be brief.", vec![task.as_str()]));
-    assert_eq!(request.tools, ["bash", "working_directory"]);
+    assert_eq!(request.tools, ["bash", "read_image", "working_directory"]);
     assert!(world.root().join("outside").exists() && world.log("s").path.ends_with("session.v1.jsonl"));
 }

@@ -80,8 +80,11 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
         }
     });
     messages.end_input();
-    out.push("]".into());
+    messages.out.push(if messages.separator == AFTER_TEXT { r#""}]"# } else { "]" }.into());
 }
+
+/// Closes a user's message of plain text, before another message.
+const AFTER_TEXT: &str = r#""},"#;
 
 /// The list of messages, as it is written.
 struct Messages<'a> {
@@ -124,8 +127,10 @@ impl Messages<'_> {
             self.push_input("The images of the results above:".into());
         }
         let Some(start) = self.input.take() else { return };
-        self.out.push(r#""}"#.into());
-        if !self.images.is_empty() {
+        if self.images.is_empty() {
+            self.separator = AFTER_TEXT;
+        } else {
+            self.out.push(r#""}"#.into());
             self.out[start] = r#"{"role":"user","content":[{"type":"text","text":""#.into();
             self.out.extend(self.images.drain(..).chain(["]}".into()]));
         }
