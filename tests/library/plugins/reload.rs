@@ -173,15 +173,25 @@ async fn the_watcher_applies_edits_even_in_a_home_that_did_not_exist() -> Result
     applied().await;
     let agent = troupe.agent().create().await?;
     assert_eq!(call(&agent, "a", json!({})).await?, "one");
-    // While a slow writer has it open, the empty patch is valid, and lacks the row.
-    let mut patch = std::fs::File::create(scratch.home().join("cordis.patch.yml"))?;
-    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-    assert_eq!(call(&agent, "a", json!({})).await?, "one");
-    std::io::Write::write_all(&mut patch, b"- insert: [{id: a, name: ./deep/a.js}]")?;
-    drop(patch);
     std::fs::write(scratch.home().join("deep/a.js"), saying("a", "two"))?;
     applied().await;
     assert_eq!(call(&agent, "a", json!({})).await?, "two");
+    troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_watcher_waits_for_a_slow_writer_whose_empty_patch_would_be_valid() -> Result<()> {
+    let scratch = Scratch::new();
+    let builder = scratch.with_plugins(&[("a.js", &saying("a", "one"))]);
+    let troupe = builder.patch("- {id: hmr, disabled: false, config: {debounce: 20}}").start().await?;
+    let present = || troupe.ctx().entries::<Tool>().named("a").is_some();
+
+    let emptied = std::fs::File::create(scratch.home().join("cordis.patch.yml"))?;
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    assert!(present());
+    drop(emptied);
+    eventually("the row goes once the file is closed", || !present()).await;
     troupe.shutdown().await;
     Ok(())
 }
