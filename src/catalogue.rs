@@ -3,7 +3,8 @@
 use troupe_kernel::Definition;
 
 /// Whether no family was left out by a cargo feature.
-pub(crate) const COMPLETE: bool = cfg!(all(feature = "files", feature = "frontend", feature = "workflow"));
+pub(crate) const COMPLETE: bool =
+    cfg!(all(feature = "files", feature = "frontend", feature = "toolbox", feature = "workflow"));
 
 pub(crate) fn plugins() -> Vec<Definition> {
     [

@@ -8,6 +8,6 @@
 - id: restrict-tools
   name: restrict-tools
   config:
-    allow: [working_directory]
+    allow: [read_image, working_directory]
 - id: persistent-bash
   name: tool-bash-persistent

@@ -15,7 +15,7 @@ impl Desk {
     fn new() -> Self {
         let (provider, mut world) = crate::world();
         // Only a prompt ends a send, however slow the machine is.
-        world.patch("- {id: terminal-bash, disabled: false, config: {idleSilenceMs: 600000, timeoutMs: 600000}}");
+        world.patch("- {id: terminal-bash, disabled: false, config: {idleSilenceMs: 600000, timeoutMs: 600000, pollIntervalMs: 50}}");
         world.patch("- {id: tool-terminal, disabled: false}");
         if let Ok(backend) = std::env::var("TROUPE_TEST_SANDBOX") {
             world.patch(format!("- {{id: sandbox, config: {{backend: {backend}}}}}"));

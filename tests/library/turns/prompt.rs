@@ -68,7 +68,7 @@ async fn the_minimal_preset_is_a_fixed_prompt_and_a_shell_and_is_chosen_before_t
 
     let requests = stage.model.requests();
     let tools: Vec<_> = requests[0].tools.specs.iter().map(|tool| tool.name.as_str()).collect();
-    assert_eq!(tools, ["bash", "working_directory"]);
+    assert_eq!(tools, ["bash", "read_image", "working_directory"]);
     assert_eq!(system(&requests[0]), "You are a software engineer. Use the shell to do what is asked.");
     assert_eq!(contexts(&requests[0]), [""; 0]);
     assert_eq!(stage.results().await?, ["UNKNOWN_TOOL"]);

@@ -63,6 +63,27 @@ pub(crate) struct TerminalBash {
     timeout_ms: NonZeroU64,
     /// The most terminals of one agent.
     max_terminals: usize,
+    /// dsh's `maxReadBytes`, `pollIntervalMs` and the like, which have no effect.
+    #[serde(flatten)]
+    _tuning: Tuning,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[expect(dead_code, reason = "only the names matter")]
+struct Tuning {
+    shell_dialect: Option<Dialect>,
+    max_read_bytes: Option<u64>,
+    poll_interval_ms: Option<u64>,
+    exact_probe_after_ms: Option<u64>,
+    handoff_grace_ms: Option<u64>,
+    dispose_grace_ms: Option<u64>,
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Dialect {
+    Bash,
 }
 
 impl Default for TerminalBash {
@@ -79,6 +100,7 @@ impl Default for TerminalBash {
             idle_silence_ms: nonzero!(3000),
             timeout_ms: nonzero!(30_000),
             max_terminals: 16,
+            _tuning: Tuning::default(),
         }
     }
 }
