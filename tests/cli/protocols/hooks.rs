@@ -18,7 +18,7 @@ fn says(output: Value) -> String {
 }
 
 fn inputs(world: &World, file: &str) -> Vec<Value> {
-    world.read(file).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    world.read(file).lines().map(|line| serde_json::from_str(line).expect("a line of JSON")).collect()
 }
 
 fn write(path: &str) -> Reply {

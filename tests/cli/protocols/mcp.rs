@@ -23,7 +23,7 @@ fn row(world: &mut World, extra: Value) -> PathBuf {
     if extra["url"].is_null() {
         (config["command"], config["args"]) = ("python3".into(), json!(["server.py"]));
     }
-    config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    config.as_object_mut().expect("an object").extend(extra.as_object().expect("an object").clone());
     world.patch(json!([{"insert": [{"id": "s", "name": "@deepseek-ai/dsh-mcp-client", "config": config}]}]).to_string())
 }
 
@@ -45,7 +45,7 @@ fn offered(provider: &Provider) -> Vec<String> {
 }
 
 fn command(sdk: &Sdk, line: &str) -> String {
-    sdk.call("session/command", json!({"sessionId": "a", "line": line}))["text"].as_str().unwrap().to_owned()
+    sdk.call("session/command", json!({"sessionId": "a", "line": line}))["text"].as_str().expect("a text").to_owned()
 }
 
 fn turn(sdk: &Sdk, text: &str) {
