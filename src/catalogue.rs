@@ -3,8 +3,17 @@
 use troupe_kernel::Definition;
 
 /// Whether no family was left out by a cargo feature.
-pub(crate) const COMPLETE: bool =
-    cfg!(all(feature = "files", feature = "frontend", feature = "toolbox", feature = "workflow"));
+pub(crate) const COMPLETE: bool = cfg!(all(
+    feature = "acp",
+    feature = "extension",
+    feature = "frontend",
+    feature = "protocols",
+    feature = "telemetry",
+    feature = "terminal",
+    feature = "toolbox",
+    feature = "web",
+    feature = "workflow",
+));
 
 pub(crate) fn plugins() -> Vec<Definition> {
     [

@@ -18,9 +18,9 @@ mod seatbelt;
 mod sessions;
 mod steering;
 mod subagents;
-mod toolbox;
 mod telemetry;
 mod terminal;
+mod toolbox;
 mod web;
 mod workflow;
 

@@ -9,7 +9,7 @@ use anyhow::Context;
 use tempfile::TempDir;
 
 /// What a replay shares of the home: what shapes an agent, and neither keys nor state.
-const CONFIGURATION: [&str; 4] = ["cordis.patch.yml", "profiles", "presets", "AGENTS.md"];
+const CONFIGURATION: [&str; 6] = ["cordis.patch.yml", "profiles", "presets", "plugins", "skills", "AGENTS.md"];
 
 pub(super) struct Scratch {
     pub(super) workspace: PathBuf,
