@@ -45,6 +45,12 @@ pub(crate) fn plugins() -> Vec<Definition> {
         troupe_toolbox::plugins(),
         #[cfg(feature = "web")]
         troupe_web::plugins(),
+        #[cfg(feature = "postgres")]
+        troupe_postgres::plugins(),
+        #[cfg(feature = "remote")]
+        troupe_remote::plugins(),
+        #[cfg(feature = "cluster")]
+        troupe_cluster::plugins(),
     ]
     .concat()
 }
