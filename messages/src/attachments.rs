@@ -58,6 +58,11 @@ pub trait Attachments: Send + Sync {
 
     /// A stored image in base64, as every wire takes it.
     async fn load(&self, image: &Image) -> std::io::Result<Arc<str>>;
+
+    /// Keeps what [`Attachments::load`] gave for `image` somewhere else, unchanged and under the same id.
+    async fn restore(&self, _image: &Image, _base64: &str) -> std::io::Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
 }
 
 impl Service for dyn Attachments {

@@ -280,6 +280,12 @@ pub trait Sessions: Send + Sync {
 
     /// Deletes a session that is not open. Its forks stay whole.
     async fn remove(&self, id: &SessionId) -> Result<(), SessionError>;
+
+    /// Stores whole logs from elsewhere, in order, and tells how many events each gained. One that is
+    /// here already gains what it lacks. If any breaks the rules or contradicts what is here, none is stored.
+    async fn import(&self, _logs: Vec<crate::store::Stored>) -> Result<Vec<u64>, SessionError> {
+        Err(SessionError::Invalid("this provider of sessions cannot import".into()))
+    }
 }
 
 impl Service for dyn Sessions {

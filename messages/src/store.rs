@@ -35,6 +35,36 @@ pub trait Store: Send + Sync {
 
     /// Deletes a log that has no writer. Its forks stay whole.
     async fn remove(&self, id: &SessionId) -> Result<(), SessionError>;
+
+    /// Like [`Store::read`] with [`Detail::All`], but only the events from `from` on.
+    async fn read_from(&self, id: &SessionId, from: Seq) -> Result<Stored, SessionError> {
+        let mut stored = self.read(id, Detail::All).await?;
+        stored.events.retain(|event| event.seq >= from);
+        Ok(stored)
+    }
+
+    /// Whether other machines write here. If so, [`Store::read_from`] is cheap enough to follow a log with.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Takes a log from its writer, who is presumed dead, so that [`Store::open`] can have it. So go the
+    /// logs of the subagents below it that the same process holds. Should that process live, its
+    /// appends now fail for good. A store that frees a dead writer's logs by itself does nothing.
+    async fn take_over(&self, id: &SessionId) -> Result<(), SessionError> {
+        self.header(id).await.map(drop)
+    }
+
+    /// Durably keeps a file that logs refer to by `id`, which its content determines. Only a shared
+    /// store need do so.
+    async fn keep_attachment(&self, _id: &str, _file: Arc<[u8]>) -> Result<(), SessionError> {
+        Ok(())
+    }
+
+    /// The file that was kept under `id`, if any.
+    async fn attachment(&self, _id: &str) -> Result<Option<Vec<u8>>, SessionError> {
+        Ok(None)
+    }
 }
 
 impl Service for dyn Store {
