@@ -6,6 +6,7 @@ mod compaction;
 mod delegates;
 mod exec;
 mod files;
+mod format_1;
 mod headless;
 mod plugins;
 mod profiles;
