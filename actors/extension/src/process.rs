@@ -21,7 +21,8 @@ use troupe_messages::subprocess::{Child, Command, ProcessTree, Subprocess};
 use crate::bridge::{self, MAX_LINE, Meter, Terms, Wire};
 use crate::log::{LOG_BYTES, log_line};
 
-const PYTHON_HELPER: &str = include_str!("../../../python/troupe_plugin.py");
+/// The file is a link to `python/`, which `cargo package` replaces with a copy.
+const PYTHON_HELPER: &str = include_str!("troupe_plugin.py");
 /// How long it may take to end once it is asked to.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long it may leave a message unread.

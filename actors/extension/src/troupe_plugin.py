@@ -1,0 +1,1 @@
+../../../python/troupe_plugin.py
