@@ -1,14 +1,15 @@
 //! Evaluation of `!!js`. QuickJS starts with the first expression, so a profile without one never pays for it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rquickjs::{CatchResultExt, CaughtError, Context, Function, Runtime};
+use rquickjs::{CatchResultExt, CaughtError, Context, Function};
 use serde_json::{Map, Value, json};
+use troupe_quickjs::{cpu_time, stop_when};
 
 use crate::yaml::{Kind, Node};
 use crate::{Environment, Problem};
 
-/// For all the expressions of one profile together.
+/// CPU time, for all the expressions of one profile together.
 const MAX_TIME: Duration = Duration::from_secs(2);
 const MAX_MEMORY: usize = 32 << 20;
 const MAX_STACK: usize = 256 << 10;
@@ -97,23 +98,21 @@ fn node_name(name: &str) -> &str {
 
 struct Engine {
     context: Context,
-    deadline: Instant,
+    /// On the clock of [`cpu_time`].
+    deadline: Duration,
     result_bytes: usize,
 }
 
 impl Engine {
     fn start(facts: &Value) -> rquickjs::Result<Self> {
-        let runtime = Runtime::new()?;
-        runtime.set_memory_limit(MAX_MEMORY);
-        runtime.set_max_stack_size(MAX_STACK);
-        let context = Context::full(&runtime)?;
+        let context = Context::full(&troupe_quickjs::runtime(MAX_MEMORY, MAX_STACK)?)?;
         context.with(|js| {
             let prelude: Function = js.eval(include_str!("prelude.js"))?;
             let run: Function = prelude.call((js.json_parse(facts.to_string())?,))?;
             js.globals().set(RUN, run)
         })?;
-        let deadline = Instant::now() + MAX_TIME;
-        runtime.set_interrupt_handler(Some(Box::new(move || Instant::now() > deadline)));
+        let deadline = cpu_time() + MAX_TIME;
+        stop_when(&context, move || cpu_time() > deadline);
         Ok(Self { context, deadline, result_bytes: 0 })
     }
 
@@ -122,7 +121,7 @@ impl Engine {
             let run = js.globals().get::<_, Function>(RUN);
             run.and_then(|run| run.call::<_, Option<String>>((code, as_condition))).catch(&js).map_err(|error| {
                 match error {
-                    _ if Instant::now() > self.deadline => format!("it ran past the limit of {MAX_TIME:?}"),
+                    _ if cpu_time() > self.deadline => format!("it ran past the limit of {MAX_TIME:?}"),
                     CaughtError::Exception(exception) => exception.message().unwrap_or_default(),
                     // QuickJS throws null when it has no memory left for an error object.
                     CaughtError::Value(value) if value.is_null() => "out of memory".to_owned(),

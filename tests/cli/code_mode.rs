@@ -92,10 +92,11 @@ fn endless_computing_is_stopped_however_it_is_written() {
     let (provider, mut world) = world();
     world.patch("- {id: ptc-runtime, config: {timeoutMs: 200}}");
     let chain = "const f = () => { Promise.resolve().then(f).catch(f) }; f(); await new Promise(() => {})";
+    let swallowed = "for (;;) new Promise(() => { for (;;); })";
 
-    let results = results(&provider, &world, ["for (;;);", "for (;;) await 0", chain].map(run_code));
+    let results = results(&provider, &world, ["for (;;);", "for (;;) await 0", chain, swallowed].map(run_code));
 
-    assert_eq!(results, ["Error: the script was stopped after 200ms"; 3]);
+    assert_eq!(results, ["Error: the script was stopped after 200ms"; 4]);
 }
 
 #[test]

@@ -21,9 +21,10 @@ fn families_depend_on_the_kernel_and_messages_and_never_on_each_other() {
             manifest.strip_prefix(env!("CARGO_MANIFEST_DIR")).unwrap().iter().next().unwrap().to_str().unwrap();
         let (allowed, banned): (&[&str], &[&str]) = match folder {
             "kernel" => (&[], &["reqwest"]),
-            "profiles" => (&[], &["actix", "tokio"]),
+            "support" => (&[], &["actix"]),
+            "profiles" => (&["troupe-quickjs"], &["actix", "tokio"]),
             "messages" => (&["troupe-kernel"], &["reqwest"]),
-            "actors" => (&["troupe-kernel", "troupe-messages"], &[]),
+            "actors" => (&["troupe-kernel", "troupe-messages", "troupe-http", "troupe-quickjs"], &[]),
             _ => continue,
         };
         seen.insert(folder);
@@ -33,5 +34,5 @@ fn families_depend_on_the_kernel_and_messages_and_never_on_each_other() {
             assert!(fine, "{} must not depend on {name}", package["name"]);
         }
     }
-    assert_eq!(seen, ["actors", "kernel", "messages", "profiles"].into());
+    assert_eq!(seen, ["actors", "kernel", "messages", "profiles", "support"].into());
 }

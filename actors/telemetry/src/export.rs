@@ -1,7 +1,6 @@
 //! From `tracing` spans to batches of OTLP over HTTP.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -13,12 +12,11 @@ use opentelemetry_otlp::{Protocol, RetryPolicy, SpanExporter, WithExportConfig, 
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{BatchConfigBuilder, BatchSpanProcessor, SdkTracerProvider};
 use reqwest::{Client, Url};
-use rustls::{ClientConfig, RootCertStore};
-use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::runtime::Handle;
 use tracing::Dispatch;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::SubscriberExt;
+use troupe_http::Connector;
 use troupe_kernel::{Fault, describe};
 
 /// Spans that may wait for a slow collector. Later ones are dropped: an agent never waits for it.
@@ -30,8 +28,7 @@ pub(crate) struct Exporter {
 }
 
 impl Exporter {
-    /// It may read the system's certificates, so call it on the blocking pool.
-    pub(crate) fn new(
+    pub(crate) async fn new(
         url: &str,
         headers: HashMap<String, String>,
         service: String,
@@ -39,8 +36,8 @@ impl Exporter {
     ) -> Result<Self, Fault> {
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.ok_or("the telemetry endpoint must be an HTTP URL, such as http://localhost:4318")?;
-        let courier =
-            Courier { client: client(&url, limit)?, runtime: Handle::current(), failing: AtomicBool::new(false) };
+        let client = Connector::direct(&url).await?.client().timeout(limit).build()?;
+        let courier = Courier { client, runtime: Handle::current(), failing: AtomicBool::new(false) };
         let exporter = SpanExporter::builder()
             .with_http()
             .with_http_client(courier)
@@ -79,19 +76,6 @@ impl Exporter {
             tracing::warn!("the last traces may not have been exported: {error}");
         }
     }
-}
-
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-fn client(url: &Url, limit: Duration) -> Result<Client, Fault> {
-    let cryptography = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = ClientConfig::builder_with_provider(cryptography).with_safe_default_protocol_versions()?;
-    let tls = match url.scheme() {
-        "https" => tls.with_platform_verifier()?,
-        _ => tls.with_root_certificates(RootCertStore::empty()),
-    };
-    // A redirect would carry the headers to another host.
-    let builder = Client::builder().redirect(reqwest::redirect::Policy::none()).no_proxy().timeout(limit);
-    Ok(builder.tls_backend_preconfigured(tls.with_no_client_auth()).build()?)
 }
 
 /// Sends for the SDK's thread, which has no runtime of its own.

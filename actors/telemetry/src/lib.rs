@@ -61,7 +61,7 @@ impl Plugin for Telemetry {
             .ok_or("telemetry has no collector; set `endpoint` in its row, or OTEL_EXPORTER_OTLP_ENDPOINT")?;
         let service = self.service_name.unwrap_or_else(|| host.var("OTEL_SERVICE_NAME").unwrap_or("troupe").into());
         let limit = Duration::from_millis(self.timeout_ms.unwrap_or(3000));
-        let exporter = tokio::task::spawn_blocking(move || Exporter::new(&url, self.headers, service, limit)).await??;
+        let exporter = Exporter::new(&url, self.headers, service, limit).await?;
 
         let content = if self.capture_content { Content::Captured } else { Content::Withheld };
         let spans = Arc::new(Spans::new(exporter.dispatch(), content));

@@ -57,6 +57,7 @@ fn a_failing_expression_is_named_and_bounded() {
         ("process.getBuiltinModule('node:fs')", "not available"),
         ("(async () => 1)()", "not plain data"),
         ("for (;;);", "limit of 2s"),
+        ("for (;;) new Promise(() => { for (;;); })", "limit of 2s"),
         ("new ArrayBuffer(1 << 28)", "out of memory"),
         ("(function f() { f() })()", "stack"),
     ];

@@ -3,16 +3,15 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
 
-use rquickjs::{CatchResultExt, Context, Exception, Function, Runtime};
+use rquickjs::{CatchResultExt, Context, Exception, Function};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
+use troupe_quickjs::{STACK, cpu_time, stop_when};
 
 use super::Limits;
 
-const SCRIPT_STACK_BYTES: usize = 1 << 20;
 /// How far a script may run ahead of whoever takes its events.
 const EVENT_BACKLOG: usize = 16;
 
@@ -54,13 +53,11 @@ pub(super) struct Script {
 impl Script {
     pub(super) fn start(code: String, tools: Vec<String>, limits: Limits) -> std::io::Result<Self> {
         let ((report, events), (answers, answered)) = (channel(EVENT_BACKLOG), mpsc::channel());
-        let thread = std::thread::Builder::new().name("troupe-run-code".into()).stack_size(4 * SCRIPT_STACK_BYTES);
-        thread.spawn(move || {
-            let clock = Rc::new(Clock { since: Instant::now().into(), allowed: limits.computing });
-            let stopped = execute(&code, tools, limits, &clock, &report, &answered).err();
+        troupe_quickjs::thread("troupe-run-code").spawn(move || {
+            let stopped = execute(&code, tools, limits, &report, &answered).err();
             // Nobody listens any more if the script has reported its own end.
             let _ = report.blocking_send(match stopped {
-                _ if clock.is_up() => Event::OutOfTime,
+                _ if cpu_time() > limits.computing => Event::OutOfTime,
                 Some(cause) => Event::Threw(cause),
                 None => Event::Threw("the script awaits something that can never happen".into()),
             });
@@ -69,41 +66,21 @@ impl Script {
     }
 }
 
-/// Counts a script's time, less its waits.
-struct Clock {
-    since: Cell<Instant>,
-    allowed: Duration,
-}
-
-impl Clock {
-    fn is_up(&self) -> bool {
-        self.since.get().elapsed() > self.allowed
-    }
-
-    fn paused<T>(&self, wait: impl FnOnce() -> T) -> T {
-        let (began, outcome) = (Instant::now(), wait());
-        self.since.set(self.since.get() + began.elapsed());
-        outcome
-    }
-}
-
 /// Runs until the script has nothing left to do or to wait for.
 fn execute(
     code: &str,
     tools: Vec<String>,
     limits: Limits,
-    clock: &Rc<Clock>,
     report: &Sender<Event>,
     answered: &mpsc::Receiver<Answer>,
 ) -> Result<(), String> {
     let must_stop = {
-        let (clock, report) = (clock.clone(), report.clone());
-        move || report.is_closed() || clock.is_up()
+        let report = report.clone();
+        move || report.is_closed() || cpu_time() > limits.computing
     };
-    let runtime = Runtime::new().map_err(|error| error.to_string())?;
-    runtime.set_memory_limit(limits.memory_bytes);
-    runtime.set_max_stack_size(SCRIPT_STACK_BYTES);
-    runtime.set_interrupt_handler(Some(Box::new(must_stop.clone())));
+    let context = troupe_quickjs::runtime(limits.memory_bytes, STACK).and_then(|runtime| Context::full(&runtime));
+    let context = context.map_err(|error| error.to_string())?;
+    stop_when(&context, must_stop.clone());
 
     let unanswered = Rc::new(Cell::new(0_usize));
     let send = {
@@ -116,14 +93,14 @@ fn execute(
             Ok(())
         }
     };
-    Context::full(&runtime).map_err(|error| error.to_string())?.with(|ctx| {
+    context.with(|ctx| {
         let drive = || -> rquickjs::Result<()> {
             let start: Function<'_> = ctx.eval(include_str!("prelude.js"))?;
             let settle: Function<'_> = start.call((Function::new(ctx.clone(), send)?, tools, code))?;
             loop {
                 ctx.drain_jobs().map_err(|error| Exception::throw_message(&ctx, &error.to_string()))?;
                 let awaited = unanswered.get() > 0 && !must_stop();
-                let Some(answer) = awaited.then(|| clock.paused(|| answered.recv().ok())).flatten() else {
+                let Some(answer) = awaited.then(|| answered.recv().ok()).flatten() else {
                     return Ok(());
                 };
                 unanswered.set(unanswered.get() - 1);

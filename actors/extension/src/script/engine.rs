@@ -4,14 +4,14 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use rquickjs::{CaughtError, Context, Function, Module, Object, Runtime};
+use rquickjs::{CaughtError, Context, Function, Module, Object};
 use tokio::sync::{mpsc, oneshot};
 use troupe_kernel::Ctx;
+use troupe_quickjs::{STACK, cpu_time, stop_when};
 
 use crate::bridge::{MAX_LINE, Meter, Wire};
 use crate::log::{LOG_BYTES, log_line};
 
-const JS_STACK: usize = 1 << 20;
 const PORTING: &str =
     "A script plugin is one ES module without Node's libraries; see docs/plugins.md#porting-a-dsh-plugin";
 
@@ -46,17 +46,16 @@ impl Script {
         let (lines, incoming) = mpsc::channel(16);
         let (alive, ended) = oneshot::channel::<()>();
         let row = ctx.cell().name().to_owned();
-        let thread =
-            std::thread::Builder::new().name("script-plugin".into()).stack_size(4 * JS_STACK).spawn(move || {
-                let _alive = alive;
-                let log = RefCell::new(Meter::new(LOG_BYTES));
-                let warden =
-                    Rc::new(Warden { script: self, row, lines, woke: Cell::default(), log, verdict: OnceCell::new() });
-                if let Err(error) = warden.serve(inbox) {
-                    warden.condemn(error.to_string());
-                }
-                let _ = warden.lines.blocking_send(Err(warden.verdict.get().cloned().unwrap_or_default()));
-            })?;
+        let thread = troupe_quickjs::thread("script-plugin").spawn(move || {
+            let _alive = alive;
+            let log = RefCell::new(Meter::new(LOG_BYTES));
+            let warden =
+                Rc::new(Warden { script: self, row, lines, woke: Cell::default(), log, verdict: OnceCell::new() });
+            if let Err(error) = warden.serve(inbox) {
+                warden.condemn(error.to_string());
+            }
+            let _ = warden.lines.blocking_send(Err(warden.verdict.get().cloned().unwrap_or_default()));
+        })?;
         let waker = outgoing.clone();
         ctx.defer(async move {
             let _ = waker.send(String::new()); // It then finds that nobody listens.
@@ -69,18 +68,9 @@ impl Script {
 
 impl Warden {
     fn serve(self: &Rc<Self>, mut inbox: mpsc::UnboundedReceiver<String>) -> rquickjs::Result<()> {
-        let runtime = Runtime::new()?;
-        let context = Context::full(&runtime)?;
-        runtime.set_max_stack_size(JS_STACK);
-        runtime.set_memory_limit(usize::from(self.script.memory_mb) << 20);
-        let (warden, raw) = (self.clone(), context.get_runtime_ptr());
-        let interrupt = move || {
-            #[expect(unsafe_code, reason = "the safe setter locks the runtime, which is running")]
-            // SAFETY: the runtime calls this handler, so it is alive and on this thread. With no stack
-            // left, a script cannot swallow the interrupt in a promise and carry on.
-            warden.must_stop().then(|| unsafe { rquickjs::qjs::JS_SetMaxStackSize(raw, 1) }).is_some()
-        };
-        runtime.set_interrupt_handler(Some(Box::new(interrupt)));
+        let runtime = troupe_quickjs::runtime(usize::from(self.script.memory_mb) << 20, STACK)?;
+        let (context, warden) = (Context::full(&runtime)?, self.clone());
+        stop_when(&context, move || warden.must_stop());
         context.with(|js| {
             let mut play = || {
                 let receive = self.load(&js)?;
@@ -148,13 +138,4 @@ fn explain(thrown: &str) -> String {
         ["could not load module", "require is not defined", "module is not defined", "exports is not defined"];
     let thrown = thrown.trim_end();
     if for_node.iter().any(|sign| thrown.contains(sign)) { format!("{thrown}\n{PORTING}") } else { thrown.to_owned() }
-}
-
-/// This thread's, so that a loaded machine does not fail a good script.
-#[expect(unsafe_code, reason = "the standard library has no such clock")]
-fn cpu_time() -> Duration {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call only writes to `now`.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut now) };
-    Duration::from_secs(now.tv_sec as u64) + Duration::from_nanos(now.tv_nsec as u64)
 }

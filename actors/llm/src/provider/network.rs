@@ -1,19 +1,17 @@
-//! HTTP clients for one server: proxies, TLS, and how many streams go on one connection.
+//! HTTP clients for one server, and how many streams go on one connection.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use reqwest::{Client, NoProxy, Proxy, Response, Url, Version};
+use reqwest::{Client, Response, Url, Version};
 use rustix::process::{Resource, getrlimit};
-use rustls::{ClientConfig, RootCertStore};
-use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use troupe_kernel::{Fault, describe};
+use troupe_http::{Certificates, Connector, Error};
+use troupe_kernel::describe;
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, code};
 
@@ -22,8 +20,7 @@ const STREAMS_PER_CLIENT: usize = 80;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Network {
-    tls: ClientConfig,
-    proxy: Option<Proxy>,
+    connector: Connector,
     streams_per_client: usize,
     /// A connection is driven by the thread that opened it. With clients of its own for each arbiter,
     /// no chunk crosses a thread.
@@ -43,21 +40,15 @@ pub(super) struct Lease {
 
 impl Network {
     pub(super) async fn new(url: &Url, host: &Host) -> Result<Self, Failure> {
-        let proxy = proxy_for(url, host)?;
-        let secure = url.scheme() == "https";
-        let tls = if secure || proxy.as_ref().is_some_and(|(_, secure)| *secure) {
-            let loaded = tokio::task::spawn_blocking(|| tls(Roots::System)).await;
-            loaded.map_err(Fault::from).and_then(|tls| Ok(tls?))
-        } else {
-            tls(Roots::None).map_err(Fault::from)
-        };
-        let tls = tls.map_err(|error| Failure::new(code::TRANSPORT, format!("cannot set up TLS: {error}")))?;
+        let connector = Connector::new(url, &host.env, &Certificates::default()).await.map_err(|error| {
+            let code = if matches!(error, Error::Proxy(_)) { code::INVALID_REQUEST } else { code::TRANSPORT };
+            Failure::new(code, error.to_string())
+        })?;
         let descriptors = getrlimit(Resource::Nofile).current.map_or(1 << 20, |limit| limit.min(1 << 20) as usize);
         let reserve = (descriptors / 4).clamp(64, 4096);
         Ok(Self {
-            tls,
-            proxy: proxy.map(|(proxy, _)| proxy),
-            streams_per_client: if secure { STREAMS_PER_CLIENT } else { usize::MAX },
+            connector: connector.multiplexed(),
+            streams_per_client: if url.scheme() == "https" { STREAMS_PER_CLIENT } else { usize::MAX },
             clients: Mutex::default(),
             sockets: Arc::new(Semaphore::new(descriptors.saturating_sub(reserve).max(1))),
             idle_sockets: reserve / 8,
@@ -96,47 +87,6 @@ impl Network {
     }
 
     fn client(&self) -> reqwest::Result<Client> {
-        let builder = Client::builder()
-            .tls_backend_preconfigured(self.tls.clone())
-            .user_agent(concat!("troupe/", env!("CARGO_PKG_VERSION")))
-            // A redirect would carry the key to another host.
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
-            .pool_max_idle_per_host(self.idle_sockets)
-            .no_proxy();
-        self.proxy.iter().cloned().fold(builder, reqwest::ClientBuilder::proxy).build()
+        self.connector.client().connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(self.idle_sockets).build()
     }
-}
-
-/// Reading the system's certificates takes milliseconds, which plain HTTP need not spend.
-enum Roots {
-    System,
-    None,
-}
-
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-fn tls(roots: Roots) -> Result<ClientConfig, rustls::Error> {
-    let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
-        .with_safe_default_protocol_versions()?;
-    let mut config = match roots {
-        Roots::System => builder.with_platform_verifier()?.with_no_client_auth(),
-        Roots::None => builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth(),
-    };
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(config)
-}
-
-/// The proxy that the usual variables name, and whether it is itself reached over TLS.
-fn proxy_for(url: &Url, host: &Host) -> Result<Option<(Proxy, bool)>, Failure> {
-    let server = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    if server == "localhost" || server.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) {
-        return Ok(None);
-    }
-    let either_case = |name: &str| host.var(name).or_else(|| host.var(&name.to_uppercase()));
-    let names = [format!("{}_proxy", url.scheme()), "all_proxy".to_owned()];
-    let Some((name, address)) = names.iter().find_map(|name| Some((name, either_case(name)?))) else { return Ok(None) };
-    // The address may hold a password, so it is not repeated.
-    let invalid = |_| Failure::new(code::INVALID_REQUEST, format!("{} is not a proxy URL", name.to_uppercase()));
-    let proxy = Proxy::all(address).map_err(invalid)?.no_proxy(either_case("no_proxy").and_then(NoProxy::from_string));
-    Ok(Some((proxy, address.starts_with("https:"))))
 }

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};
-use reqwest::{NoProxy, Proxy, Url};
 use rmcp::model::{ClientCapabilities, ClientConfig, Implementation, ProtocolVersion};
 use rmcp::service::{ClientInitializeError, NotificationContext, RunningService};
 use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rmcp::{ClientHandler, RoleClient, ServiceExt};
-use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::Notify;
 use tokio::time::timeout;
+use troupe_http::{Certificates, Connector};
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::host::Host;
 use troupe_messages::mcp::Transport;
@@ -96,7 +96,7 @@ pub(super) async fn open(
         }
         Transport::Http { url, headers } => {
             let (host, address) = (ctx.service::<Host>()?, Url::parse(url).map_err(|why| format!("bad url: {why}"))?);
-            let http = tokio::task::spawn_blocking(move || http_client(&address, &host)).await??;
+            let http = http_client(&address, &host).await?;
             client
                 .serve(StreamableHttpClientTransport::with_client(http, http_config(url, headers)?))
                 .await
@@ -136,27 +136,13 @@ fn http_config(url: &str, headers: &BTreeMap<String, String>) -> Result<Streamab
     Ok(config)
 }
 
-#[allow(deprecated, reason = "ring is the provider that builds with only a C compiler")]
-fn http_client(url: &Url, host: &Host) -> Result<reqwest::Client, Fault> {
-    let variable = |name: &str| host.var(name).or_else(|| host.var(&name.to_uppercase()));
-    let tls = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
-        .with_safe_default_protocol_versions()?;
-    let (tls, proxy) = match url.scheme() {
-        "https" => (tls.with_platform_verifier()?, variable("https_proxy").or_else(|| variable("all_proxy"))),
-        "http" => (tls.with_root_certificates(rustls::RootCertStore::empty()), None),
+async fn http_client(url: &Url, host: &Host) -> Result<reqwest::Client, Fault> {
+    let connector = match url.scheme() {
+        "https" => Connector::new(url, &host.env, &Certificates::default()).await?,
+        "http" => Connector::direct(url).await?,
         _ => return Err("its url must start with http:// or https://".into()),
     };
-    let mut builder = reqwest::Client::builder()
-        .tls_backend_preconfigured(tls.with_no_client_auth())
-        .user_agent(concat!("troupe/", env!("CARGO_PKG_VERSION")))
-        .redirect(same_origin_only(url))
-        .connect_timeout(Duration::from_secs(15))
-        .no_proxy();
-    if let Some(proxy) = proxy {
-        let proxy = Proxy::all(proxy).map_err(|_| "HTTPS_PROXY is not a valid address")?;
-        builder = builder.proxy(proxy.no_proxy(variable("no_proxy").and_then(NoProxy::from_string)));
-    }
-    Ok(builder.build()?)
+    Ok(connector.client().redirect(same_origin_only(url)).connect_timeout(Duration::from_secs(15)).build()?)
 }
 
 /// Servers often redirect `/mcp` to `/mcp/`. Any further would carry the headers to another host.

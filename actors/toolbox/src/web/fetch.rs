@@ -11,12 +11,13 @@ use reqwest::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, LOCATI
 use reqwest::{Response, Url};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use troupe_http::{USER_AGENT, server};
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
 use troupe_messages::tools::ToolError;
 use troupe_messages::web::{Fetch, Page, Provider};
 
-use super::http::{self, Http, failed, server, unreachable};
+use super::http::{self, Http, failed, unreachable};
 use super::{address, markdown};
 use crate::clip;
 
@@ -49,7 +50,7 @@ impl Default for WebFetchHttp {
             max_body_chars: nonzero!(100_000),
             timeout_ms: nonzero!(30_000),
             max_redirects: 5,
-            user_agent: http::USER_AGENT.to_owned(),
+            user_agent: USER_AGENT.to_owned(),
         }
     }
 }

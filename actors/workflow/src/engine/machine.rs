@@ -7,16 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rquickjs::context::{EvalOptions, intrinsic};
-use rquickjs::{Context, Ctx, Exception, Function, Object, Runtime};
+use rquickjs::{Context, Ctx, Exception, Function, Object};
 use serde_json::json;
 use tokio::sync::mpsc;
 use troupe_messages::llm::Failure;
 use troupe_messages::workflow::RunStart;
+use troupe_quickjs::{STACK, cpu_time, stop_when};
 
 use super::calls::Calls;
 use super::{Limits, Step};
-
-pub(super) const JS_STACK: usize = 1 << 20;
 
 /// `performance` and weak references are left out, because a replay could not repeat what they show.
 type Intrinsics = (
@@ -64,24 +63,9 @@ pub(super) fn run(
 
 impl Machine {
     fn context(self: &Rc<Self>) -> rquickjs::Result<Context> {
-        let runtime = Runtime::new()?;
-        runtime.set_max_stack_size(JS_STACK);
-        runtime.set_memory_limit(self.limits.memory_mb.saturating_mul(1 << 20));
-        let context = Context::custom::<Intrinsics>(&runtime)?;
-        let (machine, raw) = (self.clone(), context.get_runtime_ptr());
-        runtime.set_interrupt_handler(Some(Box::new(move || {
-            let stop = machine.must_stop();
-            if stop {
-                // `new Promise` turns even an interrupt into a rejection, so a loop around it would
-                // go on for ever. With no stack left it cannot call anything, and is interrupted itself.
-                #[expect(unsafe_code, reason = "the safe setter locks the runtime, which is running")]
-                // SAFETY: the runtime calls this handler, so it is alive and on this thread.
-                unsafe {
-                    rquickjs::qjs::JS_SetMaxStackSize(raw, 1);
-                }
-            }
-            stop
-        })));
+        let runtime = troupe_quickjs::runtime(self.limits.memory_mb.saturating_mul(1 << 20), STACK)?;
+        let (context, machine) = (Context::custom::<Intrinsics>(&runtime)?, self.clone());
+        stop_when(&context, move || machine.must_stop());
         Ok(context)
     }
 
@@ -112,7 +96,7 @@ impl Machine {
                 return Ok(());
             }
             let Some(result) = exchange(self.take_step()) else { return Ok(()) };
-            self.step_began.set(thread_cpu_time());
+            self.step_began.set(cpu_time());
             settle.call::<_, ()>((result,))?;
         }
     }
@@ -145,10 +129,10 @@ impl Machine {
         self.calls.borrow_mut().fail(failure);
     }
 
-    /// QuickJS asks this every few thousand operations, in promise jobs too. Once true it stays so.
+    /// Once true it stays so.
     fn must_stop(&self) -> bool {
         let Limits { step_cpu, total_cpu, .. } = self.limits;
-        let used = thread_cpu_time();
+        let used = cpu_time();
         let reason = if self.interrupted.get() || self.stop.load(Ordering::Relaxed) {
             return true;
         } else if used.saturating_sub(self.step_began.get()) > step_cpu {
@@ -189,13 +173,4 @@ fn evaluate<'js>(ctx: &Ctx<'js>, name: &str, source: String) -> rquickjs::Result
     let mut options = EvalOptions::default();
     (options.strict, options.filename) = (false, Some(name.to_owned()));
     ctx.eval_with_options(source, options)
-}
-
-/// Limits count CPU time, not wall time, so that a loaded machine does not fail a good script.
-#[expect(unsafe_code, reason = "the standard library has no clock of a thread's CPU time")]
-fn thread_cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call only writes to `time`, which is valid for that.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

@@ -18,9 +18,6 @@ use tokio::sync::mpsc;
 use troupe_messages::llm::Failure;
 use troupe_messages::workflow::{Request, RunStart};
 
-/// QuickJS checks its own depth against [`machine::JS_STACK`]; the rest is for native frames.
-const THREAD_STACK: usize = 4 * machine::JS_STACK;
-
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Limits {
     /// CPU time from one result until the script next waits.
@@ -60,7 +57,7 @@ impl Engine {
         let (alive, ended) = tokio::sync::oneshot::channel();
         let stop = Arc::<AtomicBool>::default();
         let stopped = stop.clone();
-        let handle = std::thread::Builder::new().name("workflow".into()).stack_size(THREAD_STACK).spawn(move || {
+        let handle = troupe_quickjs::thread("workflow").spawn(move || {
             let _alive = alive;
             machine::run(&run, limits, stopped, inputs, &outputs);
         })?;
