@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use troupe_messages::agent::{Agent, Agents, Delivery, OutputSchema, StructuredOutput};
-use troupe_messages::content::{Message, Role};
+use troupe_messages::content::Message;
 use troupe_messages::ids::{MessageId, Seq, SessionId};
 use troupe_messages::log::Event;
 use troupe_messages::records::{Cause, Ending};
@@ -184,11 +184,9 @@ async fn require(session: &Session, schema: Option<Value>) -> Result<()> {
 
 /// The newest text since `mark`, or without one since the last prompt, if the last turn completed.
 fn last_words(state: &State, mark: Option<Mark>) -> Result<String> {
-    let newest_first = state.history.iter().rev();
-    let prompt = || newest_first.clone().find(|node| node.message.source.kind == "user").map(|node| node.seq);
+    let prompt = || state.history.iter().rfind(|node| node.message.source.kind == "user").map(|node| node.seq);
     let since = mark.map(|mark| mark.seq).or_else(prompt).unwrap_or_default();
-    let replies = newest_first.filter(|node| node.message.role == Role::Assistant).take_while(|node| node.seq >= since);
-    let text = replies.map(|node| node.message.text()).find(|text| !text.is_empty()).unwrap_or_default();
+    let text = state.last_words(since).unwrap_or_default();
     let ending = match &state.ending {
         _ if state.has_work() => Ending::Interrupted,
         // A cancel took the prompt out of the inbox before its turn began.

@@ -147,6 +147,11 @@ impl Cell {
         self.0.parent.upgrade().map(Cell)
     }
 
+    /// The cell above all others, which may be this one.
+    pub fn root(&self) -> Cell {
+        self.parent().map_or_else(|| self.clone(), |parent| parent.root())
+    }
+
     /// The cells that this one owns, oldest first.
     pub fn children(&self) -> Vec<Cell> {
         self.0.effects.lock().children()

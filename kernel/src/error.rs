@@ -12,28 +12,58 @@ pub type Fault = Box<dyn std::error::Error + Send + Sync>;
 pub enum Error {
     /// The actor stopped or crashed before it replied. The message may or may not have taken effect.
     #[error("`{actor}` stopped before it replied")]
-    Gone { actor: String },
+    Gone {
+        /// Its name or path.
+        actor: String,
+    },
     /// The actor panicked or returned an error.
     #[error("`{actor}` failed: {cause}")]
-    Crashed { actor: String, cause: String },
+    Crashed {
+        /// Its name or path.
+        actor: String,
+        /// The panic or error, in words.
+        cause: String,
+    },
     /// A wait ran out.
     #[error("{what} took longer than {limit:?}")]
-    TimedOut { what: String, limit: Duration },
+    TimedOut {
+        /// What was waited for.
+        what: String,
+        /// How long it was given.
+        limit: Duration,
+    },
     /// No plugin provides the service.
     #[error("no plugin provides the service `{key}`; enable or insert a row that does")]
-    NoService { key: String },
+    NoService {
+        /// Its [`Service::KEY`](crate::Service::KEY).
+        key: String,
+    },
     /// The name is taken in this scope.
     #[error("`{name}` is registered twice in one scope; disable one of the two rows")]
-    Duplicate { name: String },
+    Duplicate {
+        /// The entry's name, or the service's key.
+        name: String,
+    },
     /// A policy plugin cannot be asked, so the answer is no.
     #[error("the policy `{row}` is not running, so nothing is allowed")]
-    PolicyDown { row: String },
+    PolicyDown {
+        /// The id of its row.
+        row: String,
+    },
     /// A change to a row would restart a service that must not be restarted.
     #[error("the service `{key}` rests on row `{row}`, so that row can only change at the next start")]
-    Pinned { row: String, key: String },
+    Pinned {
+        /// The id of the row that would change.
+        row: String,
+        /// The service that rests on it.
+        key: String,
+    },
     /// Rows that still wait after every other has started, each with the services that it lacks.
     #[error("no active row provides a service that others need; enable or insert one:{}", list_waiting(rows))]
-    NeverActivated { rows: Vec<(String, Vec<String>)> },
+    NeverActivated {
+        /// Each row's id, and the keys that it waits for.
+        rows: Vec<(String, Vec<String>)>,
+    },
 }
 
 fn list_waiting(rows: &[(String, Vec<String>)]) -> String {
@@ -46,7 +76,9 @@ pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
-pub(crate) fn panic_text(payload: Box<dyn Any + Send>) -> String {
+/// What a caught panic said, as the end of a sentence.
+#[doc(hidden)]
+pub fn panic_text(payload: Box<dyn Any + Send>) -> String {
     let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
     format!("panicked: {}", text.unwrap_or("(no message)"))
 }

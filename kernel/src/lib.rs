@@ -59,7 +59,7 @@ mod workers;
 pub use actor::{Actor, Address, Reply};
 pub use cell::{Cell, State, Status, Tree};
 pub use ctx::Ctx;
-pub use error::{Error, Fault, describe};
+pub use error::{Error, Fault, describe, panic_text};
 pub use events::{Emit, Next, Parallel, Serial, Waterfall};
 pub use kernel::{Kernel, KernelBuilder, Stopping};
 pub use mount::Mounted;

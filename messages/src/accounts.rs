@@ -12,6 +12,7 @@ use crate::llm::Failure;
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Account {
+    /// Its name in a route, such as `anthropic`.
     #[new(into)]
     pub provider: String,
     /// The models that are built in or configured. It may serve others.

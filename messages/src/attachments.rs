@@ -23,9 +23,13 @@ pub struct Image {
     /// Such as `image/png`.
     #[new(into)]
     pub media_type: String,
+    /// The size of the stored file.
     pub bytes: u64,
+    /// In pixels, as stored.
     pub width: u32,
+    /// In pixels, as stored.
     pub height: u32,
+    /// What people call it, such as the name of its file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub name: Option<String>,
@@ -39,7 +43,9 @@ pub struct Image {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Dimensions {
+    /// From left to right.
     pub width: u32,
+    /// From top to bottom.
     pub height: u32,
 }
 

@@ -13,6 +13,7 @@ type Body = Box<dyn Fn(Agent, String) -> BoxFuture<'static, Result<String, Fault
 pub struct Command {
     /// Without the slash.
     pub name: String,
+    /// One line, for help and completion.
     pub description: String,
     body: Body,
 }

@@ -16,9 +16,13 @@ use crate::ids::{CallId, MessageId};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Role {
+    /// The system prompt.
     System,
+    /// A person, or a plugin in their place; [`Source`] tells which.
     User,
+    /// The model.
     Assistant,
+    /// The result of a call.
     Tool,
 }
 
@@ -27,14 +31,21 @@ pub enum Role {
 #[serde(tag = "type", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Block {
+    /// What is said.
     Text {
+        /// Often Markdown, and never safe to print as it is.
         text: String,
     },
+    /// What the model thought before it answered.
     Reasoning {
+        /// It may be a summary, or empty, as the provider chooses.
         text: String,
     },
+    /// A call that the model makes.
     ToolCall(ToolCall),
+    /// A picture.
     Image {
+        /// A reference; the bytes are not in the log.
         attachment: Box<Image>,
     },
     /// A kind that this version does not interpret, kept whole.
@@ -67,8 +78,10 @@ pub fn text_of(blocks: &[Block]) -> String {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct ToolCall {
+    /// Its result cites this.
     #[new(into)]
     pub id: CallId,
+    /// The tool, which may not exist.
     #[new(into)]
     pub name: String,
     /// As the model wrote them, which may not be valid JSON.
@@ -107,10 +120,14 @@ impl Source {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Message {
+    /// Random, unless chosen with [`Message::with_id`].
     #[new(value = "MessageId::random()")]
     pub id: MessageId,
+    /// Who the model takes it to be from.
     pub role: Role,
+    /// Its parts, in order.
     pub content: Vec<Block>,
+    /// What really produced it.
     pub source: Source,
     /// For [`Role::Tool`]: the call that this answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -120,6 +137,7 @@ pub struct Message {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub is_error: Option<bool>,
+    /// A cache for adapters.
     #[serde(skip)]
     #[new(default)]
     pub encoded: Encoded,
@@ -211,7 +229,9 @@ impl PartialEq for Encoded {
 #[derive(Debug, Clone, PartialEq, new)]
 #[non_exhaustive]
 pub struct Node {
+    /// The event. A replacement names nodes by this.
     pub seq: crate::ids::Seq,
+    /// What the model sees.
     pub message: Arc<Message>,
 }
 

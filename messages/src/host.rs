@@ -17,7 +17,9 @@ pub struct Host {
     pub home: PathBuf,
     /// The default workspace.
     pub cwd: PathBuf,
+    /// The name of the profile that is running.
     pub profile: String,
+    /// The environment, keys included. Read it through [`Host::var`].
     pub env: BTreeMap<String, String>,
     /// dsh's home, which is only ever read.
     #[new(default)]

@@ -9,6 +9,7 @@ pub mod command;
 pub mod compaction;
 pub mod content;
 pub mod credentials;
+#[doc(hidden)]
 pub mod frontend;
 pub mod fs;
 pub mod host;

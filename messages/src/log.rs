@@ -14,6 +14,9 @@ use troupe_kernel::Entry;
 
 use crate::ids::{Seq, SessionId};
 
+/// The version of the format that troupe writes.
+pub const FORMAT: u32 = 1;
+
 /// Milliseconds since the Unix epoch, the log's unit of time.
 pub fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis().try_into().unwrap_or(u64::MAX))
@@ -24,7 +27,9 @@ pub fn now() -> u64 {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Header {
+    /// Unique within a store.
     pub id: SessionId,
+    /// In the unit of [`now`].
     #[new(value = "now()")]
     pub created_at: u64,
     /// The workspace, absolute.
@@ -52,6 +57,23 @@ impl Header {
     /// The agent that owns this one. A plain fork has a parent session but no owner.
     pub fn owner(&self) -> Option<&SessionId> {
         self.parent_session.as_ref().filter(|_| self.delegation_depth > 0)
+    }
+}
+
+/// What stands before the events, in a log's file and in an export.
+#[doc(hidden)]
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename = "session")]
+pub struct FirstLine<H = Header> {
+    pub version: u32,
+    #[serde(flatten)]
+    pub header: H,
+}
+
+impl<H> FirstLine<H> {
+    /// In the format that troupe writes.
+    pub fn new(header: H) -> Self {
+        Self { version: FORMAT, header }
     }
 }
 
@@ -98,7 +120,9 @@ pub enum SurfaceOp {
 #[serde(tag = "op", rename = "replace", rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Replace {
+    /// The first node to go.
     pub start_seq: Seq,
+    /// The last node to go.
     pub end_seq: Seq,
 }
 
@@ -107,12 +131,17 @@ pub struct Replace {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Event {
+    /// Its [`Record::TYPE`].
     #[serde(rename = "type")]
     #[new(into)]
     pub kind: Cow<'static, str>,
+    /// Its place in the log.
     pub seq: Seq,
+    /// When it was appended, in the unit of [`now`].
     pub time: u64,
+    /// The record, as JSON. [`Event::parse`] reads it.
     pub data: Box<RawValue>,
+    /// Set if its message is model-visible.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub surface_op: Option<SurfaceOp>,
@@ -120,6 +149,7 @@ pub struct Event {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[new(default)]
     pub source_event_seqs: Vec<Seq>,
+    /// Whether a reader that does not know the type may skip it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     #[new(default)]
     pub ignorable: bool,
@@ -150,15 +180,18 @@ impl PartialEq for Event {
 /// An event that has no seq yet. Any [`Record`] converts into one.
 #[non_exhaustive]
 pub struct Draft {
+    /// Its [`Record::TYPE`].
     pub kind: Cow<'static, str>,
     /// An error here fails the append.
     pub data: serde_json::Result<Box<RawValue>>,
     /// The record itself, which spares the session parsing `data` again.
     pub record: Option<Arc<dyn Any + Send + Sync>>,
+    /// Set if its message is model-visible.
     pub surface_op: Option<SurfaceOp>,
     /// Left empty, the session fills it in: an `assistant/message` or `assistant/attempt` cites the
     /// chunks since the last one, and an appended `tool/result` its `tool/call`.
     pub source_event_seqs: Vec<Seq>,
+    /// Whether a reader that does not know the type may skip it.
     pub ignorable: bool,
 }
 

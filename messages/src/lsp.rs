@@ -12,7 +12,9 @@ use crate::tools::{Call, ToolError};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, new)]
 #[non_exhaustive]
 pub struct Position {
+    /// The first is 1.
     pub line: u32,
+    /// The first of a line is 1.
     pub character: u32,
 }
 
@@ -20,11 +22,15 @@ pub struct Position {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Query {
+    /// Where the symbol there is defined.
     Definition(Position),
     /// The declaration is among them.
     References(Position),
+    /// What implements the interface or method there.
     Implementation(Position),
+    /// The type and documentation of the symbol there.
     Hover(Position),
+    /// The file's errors and warnings.
     Diagnostics,
 }
 
@@ -34,6 +40,7 @@ pub enum Query {
 pub struct Location {
     /// Absolute; or the server's own URI, for what is not a file.
     pub path: PathBuf,
+    /// Its first character.
     pub position: Position,
 }
 
@@ -41,10 +48,12 @@ pub struct Location {
 #[derive(Debug, Clone, PartialEq, Eq, new)]
 #[non_exhaustive]
 pub struct Diagnostic {
+    /// Where it starts.
     pub position: Position,
     /// `error`, `warning`, `information` or `hint`.
     #[new(into)]
     pub severity: String,
+    /// In the server's words.
     pub message: String,
 }
 
@@ -52,8 +61,11 @@ pub struct Diagnostic {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Findings {
+    /// For a definition, references or implementations.
     Locations(Vec<Location>),
+    /// For a hover.
     Text(String),
+    /// For diagnostics.
     Diagnostics(Vec<Diagnostic>),
 }
 

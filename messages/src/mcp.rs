@@ -13,17 +13,31 @@ use crate::agent::Agent;
 #[non_exhaustive]
 pub enum Transport {
     /// A program that speaks on its standard streams. It runs outside the sandbox.
-    Stdio { command: PathBuf, args: Vec<String>, env: BTreeMap<String, String> },
+    Stdio {
+        /// A path, or a name to find on `PATH`.
+        command: PathBuf,
+        /// No shell reads them.
+        args: Vec<String>,
+        /// Added to its environment. They may hold keys.
+        env: BTreeMap<String, String>,
+    },
     /// Streamable HTTP.
-    Http { url: String, headers: BTreeMap<String, String> },
+    Http {
+        /// Its endpoint.
+        url: String,
+        /// Sent with each request. They may hold keys.
+        headers: BTreeMap<String, String>,
+    },
 }
 
 /// A server, whose tools become `mcp__<name>__<tool>`.
 #[derive(Clone, PartialEq, Eq, Hash, new)]
 #[non_exhaustive]
 pub struct Server {
+    /// Unique among an agent's servers.
     #[new(into)]
     pub name: String,
+    /// How it is reached.
     pub transport: Transport,
 }
 

@@ -15,6 +15,7 @@ use crate::tools::{Call, ToolError};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
+#[expect(missing_docs, reason = "they would turn the plain list of names in its schema into alternatives")]
 pub enum Mode {
     ReadOnly,
     WorkspaceWrite,
@@ -35,6 +36,7 @@ impl std::fmt::Display for Mode {
 #[derive(Debug, Clone, PartialEq, Eq, new)]
 #[non_exhaustive]
 pub struct Confinement {
+    /// With full access, none of the other limits applies.
     pub mode: Mode,
     /// Trees that may be changed.
     #[new(default)]
@@ -48,6 +50,7 @@ pub struct Confinement {
     /// Trees within those that may be read after all, such as the agent's spilled output.
     #[new(default)]
     pub readable: Vec<PathBuf>,
+    /// Whether it may use the network.
     #[new(default)]
     pub network: bool,
     /// Where commands keep temporary files: private to the agent's tree, and maybe not made yet.
@@ -135,8 +138,11 @@ impl Service for dyn SandboxPolicy {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Verdict {
+    /// This one call may run.
     AllowedOnce,
+    /// The person said no.
     Rejected,
+    /// The question was withdrawn before it was answered.
     Cancelled,
     /// Nobody could answer.
     Unavailable,
@@ -160,7 +166,9 @@ impl Service for dyn Approval {
 pub struct ApprovalRequest {
     /// Distinct for each request.
     pub id: String,
+    /// What would run.
     pub call: Call,
+    /// Why it needs approval, for the person.
     pub reason: String,
 }
 
@@ -170,12 +178,15 @@ impl Serial for ApprovalRequest {
 }
 
 /// A question for the user.
+// Doc comments become the schema that models pay for at each request, so the obvious ones are kept out of it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema, new)]
 #[non_exhaustive]
 pub struct Question {
     /// Names the question in the answer.
     #[new(into)]
     pub id: String,
+    /// What is asked, in Markdown.
+    #[schemars(description = "")]
     #[new(into)]
     pub question: String,
     /// A short title.
@@ -196,8 +207,12 @@ pub struct Question {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema, new)]
 #[non_exhaustive]
 pub struct Choice {
+    /// What the person picks, and what the answer repeats.
+    #[schemars(description = "")]
     #[new(into)]
     pub label: String,
+    /// What picking it means.
+    #[schemars(description = "")]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub description: Option<String>,
@@ -207,6 +222,7 @@ pub struct Choice {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Answer {
+    /// The question's.
     #[new(into)]
     pub id: String,
     /// The labels that they picked.
@@ -222,7 +238,9 @@ pub struct Answer {
 #[derive(new)]
 #[non_exhaustive]
 pub struct QuestionRequest {
+    /// The call that asks, and waits.
     pub call: Call,
+    /// In the order in which to put them.
     pub questions: Vec<Question>,
 }
 

@@ -18,10 +18,12 @@ type Render = Box<dyn Fn(&Agent) -> Option<String> + Send + Sync>;
 #[derive(new)]
 #[non_exhaustive]
 pub struct Section {
+    /// A section of the same name further up is shadowed.
     #[new(into)]
     pub name: String,
     /// Lower comes first: -100 is the identity, 0 the persona, 100 and up guidance on tools.
     pub order: i32,
+    /// What the model reads.
     #[new(into)]
     pub text: String,
     /// It is the whole prompt, and other sections are left out.
@@ -100,11 +102,13 @@ impl Entry for Context {
 #[derive(Clone, new)]
 #[non_exhaustive]
 pub struct Assembly {
+    /// Whose step it is.
     pub agent: Agent,
     /// The rendered sections. A complete section is put back after the waterfall.
     pub system: String,
     /// The rendered runtime context; empty for none.
     pub context: String,
+    /// What the model is offered.
     pub tools: Arc<ToolSet>,
 }
 

@@ -16,7 +16,9 @@ use crate::log::{Record, required};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct At {
+    /// Within the session.
     pub turn: u32,
+    /// Within the turn.
     pub step: u32,
 }
 
@@ -24,6 +26,7 @@ pub struct At {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct TurnStart {
+    /// One more than the last, from 1.
     pub turn: u32,
 }
 required!(TurnStart, "turn/start");
@@ -32,7 +35,9 @@ required!(TurnStart, "turn/start");
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct TurnEnd {
+    /// As in its [`TurnStart`].
     pub turn: u32,
+    /// Why it ended.
     pub reason: Ending,
 }
 required!(TurnEnd, "turn/end");
@@ -42,6 +47,7 @@ required!(TurnEnd, "turn/end");
 #[serde(tag = "kind", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Ending {
+    /// The model answered, and nothing is owed.
     Completed,
     /// A reply in it was cut off at the output limit.
     MaxTokens,
@@ -51,13 +57,17 @@ pub enum Ending {
     Interrupted,
     /// It was cancelled.
     Aborted {
+        /// By whom.
         reason: Cause,
     },
+    /// A request failed for good, or the agent kept crashing.
     Error {
+        /// The last failure.
         error: Failure,
     },
     /// A budget ran out. With more, the work can be continued.
     Budget {
+        /// Which budget, and whose.
         error: Failure,
     },
 }
@@ -134,10 +144,14 @@ pub enum Queue {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct InboxSpliced {
+    /// The queue.
     pub target: Queue,
+    /// The index at which it changes.
     pub start: usize,
+    /// How many messages leave from there.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub removed_count: usize,
+    /// What takes their place.
     pub inserted: Vec<Arc<Message>>,
     /// The inserted messages wait for a turn, and start none.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -154,8 +168,11 @@ fn is_zero(count: &usize) -> bool {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct SystemMessage {
+    /// The turn that it belongs to.
     pub turn: u32,
+    /// The step within that turn.
     pub step: u32,
+    /// The whole prompt.
     pub message: Arc<Message>,
 }
 required!(SystemMessage, "system/message", surface: true);
@@ -169,6 +186,7 @@ required!(UserMessage, "user/message", surface: true);
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct RequestHeader {
+    /// All of them, not only what changed.
     pub header: RequestPrefix,
     /// `initial` or `change`; imported logs have others.
     #[new(into)]
@@ -180,7 +198,9 @@ required!(RequestHeader, "request/header");
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct RequestPrefix {
+    /// The model and its settings, with defaults filled in.
     pub config: CallConfig,
+    /// What the model is offered.
     #[serde(default)]
     pub tools: Arc<ToolSet>,
 }
@@ -190,8 +210,11 @@ pub struct RequestPrefix {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct RequestContext {
+    /// The name of its route.
     pub provider: String,
+    /// As the provider names it.
     pub model: String,
+    /// In tokens, if known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub context_window: Option<u64>,
 }
@@ -201,8 +224,11 @@ required!(RequestContext, "request/context");
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct AssistantChunk {
+    /// The turn that it belongs to.
     pub turn: u32,
+    /// The step within that turn.
     pub step: u32,
+    /// As the `llm/stream` waterfall gave it.
     pub chunk: Chunk,
 }
 required!(AssistantChunk, "assistant/chunk");
@@ -211,12 +237,17 @@ required!(AssistantChunk, "assistant/chunk");
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct AssistantMessage {
+    /// The turn that it belongs to.
     pub turn: u32,
+    /// The step within that turn.
     pub step: u32,
+    /// Its text, reasoning and calls.
     pub message: Arc<Message>,
+    /// What the provider counted for this request.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub usage: Option<Usage>,
+    /// Why the model stopped, if it did so by itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub finish: Option<FinishKind>,
@@ -231,10 +262,14 @@ required!(AssistantMessage, "assistant/message", surface: true);
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct AssistantAttempt {
+    /// The turn that it belongs to.
     pub turn: u32,
+    /// The step within that turn.
     pub step: u32,
+    /// What went wrong, if that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    /// What the provider had counted by then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub usage: Option<Usage>,
@@ -246,10 +281,15 @@ required!(AssistantAttempt, "assistant/attempt");
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ToolCalled {
+    /// The turn that it belongs to.
     pub turn: u32,
+    /// The step within that turn.
     pub step: u32,
+    /// As in the reply that made the call.
     pub call_id: CallId,
+    /// The tool.
     pub name: String,
+    /// As the model wrote them, which may not be valid JSON.
     pub arguments: String,
 }
 required!(ToolCalled, "tool/call");
@@ -259,9 +299,13 @@ required!(ToolCalled, "tool/call");
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ToolResult {
+    /// The turn that it belongs to.
     pub turn: u32,
+    /// The step within that turn.
     pub step: u32,
+    /// What the model sees. It names the call.
     pub message: Arc<Message>,
+    /// Set if the call failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub error: Option<ErrorCode>,
@@ -280,8 +324,10 @@ required!(ToolResult, "tool/result", surface: true);
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct ErrorCode {
+    /// `ToolError`; imported logs have others.
     #[new(value = r#""ToolError".to_owned()"#)]
     pub name: String,
+    /// Such as `FS_NOT_FOUND`.
     #[new(into)]
     pub code: String,
 }
@@ -290,6 +336,7 @@ pub struct ErrorCode {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct EndSeed {
+    /// The events before it are another session's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inherited: bool,
 }
@@ -301,6 +348,7 @@ required!(EndSeed, "session/end-seed");
 pub struct ActorRestarted {
     /// Its path in the actor tree.
     pub actor: String,
+    /// Its panic or error.
     pub cause: String,
 }
 
@@ -313,7 +361,9 @@ impl Record for ActorRestarted {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct InputSetAside {
+    /// The messages that were taken out.
     pub message_ids: Vec<MessageId>,
+    /// The last crash.
     pub cause: String,
 }
 

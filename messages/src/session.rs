@@ -11,7 +11,7 @@ use parking_lot::RwLockReadGuard;
 use serde::Serialize;
 use troupe_kernel::{Ctx, Emit, Fault, Service};
 
-use crate::content::{History, Message, Node, ToolCall};
+use crate::content::{History, Message, Node, Role, ToolCall};
 use crate::ids::{CallId, MessageId, Seq, SessionId};
 use crate::llm::Usage;
 use crate::log::{Draft, Event, Header, Record};
@@ -21,18 +21,31 @@ use crate::records::{At, Ending, RequestPrefix};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SessionError {
+    /// The store has no log with this id.
     #[error("there is no session {0}; `troupe sessions list` shows those that exist")]
     NotFound(SessionId),
+    /// A new session's id is taken.
     #[error("session {0} already exists; resume it, or choose another id")]
     Exists(SessionId),
+    /// A log has one writer at a time, and this one has another.
     #[error("session {id} is in use by {holder}; stop that, or fork the session")]
-    InUse { id: SessionId, holder: String },
+    InUse {
+        /// The session.
+        id: SessionId,
+        /// Who has it open, in words.
+        holder: String,
+    },
     /// The event or id breaks the log's rules. Nothing was appended.
     #[error("refused: {0}")]
     Invalid(String),
     /// The stored log cannot be used, for a reason that the message gives.
     #[error("cannot load session {id}: {reason}")]
-    Unreadable { id: SessionId, reason: String },
+    Unreadable {
+        /// The session.
+        id: SessionId,
+        /// What is wrong with its log.
+        reason: String,
+    },
     /// The session's actor stopped or restarted meanwhile. What was not yet synced may be lost.
     #[error(transparent)]
     Gone(#[from] troupe_kernel::Error),
@@ -53,7 +66,9 @@ pub struct State {
     pub history: History,
     /// The latest `request/header`.
     pub prefix: Option<RequestPrefix>,
+    /// The inbox's follow-ups, each waiting for a turn of its own.
     pub next_turn: Vec<Queued>,
+    /// The inbox's steering and injected context, all waiting for the next step.
     pub next_step: Vec<Queued>,
     /// Every message that has ever been in the inbox.
     pub seen: HashSet<MessageId>,
@@ -82,6 +97,7 @@ pub struct State {
 #[derive(Debug, Clone, PartialEq, new)]
 #[non_exhaustive]
 pub struct Queued {
+    /// What will enter the conversation.
     pub message: Arc<Message>,
     /// It does not start a turn by itself.
     pub quiet: bool,
@@ -109,6 +125,7 @@ pub struct OpenTurn {
 #[derive(Debug, Clone, PartialEq, new)]
 #[non_exhaustive]
 pub struct Unanswered {
+    /// As the model made it.
     pub call: ToolCall,
     /// Its `tool/call` event. Without one it has certainly had no effect.
     #[new(default)]
@@ -129,6 +146,12 @@ impl State {
     /// The records of one type that this session itself wrote, oldest first.
     pub fn own<R: Record>(&self) -> impl DoubleEndedIterator<Item = R> {
         self.events::<R>().iter().filter(|event| event.seq >= self.own_from).filter_map(Event::parse)
+    }
+
+    /// The last thing that the model said from event `from` on. Replies that only make calls are passed over.
+    pub fn last_words(&self, from: Seq) -> Option<String> {
+        let replies = self.history.iter().rev().filter(|node| node.seq >= from && node.message.role == Role::Assistant);
+        replies.map(|node| node.message.text()).find(|text| !text.trim().is_empty())
     }
 
     /// Whether a turn is open, or input waits that should start one.
@@ -211,7 +234,9 @@ impl Deref for Session {
 #[derive(Debug, new)]
 #[non_exhaustive]
 pub struct Logged {
+    /// Whose log it is.
     pub session: SessionId,
+    /// Without gaps.
     pub events: Arc<[Event]>,
 }
 
@@ -224,9 +249,12 @@ impl Emit for Logged {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Summary {
+    /// What was fixed at its creation.
     #[serde(flatten)]
     pub header: Header,
+    /// When it was last written, in the unit of [`crate::log::now`].
     pub updated_at: u64,
+    /// Its latest [`crate::store::Title`].
     #[new(default)]
     pub title: Option<String>,
     /// It had an open turn or queued input when it was last written.

@@ -99,6 +99,7 @@ pub struct Batch {
     pub runs: Vec<Arc<[Event]>>,
     /// How the session stands after them.
     pub standing: Standing,
+    /// What they must survive once the append returns.
     pub durability: Durability,
 }
 
@@ -113,7 +114,9 @@ impl Batch {
 #[derive(Debug, Clone, Default, PartialEq, Eq, new)]
 #[non_exhaustive]
 pub struct Standing {
+    /// Its latest [`Title`].
     pub title: Option<Arc<str>>,
+    /// It has an open turn or queued input.
     pub unfinished: bool,
 }
 
@@ -121,6 +124,7 @@ pub struct Standing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Detail {
+    /// Every event.
     All,
     /// The store may leave out `assistant/chunk` events, which are most of a log and change no state.
     WithoutChunks,
@@ -130,6 +134,7 @@ pub enum Detail {
 #[derive(Debug, Clone, PartialEq, new)]
 #[non_exhaustive]
 pub struct Stored {
+    /// What was fixed at its creation.
     pub header: Header,
     /// Inherited ones first.
     pub events: Vec<Event>,
@@ -159,12 +164,14 @@ impl Record for Salvaged {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Title {
+    /// One line.
     #[new(into)]
     pub title: String,
     /// The messages that it was made from.
     #[serde(default)]
     #[new(default)]
     pub message_seqs: Vec<Seq>,
+    /// Who or what chose it.
     pub source: crate::content::Source,
 }
 
@@ -176,6 +183,7 @@ impl Record for Title {
 #[derive(Debug, new)]
 #[non_exhaustive]
 pub struct Paused {
+    /// The session that waits, or goes on.
     pub session: SessionId,
     /// Why; nothing once it goes on.
     pub cause: Option<String>,

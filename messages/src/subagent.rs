@@ -73,7 +73,9 @@ pub trait Launcher: Send + Sync + 'static {
 /// A launcher under the name that [`NewChild::provider`] uses.
 #[non_exhaustive]
 pub struct Provider {
+    /// Such as `spawn` or `fork`.
     pub name: String,
+    /// What makes its children.
     pub launcher: Box<dyn Launcher>,
 }
 
@@ -96,22 +98,28 @@ impl Entry for Provider {
 pub struct NewChild {
     /// Starting an id that the parent has started before reattaches to that child.
     pub id: SessionId,
+    /// What people call it.
     #[new(into)]
     pub label: String,
+    /// Its task.
     #[new(into)]
     pub prompt: String,
     /// `spawn` starts it empty, `fork` with the parent's closed turns.
     #[new(value = r#""spawn".to_owned()"#)]
     pub provider: String,
+    /// Where its relative paths start. Default: as its parent.
     #[new(default)]
     pub cwd: Option<PathBuf>,
+    /// Default: its parent's.
     #[new(default)]
     pub model: Option<CallConfig>,
+    /// Default: its parent's.
     #[new(default)]
     pub preset: Option<String>,
     /// A JSON Schema for its result.
     #[new(default)]
     pub schema: Option<Value>,
+    /// For it and all below it. The budgets above it hold too.
     #[new(default)]
     pub budget: Option<Budget>,
     /// Counted from when it leaves the queue.
@@ -127,6 +135,7 @@ pub struct NewChild {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Outcome {
+    /// How its last turn ended.
     pub ending: Ending,
     /// Its last words, which after a failure are its partial work.
     pub content: Vec<Block>,
@@ -134,6 +143,7 @@ pub struct Outcome {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub structured: Option<Value>,
+    /// Its changes, if it had a worktree.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub worktree: Option<WorktreeResult>,
@@ -143,6 +153,7 @@ pub struct Outcome {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct WorktreeResult {
+    /// The git branch that holds its changes.
     pub branch: String,
     /// Against the commit that it started from, cut to a bound.
     pub diff: String,
@@ -174,8 +185,11 @@ impl Service for dyn Subagents {
 #[derive(Debug, new)]
 #[non_exhaustive]
 pub struct ChildStarted {
+    /// The agent that owns it.
     pub parent: SessionId,
+    /// Its session.
     pub child: SessionId,
+    /// What people call it.
     pub label: String,
 }
 
@@ -187,9 +201,13 @@ impl Emit for ChildStarted {
 #[derive(Debug, new)]
 #[non_exhaustive]
 pub struct ChildFinished {
+    /// The agent that owns it.
     pub parent: SessionId,
+    /// Its session.
     pub child: SessionId,
+    /// The name of the [`Provider`] that made it.
     pub provider: String,
+    /// How it ended, and what it gave.
     pub outcome: Outcome,
 }
 
@@ -198,6 +216,7 @@ impl Emit for ChildFinished {
 }
 
 /// The id of the message that tells a parent of a child's end, after `through` pieces of work.
+#[doc(hidden)]
 pub fn notice_id(child: &SessionId, through: usize) -> MessageId {
     format!("settled-{child}-{through}").into()
 }

@@ -18,7 +18,9 @@ use crate::tools::ToolError;
 pub struct NewTerminal {
     /// What runs in it, such as `shell`.
     pub kind: String,
+    /// What the model calls it.
     pub name: Option<String>,
+    /// Where it starts.
     pub cwd: PathBuf,
 }
 
@@ -26,7 +28,9 @@ pub struct NewTerminal {
 #[derive(Debug, Clone, PartialEq, Eq, new)]
 #[non_exhaustive]
 pub struct Opened {
+    /// What the other methods take.
     pub id: String,
+    /// As in [`NewTerminal::name`].
     pub name: Option<String>,
     /// How its shell ended, if it has.
     pub exit: Option<ExitStatus>,
@@ -40,8 +44,11 @@ pub enum Pause {
     Prompt,
     /// A program stopped in the middle of a line, as one does that asks for input.
     Input,
+    /// Nothing has been printed for a while.
     Silence,
+    /// The wait ran out, and the program goes on.
     Timeout,
+    /// The shell has ended.
     Exit(ExitStatus),
 }
 
@@ -49,7 +56,9 @@ pub enum Pause {
 #[derive(Debug, Clone, PartialEq, Eq, new)]
 #[non_exhaustive]
 pub struct Reply {
+    /// As a screen would show it, without escape sequences.
     pub text: String,
+    /// Why no more was waited for.
     pub pause: Pause,
 }
 

@@ -37,7 +37,9 @@ type Body = Arc<dyn Fn(Call) -> BoxFuture<'static, Result<Output, ToolError>> + 
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Tool {
+    /// What the model is told of it.
     pub spec: Arc<ToolSpec>,
+    /// Whether a crash may repeat a call.
     pub effects: Effects,
     /// Whether its calls may overlap with neighbours that also may.
     pub parallel: bool,
@@ -131,8 +133,11 @@ pub fn schema_of<T: JsonSchema>() -> Value {
 #[derive(Clone, new)]
 #[non_exhaustive]
 pub struct Call {
+    /// The agent whose model made it.
     pub agent: Agent,
+    /// The same if a crash repeats the call.
     pub id: CallId,
+    /// What is called.
     pub tool: Arc<Tool>,
     /// Always a JSON object.
     pub arguments: Arc<Value>,
@@ -163,6 +168,7 @@ pub struct ToolError {
     /// Such as `FS_NOT_FOUND`.
     #[new(into)]
     pub code: String,
+    /// What went wrong, and what the model can do about it.
     #[new(into)]
     pub message: String,
 }
@@ -234,6 +240,7 @@ impl From<ToolError> for Output {
 #[derive(new)]
 #[non_exhaustive]
 pub struct PreExecute {
+    /// The call that would run.
     pub call: Call,
 }
 
@@ -241,6 +248,7 @@ pub struct PreExecute {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Permission {
+    /// It goes on to the guards, which may still deny it.
     Allow,
     /// With the reason, for the model.
     Deny(String),
@@ -258,6 +266,7 @@ impl Waterfall for PreExecute {
 #[derive(new)]
 #[non_exhaustive]
 pub struct CheckCall {
+    /// The call that would run.
     pub call: Call,
 }
 
@@ -271,6 +280,7 @@ impl Serial for CheckCall {
 #[derive(new)]
 #[non_exhaustive]
 pub struct Execute {
+    /// The call, which has been allowed.
     pub call: Call,
 }
 
@@ -283,7 +293,9 @@ impl Waterfall for Execute {
 #[derive(new)]
 #[non_exhaustive]
 pub struct PostExecute {
+    /// The call that gave it.
     pub call: Call,
+    /// The result so far.
     pub output: Output,
 }
 
@@ -296,7 +308,9 @@ impl Waterfall for PostExecute {
 #[derive(new)]
 #[non_exhaustive]
 pub struct Executed {
+    /// The call that gave it.
     pub call: Call,
+    /// What will be logged.
     pub output: Arc<Output>,
 }
 

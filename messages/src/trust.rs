@@ -15,8 +15,10 @@ use troupe_kernel::Service;
 #[error("{reason}; look the files over, then run `troupe trust` in {}", folder.display())]
 #[non_exhaustive]
 pub struct Untrusted {
+    /// The project's root.
     #[new(into)]
     pub folder: PathBuf,
+    /// Such as that its files have changed.
     #[new(into)]
     pub reason: String,
 }

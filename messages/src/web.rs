@@ -15,6 +15,7 @@ use crate::tools::{Call, ToolError};
 pub struct Page {
     /// After redirects.
     pub url: String,
+    /// The HTTP status.
     pub status: u16,
     /// Markdown for HTML, and other text as it came.
     pub text: String,
@@ -27,8 +28,11 @@ pub struct Page {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Hit {
+    /// Where the page is.
     pub url: String,
+    /// The page's own.
     pub title: Option<String>,
+    /// The part of it that matched.
     pub snippet: Option<String>,
     /// As the provider words it.
     pub published_at: Option<String>,
@@ -52,8 +56,10 @@ pub trait Search: Send + Sync {
 #[derive(new)]
 #[non_exhaustive]
 pub struct Provider<T: ?Sized> {
+    /// Unique among the providers of its kind.
     #[new(into)]
     pub name: String,
+    /// What does the work.
     pub backend: Arc<T>,
 }
 

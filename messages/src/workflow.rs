@@ -18,6 +18,7 @@ use crate::subagent::WorktreeResult;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Workflow {
+    /// For people, and for the script's stack traces.
     #[new(into)]
     pub name: String,
     /// The body of an async JavaScript function.
@@ -52,7 +53,9 @@ impl Service for dyn Workflows {
 pub enum StopReason {
     /// The script returned, though some of its agents may have failed.
     Completed,
+    /// The script threw, or passed a limit.
     Error,
+    /// The run or its agent was cancelled.
     Cancelled,
     /// The tree's budget ran out. The run is only paused, and goes on when its agent is continued.
     Budget,
@@ -63,8 +66,11 @@ pub enum StopReason {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Report {
+    /// The run that it belongs to.
     pub run_id: RunId,
+    /// The workflow's.
     pub name: String,
+    /// Why it stopped.
     pub stop_reason: StopReason,
     /// What the script returned.
     #[serde(default)]
@@ -143,6 +149,7 @@ pub fn has_open_run(state: &State) -> bool {
 }
 
 /// The id of the message that tells the model of a background run's end, so that it is told once.
+#[doc(hidden)]
 pub fn notice_id(run: &RunId) -> crate::ids::MessageId {
     format!("workflow-{run}").into()
 }
@@ -154,6 +161,7 @@ pub fn notice_id(run: &RunId) -> crate::ids::MessageId {
 pub struct RunStart {
     /// It also seeds the script's `Math.random`.
     pub run_id: RunId,
+    /// The script and its input.
     #[serde(flatten)]
     pub workflow: Workflow,
     /// The script's clock until its first result.
@@ -173,8 +181,11 @@ pub struct RunStart {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ScriptCall {
+    /// The run that it belongs to.
     pub run_id: RunId,
+    /// The call's number within the run.
     pub seq: u64,
+    /// What it asked for.
     #[serde(flatten)]
     pub request: Request,
 }
@@ -184,21 +195,31 @@ pub struct ScriptCall {
 #[serde(tag = "kind", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Request {
+    /// `agent()`: a child, and its result.
     Agent {
+        /// The child's task.
         prompt: String,
+        /// As the script gave them.
         options: Value,
     },
+    /// `sleep()`.
     Sleep {
+        /// For how long.
         ms: u64,
     },
+    /// `phase()`: a heading for the agents that follow.
     Phase {
+        /// The heading.
         title: String,
     },
+    /// `log()`: a line for whoever watches.
     Log {
+        /// The line.
         text: String,
     },
     /// `parallel` or `pipeline` turned this error into `null`.
     Thrown {
+        /// The error, in words.
         text: String,
     },
 }
@@ -208,11 +229,16 @@ pub enum Request {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct AgentStart {
+    /// The run that it belongs to.
     pub run_id: RunId,
+    /// The number of its [`ScriptCall`].
     pub seq: u64,
+    /// What people call the child.
     pub label: String,
+    /// The heading that it stands under.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub phase: Option<String>,
+    /// The child's session.
     pub child_id: SessionId,
 }
 
@@ -221,9 +247,13 @@ pub struct AgentStart {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct AgentRetry {
+    /// The run that it belongs to.
     pub run_id: RunId,
+    /// The number of its [`ScriptCall`].
     pub seq: u64,
+    /// Why the last child failed.
     pub error: Failure,
+    /// The session of the fresh one.
     pub child_id: SessionId,
 }
 
@@ -232,6 +262,7 @@ pub struct AgentRetry {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum AgentOutcome {
+    /// The script gets the child's value.
     Completed,
     /// The child failed, and the script gets `null`.
     Failed,
@@ -246,10 +277,15 @@ pub enum AgentOutcome {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct AgentEnd {
+    /// The run that it belongs to.
     pub run_id: RunId,
+    /// The number of its [`ScriptCall`].
     pub seq: u64,
+    /// What the script gets.
     pub outcome: AgentOutcome,
+    /// The session of its last child.
     pub child_id: SessionId,
+    /// How many children it took.
     pub attempts: u32,
     /// The script's clock from here until its next result.
     #[new(default)]
@@ -257,9 +293,11 @@ pub struct AgentEnd {
     /// The child's text or structured value; after a failure, its last words.
     #[new(default)]
     pub value: Value,
+    /// Why it did not complete.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub error: Option<Failure>,
+    /// The child's changes, if it had a worktree.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub worktree: Option<WorktreeResult>,
@@ -270,7 +308,9 @@ pub struct AgentEnd {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct SleepEnd {
+    /// The run that it belongs to.
     pub run_id: RunId,
+    /// The number of its [`ScriptCall`].
     pub seq: u64,
     /// The script's clock from here until its next result.
     pub time: u64,

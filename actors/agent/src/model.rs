@@ -25,15 +25,13 @@ impl Plugin for AgentDefaultModel {
     const INJECT: &'static [&'static str] = &["host"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let host = ctx.service::<Host>()?;
-        let (provider, model) = match host.model.as_deref() {
-            Some(name) => name.split_once('/').unwrap_or((&self.provider, name)),
-            None => (&*self.provider, &*self.model),
-        };
-        let mut config = CallConfig::new(provider, model);
-        if provider == self.provider {
-            (config.reasoning_effort, config.max_tokens) = (self.reasoning_effort, self.max_tokens);
+        let mut config = CallConfig::new(&self.provider, self.model);
+        config.reasoning_effort = self.reasoning_effort;
+        if let Some(name) = &ctx.service::<Host>()?.model {
+            config = config.switched_to(name);
         }
+        // This limit is the user's own, so it holds for the provider's other models too.
+        config.max_tokens = self.max_tokens.filter(|_| config.provider == self.provider);
         Ok(ctx.provide(Arc::new(DefaultModel::new(config)))?)
     }
 }

@@ -163,8 +163,7 @@ async fn inspect(_: Nothing, call: Call) -> Result<String, ToolError> {
         json!({ "name": cell.name(), "state": status.state, "restarts": status.restarts })
     };
     // Only the top: other agents' actors are no business of this one.
-    let root = std::iter::successors(Some(call.ctx.cell().clone()), Cell::parent).last();
-    let profile: Vec<_> = root.iter().flat_map(Cell::children).map(|row| describe(&row)).collect();
+    let profile: Vec<_> = call.ctx.cell().root().children().iter().map(describe).collect();
     let running = Running::of(&call.agent)?;
     let own = |row: &Mounted| json!({ "name": row.cell().name(), "status": row.cell().status() });
     let running: Vec<_> = running.rows.lock().await.values().map(own).collect();

@@ -6,7 +6,6 @@ use std::path::Path;
 use serde_json::Value;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::OutputSchema;
-use troupe_messages::content::Role;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::llm::CallConfig;
 use troupe_messages::log::Header;
@@ -40,12 +39,6 @@ pub(crate) async fn unfinished_roots(
         }
     }
     Ok(roots)
-}
-
-/// The last thing that the model said from event `from` on.
-pub(crate) fn last_words(state: &State, from: Seq) -> String {
-    let replies = state.history.iter().rev().filter(|node| node.seq >= from && node.message.role == Role::Assistant);
-    replies.map(|node| node.message.text()).find(|text| !text.is_empty()).unwrap_or_default()
 }
 
 /// The newest workflow run that a person started in this session: its first event, and its report if it has stopped.

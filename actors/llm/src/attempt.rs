@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::Sleep;
+use troupe_kernel::panic_text;
 use troupe_messages::llm::{Adapter, Chunk, Chunks, Failure, Request, code};
 
 use crate::scheduler::{Permit, Scheduler};
@@ -30,7 +31,7 @@ pub(crate) fn start(scheduler: Arc<Scheduler>, adapter: Arc<dyn Adapter>, reques
         };
         let chunks = catch_unwind(AssertUnwindSafe(|| adapter.stream(request)));
         let consent = permit.on_trial().then(|| Box::pin(tokio::time::sleep(SILENT_CONSENT)));
-        Attempt { live: Some((chunks.unwrap_or_else(|panic| failed(crashed(&*panic))), permit)), consent }.boxed()
+        Attempt { live: Some((chunks.unwrap_or_else(|panic| failed(crashed(panic))), permit)), consent }.boxed()
     };
     // Boxed apart, so that an open stream does not carry the space that waiting took.
     admitted.boxed().flatten_stream().boxed()
@@ -51,7 +52,7 @@ impl Stream for Attempt {
         let item = match catch_unwind(AssertUnwindSafe(|| chunks.poll_next_unpin(task))) {
             Ok(Poll::Ready(Some(item))) => item,
             Ok(Poll::Ready(None)) => Err(Failure::new(code::STREAM_CLOSED, "the reply ended without a finish")),
-            Err(panic) => Err(crashed(&*panic)),
+            Err(panic) => Err(crashed(panic)),
             Ok(Poll::Pending) => {
                 if consent.take_if(|timer| timer.poll_unpin(task).is_ready()).is_some() {
                     permit.accepted();
@@ -67,7 +68,6 @@ impl Stream for Attempt {
     }
 }
 
-fn crashed(panic: &(dyn Any + Send)) -> Failure {
-    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-    Failure::new(code::CRASHED, format!("the model adapter panicked: {}", text.unwrap_or("(no message)")))
+fn crashed(panic: Box<dyn Any + Send>) -> Failure {
+    Failure::new(code::CRASHED, format!("the model adapter {}", panic_text(panic)))
 }

@@ -16,7 +16,7 @@ use troupe_messages::log::Record;
 use troupe_messages::records::At;
 
 use crate::provider::Served;
-use crate::routes::{ByRoute, for_route, parse_model, route_name, warn_of_unknown};
+use crate::routes::{ByRoute, for_route, route_name, warn_of_unknown};
 use crate::scheduler::is_outage;
 
 const MAX_RETRIES: usize = 5;
@@ -242,7 +242,7 @@ impl Retrier {
     fn choose(&self, wanted: CallConfig) -> CallConfig {
         let (now, mut shunned) = (Instant::now(), self.shunned.lock());
         shunned.retain(|_, until| now < *until);
-        let fallback = |route: &CallConfig| Some(parse_model(for_route(&self.settings.fallbacks, route)?, route));
+        let fallback = |route: &CallConfig| Some(route.switched_to(for_route(&self.settings.fallbacks, route)?));
         let mut chain = std::iter::successors(Some(wanted.clone()), fallback).take(self.settings.fallbacks.len() + 1);
         chain.find(|route| !shunned.contains_key(&route_name(route))).unwrap_or(wanted)
     }

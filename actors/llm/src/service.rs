@@ -13,7 +13,7 @@ use troupe_messages::llm::{Adapter, CallConfig, Chunks, DefaultModel, Failure, L
 use troupe_messages::subagent::{Budget, Budgets};
 
 use crate::provider::{Directory, Keys, Served};
-use crate::routes::{ByRoute, parse_model, route_name};
+use crate::routes::{ByRoute, route_name};
 use crate::scheduler::{Limits, Schedulers};
 use crate::{attempt, code, images, invariant};
 
@@ -45,7 +45,7 @@ struct Router {
 #[async_trait]
 impl Llm for Router {
     fn parse_model(&self, _: &Ctx, name: &str, current: &CallConfig) -> CallConfig {
-        parse_model(name, current)
+        current.switched_to(name)
     }
 
     fn resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 use troupe_kernel::Ctx;
 use troupe_messages::agent::Agent;
-use troupe_messages::frontend::{glimpse, headline};
+use troupe_messages::frontend::{Respondent, glimpse, headline, take_asks};
 use troupe_messages::policy::{Answer, ApprovalRequest, Question, QuestionRequest, Verdict};
 use troupe_messages::tools::Call;
 
@@ -21,20 +21,12 @@ struct Asks {
 }
 
 pub(crate) fn listen(ctx: &Ctx, screen: Arc<Screen>) {
-    let approvals = Arc::new(Asks { screen, floor: Mutex::default() });
-    let questions = approvals.clone();
-    ctx.on_serial(move |request: Arc<ApprovalRequest>| {
-        let asks = approvals.clone();
-        async move { Ok(asks.approval(&request).await) }
-    });
-    ctx.on_serial(move |request: Arc<QuestionRequest>| {
-        let asks = questions.clone();
-        async move { Ok(asks.questions(&request).await) }
-    });
+    take_asks(ctx, &Arc::new(Asks { screen, floor: Mutex::default() }));
 }
 
-impl Asks {
-    async fn approval(&self, ApprovalRequest { call, reason, .. }: &ApprovalRequest) -> Option<Verdict> {
+impl Respondent for Asks {
+    async fn approval(&self, request: Arc<ApprovalRequest>) -> Option<Verdict> {
+        let ApprovalRequest { call, reason, .. } = &*request;
         let _floor = self.floor.lock().await;
         let asker = name(&call.agent);
         let mut card = heading(&asker, &format!("asks to run {}", call.name()));
@@ -51,7 +43,7 @@ impl Asks {
         Some(Verdict::Rejected)
     }
 
-    async fn questions(&self, request: &QuestionRequest) -> Option<Vec<Answer>> {
+    async fn questions(&self, request: Arc<QuestionRequest>) -> Option<Vec<Answer>> {
         let _floor = self.floor.lock().await;
         let (asker, mut answers) = (name(&request.call.agent), Vec::new());
         for question in &request.questions {
@@ -76,7 +68,9 @@ impl Asks {
         }
         Some(answers)
     }
+}
 
+impl Asks {
     /// A bare Enter decides nothing.
     async fn line(&self, asker: &str, gist: &str, prompt: &str) -> Option<String> {
         let summary = Line::new(Tone::Faint, format!("{asker}: {gist}"));

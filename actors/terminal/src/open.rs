@@ -3,7 +3,7 @@
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::accounts::Accounts;
 use troupe_messages::agent::{Agent, Agents, NewAgent, Options, Resume};
-use troupe_messages::frontend::{patch_flags, quoted};
+use troupe_messages::frontend::{new_session_id, patch_flags, quoted};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, DefaultModel};
@@ -67,8 +67,7 @@ impl Opening {
         let agents = ctx.await_service::<dyn Agents>().await?;
         Ok(match self {
             Self::New { preset } => {
-                let mut new =
-                    NewAgent::new(format!("session-{}", SessionId::random()).into(), &ctx.service::<Host>()?.cwd);
+                let mut new = NewAgent::new(new_session_id(), &ctx.service::<Host>()?.cwd);
                 new.options.preset = preset;
                 agents.create(new).await?
             }

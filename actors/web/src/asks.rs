@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::{oneshot, watch};
+use troupe_messages::frontend::Respondent;
 use troupe_messages::ids::{MessageId, SessionId};
 use troupe_messages::log::now;
 use troupe_messages::policy::{Answer, ApprovalRequest, QuestionRequest, Verdict};
@@ -46,15 +47,17 @@ impl Drop for Queued<'_> {
     }
 }
 
-impl Asks {
-    pub(crate) async fn approval(&self, request: Arc<ApprovalRequest>) -> Option<Verdict> {
+impl Respondent for Asks {
+    async fn approval(&self, request: Arc<ApprovalRequest>) -> Option<Verdict> {
         self.ask(request.id.clone(), Request::Approval(request)).await?.outcome
     }
 
-    pub(crate) async fn questions(&self, request: Arc<QuestionRequest>) -> Option<Vec<Answer>> {
+    async fn questions(&self, request: Arc<QuestionRequest>) -> Option<Vec<Answer>> {
         self.ask(MessageId::random().to_string(), Request::Questions(request)).await?.answers
     }
+}
 
+impl Asks {
     async fn ask(&self, id: String, request: Request) -> Option<Response> {
         let (reply, response) = oneshot::channel();
         let _queued = Queued(self, id.clone());

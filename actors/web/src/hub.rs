@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use troupe_kernel::{Ctx, Restarted};
 use troupe_messages::agent::{Agent, Agents, Resume, StatusChanged};
+use troupe_messages::frontend::take_asks;
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Record;
-use troupe_messages::policy::{ApprovalRequest, QuestionRequest};
 use troupe_messages::records::AssistantChunk;
 use troupe_messages::session::{Logged, Query, Sessions};
 use troupe_messages::store::Paused;
@@ -25,7 +25,7 @@ use crate::view::Markdown;
 
 pub(crate) struct Hub {
     pub(crate) ctx: Ctx,
-    pub(crate) asks: Asks,
+    pub(crate) asks: Arc<Asks>,
     pub(crate) digests: Digests,
     pub(crate) followers: Followers,
     pub(crate) markdown: Markdown,
@@ -60,7 +60,7 @@ impl Hub {
     pub(crate) fn start(ctx: &Ctx) -> Arc<Self> {
         let (asks, digests, followers, markdown, metrics, paused, changed) = Default::default();
         let hub = Arc::new(Self { ctx: ctx.clone(), asks, digests, followers, markdown, metrics, paused, changed });
-        let [logs, statuses, restarts, pauses, approvals, questions] = [(); 6].map(|()| hub.clone());
+        let [logs, statuses, restarts, pauses] = [(); 4].map(|()| hub.clone());
         ctx.on(move |logged: &Logged| logs.hear(logged));
         ctx.on(move |_: &StatusChanged| statuses.touch());
         ctx.on(move |_: &Restarted| {
@@ -74,14 +74,7 @@ impl Hub {
             };
             pauses.touch();
         });
-        ctx.on_serial(move |request: Arc<ApprovalRequest>| {
-            let hub = approvals.clone();
-            async move { Ok(hub.asks.approval(request).await) }
-        });
-        ctx.on_serial(move |request: Arc<QuestionRequest>| {
-            let hub = questions.clone();
-            async move { Ok(hub.asks.questions(request).await) }
-        });
+        take_asks(ctx, &hub.asks);
         hub
     }
 

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::glimpse;
+use crate::ids::Seq;
 use crate::llm::Failure;
 use crate::log::{Event, Record, SurfaceOp};
 use crate::records::{ActorRestarted, ToolResult};
@@ -15,13 +16,34 @@ use crate::workflow::{AgentEnd, AgentOutcome, AgentRetry, Request, ScriptCall};
 const TELLING: [&str; 9] =
     ["command", "file_path", "pattern", "path", "description", "objective", "question", "url", "name"];
 
+/// A part of a log, for a client that reads it bit by bit.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Page {
+    events: Vec<Event>,
+    next_seq: Seq,
+    more: bool,
+}
+
+impl Page {
+    /// The first `limit` of `events`, which were read from `from` on.
+    pub fn new(mut events: Vec<Event>, from: Seq, limit: usize) -> Self {
+        let more = events.len() > limit;
+        events.truncate(limit);
+        Self { next_seq: events.last().map_or(from, |event| event.seq + 1), events, more }
+    }
+}
+
 /// One changed part of a file, with the lines around it.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Edit {
+    /// The file.
     pub path: PathBuf,
+    /// Nothing for a new file.
     pub old_text: Option<String>,
+    /// The same stretch after the change.
     pub new_text: String,
 }
 
@@ -29,6 +51,7 @@ pub struct Edit {
 #[derive(Debug, Deserialize)]
 #[non_exhaustive]
 pub struct Todo {
+    /// What is to be done.
     pub content: String,
     /// `pending`, `in_progress` or `completed`.
     pub status: String,

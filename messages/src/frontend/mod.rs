@@ -1,5 +1,6 @@
 //! What front ends have in common, so that each shows the same log in the same words.
 
+mod asks;
 mod events;
 mod text;
 
@@ -9,9 +10,11 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use troupe_kernel::{Ctx, Fault, describe};
 
-pub use self::events::{Edit, Todo, edits, fresh, headline, remark, retry, todos, workflow_remark};
+pub use self::asks::{Respondent, take_asks};
+pub use self::events::{Edit, Page, Todo, edits, fresh, headline, remark, retry, todos, workflow_remark};
 pub use self::text::{glimpse, plain, quoted};
 use crate::host::Host;
+use crate::ids::SessionId;
 
 /// Completes with the number of the signal that asks the process to stop.
 pub type Stop = Shared<BoxFuture<'static, i32>>;
@@ -30,6 +33,11 @@ where
         complain(&describe(&*fault));
         1
     })
+}
+
+/// The id of a session that a person starts, in dsh's form.
+pub fn new_session_id() -> SessionId {
+    format!("session-{}", SessionId::random()).into()
 }
 
 /// A line on stderr, which may be closed.

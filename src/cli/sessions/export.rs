@@ -1,24 +1,13 @@
 //! `troupe sessions export`: logs as JSON lines. Each is a header and all its events, inherited ones too.
 
 use anyhow::Context;
-use serde::{Deserialize, Serialize};
 use troupe::messages::ids::SessionId;
-use troupe::messages::log::{Event, Header};
+use troupe::messages::log::{Event, FirstLine};
 use troupe::messages::store::{Detail, Stored};
 
 use super::Archive;
 use super::text::json_line;
 use crate::cli::print;
-
-const VERSION: u32 = 1;
-
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "type", rename = "session")]
-struct FirstLine {
-    version: u32,
-    #[serde(flatten)]
-    header: Header,
-}
 
 /// Exits 1 if a log is damaged, since the export then lacks something.
 pub(super) async fn run(archive: &Archive, root: &SessionId, tree: bool) -> anyhow::Result<u8> {
@@ -27,7 +16,7 @@ pub(super) async fn run(archive: &Archive, root: &SessionId, tree: bool) -> anyh
     for id in [root].into_iter().chain(below.iter().map(|(_, child)| &child.header.id)) {
         let stored = archive.read(id, Detail::All).await?;
         damaged |= stored.damage.is_some();
-        print(json_line(&FirstLine { version: VERSION, header: stored.header })?)?;
+        print(json_line(&FirstLine::new(stored.header))?)?;
         for events in stored.events.chunks(1000) {
             print(events.iter().map(json_line).collect::<Result<String, _>>()?)?;
         }

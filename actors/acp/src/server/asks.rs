@@ -6,7 +6,7 @@ use agent_client_protocol::v1::schema::{
     PermissionOption, PermissionOptionKind as Kind, RequestPermissionOutcome as Outcome, RequestPermissionRequest,
     SessionUpdate, ToolCallContent, ToolCallStatus, ToolCallUpdate, ToolCallUpdateFields,
 };
-use troupe_kernel::Ctx;
+use troupe_messages::frontend::Respondent;
 use troupe_messages::policy::{Answer, ApprovalRequest, QuestionRequest, Verdict};
 use troupe_messages::tools::Call;
 
@@ -15,16 +15,14 @@ use super::updates::View;
 
 const ALLOW: &str = "allow-once";
 
-pub(super) fn listen(ctx: &Ctx, feed: Arc<Feed>) {
-    let questions = feed.clone();
-    ctx.on_serial(move |request: Arc<ApprovalRequest>| {
-        let feed = feed.clone();
-        async move { Ok(approval(&feed, &request).await) }
-    });
-    ctx.on_serial(move |request: Arc<QuestionRequest>| {
-        let feed = questions.clone();
-        async move { Ok(answers(&feed, &request).await) }
-    });
+impl Respondent for Feed {
+    async fn approval(&self, request: Arc<ApprovalRequest>) -> Option<Verdict> {
+        approval(self, &request).await
+    }
+
+    async fn questions(&self, request: Arc<QuestionRequest>) -> Option<Vec<Answer>> {
+        answers(self, &request).await
+    }
 }
 
 async fn approval(feed: &Feed, ApprovalRequest { call, reason, .. }: &ApprovalRequest) -> Option<Verdict> {

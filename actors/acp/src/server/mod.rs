@@ -31,7 +31,7 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault, Plugin, describe};
 use troupe_messages::agent::{Agent, Agents, Setup};
 use troupe_messages::attachments::Attachments;
-use troupe_messages::frontend::{Stop, run_app, signalled};
+use troupe_messages::frontend::{Stop, run_app, signalled, take_asks};
 use troupe_messages::host::App;
 use troupe_messages::ids::SessionId;
 use troupe_messages::mcp::{self, Mcp};
@@ -141,7 +141,7 @@ async fn serve(ctx: Ctx, config: AcpServer, stop: Stop) -> std::result::Result<u
 impl Server {
     fn start(ctx: Ctx, config: AcpServer, client: ConnectionTo<Client>) -> Arc<Self> {
         let feed = Feed::start(&ctx, client);
-        asks::listen(&ctx, feed.clone());
+        take_asks(&ctx, &feed);
         let server = Arc::new(Self { ctx, config, feed, open: Mutex::default() });
         let equipping = server.clone();
         server.ctx.on_parallel(move |setup: Arc<Setup>| {

@@ -28,7 +28,6 @@ use self::arguments::{Continue, Start};
 use self::console::Console;
 use self::open::Opened;
 use self::verdict::{Problem, Verdict};
-use crate::work::last_words;
 use crate::{FAILED, impatience, resume_command};
 
 const OUT_OF_BUDGET: u8 = 3;
@@ -155,7 +154,7 @@ async fn drive(ctx: &Ctx, console: &Arc<Console>, job: &Job, stop: Stop) -> Resu
         agent.close().await;
         ctx.drain().await;
         let text = Some(console.partial()).filter(|text| !text.is_empty());
-        console.answer(&text.unwrap_or_else(|| last_words(&agent.session().state(), from)), None).await;
+        console.answer(&text.or_else(|| agent.session().state().last_words(from)).unwrap_or_default(), None).await;
         console.note(format_args!("stopped; to continue, run: {resume}"));
         return Ok(code);
     }

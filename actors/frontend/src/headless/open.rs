@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, Agents, Delivery, NewAgent, Options, OutputSchema, Resume};
-use troupe_messages::frontend::quoted;
+use troupe_messages::frontend::{new_session_id, quoted};
 use troupe_messages::host::Host;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::llm::DefaultModel;
@@ -62,7 +62,7 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
 
 /// A new session in the working directory, under the limits given.
 pub(super) fn new_agent(ctx: &Ctx, common: &Common) -> Result<NewAgent, Fault> {
-    let mut new = NewAgent::new(format!("session-{}", SessionId::random()).into(), &ctx.service::<Host>()?.cwd);
+    let mut new = NewAgent::new(new_session_id(), &ctx.service::<Host>()?.cwd);
     if common.has_limits() {
         let budget = common.budget(Budget::default());
         check_budget(ctx, &budget, Some(&ctx.service::<DefaultModel>()?.config))?;

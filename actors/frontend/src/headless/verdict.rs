@@ -7,7 +7,7 @@ use troupe_messages::records::Ending;
 use troupe_messages::session::State;
 use troupe_messages::workflow::{Report, StopReason};
 
-use crate::work::{last_words, output_schema, persons_run};
+use crate::work::{output_schema, persons_run};
 
 /// The answer of a run, and why it is not a success if it is not.
 pub(super) struct Verdict {
@@ -69,7 +69,7 @@ impl Verdict {
             Some(Ending::Error { error }) => Some(Problem::Halted(error.to_string())),
             Some(other) => failed(&format!("{}: the turn ended as {other}", other.kind().to_uppercase())),
         };
-        let text = value.as_ref().map_or_else(|| last_words(state, from), Value::to_string);
+        let text = value.as_ref().map_or_else(|| state.last_words(from).unwrap_or_default(), Value::to_string);
         Self { text, value, problem, remark: None }
     }
 }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use troupe_kernel::Ctx;
+use troupe_messages::frontend::{Respondent, take_asks};
 use troupe_messages::ids::MessageId;
 use troupe_messages::policy::{Answer, ApprovalRequest, QuestionRequest, Verdict};
 use troupe_messages::tools::Call;
@@ -42,15 +43,7 @@ struct Answers {
 impl Asks {
     pub(super) fn start(ctx: &Ctx, feed: Arc<Feed>) -> Arc<Self> {
         let asks = Arc::new(Self { feed, capabilities: Mutex::default(), pending: Mutex::default() });
-        let (approvals, questions) = (asks.clone(), asks.clone());
-        ctx.on_serial(move |request: Arc<ApprovalRequest>| {
-            let asks = approvals.clone();
-            async move { Ok(asks.approval(&request).await) }
-        });
-        ctx.on_serial(move |request: Arc<QuestionRequest>| {
-            let asks = questions.clone();
-            async move { Ok(asks.questions(&request).await) }
-        });
+        take_asks(ctx, &asks);
         asks
     }
 
@@ -72,19 +65,6 @@ impl Asks {
         }
     }
 
-    async fn approval(&self, request: &ApprovalRequest) -> Option<Verdict> {
-        let ApprovalRequest { id, call, reason, .. } = request;
-        let params = json!({"approvalId": id, "toolName": call.name(), "arguments": call.arguments, "reason": reason});
-        self.ask(|client| client.approvals, "approval/request", call, params).await.map(|Decision { outcome }| outcome)
-    }
-
-    async fn questions(&self, request: &QuestionRequest) -> Option<Vec<Answer>> {
-        let params = json!({"questions": request.questions});
-        self.ask(|client| client.questions, "question/request", &request.call, params)
-            .await
-            .map(|Answers { answers }| answers)
-    }
-
     /// Gives nothing if the client has not opted in, or for an error or a malformed result, which therefore denies.
     async fn ask<T: DeserializeOwned>(
         &self,
@@ -104,6 +84,21 @@ impl Asks {
         self.feed.outbox.push_json(&json!({"jsonrpc": "2.0", "id": pending.id, "method": method, "params": params}));
         let parsed = serde_json::from_value(result.await.ok()?);
         parsed.inspect_err(|error| tracing::warn!("the client's answer to {method} counts as none: {error}")).ok()
+    }
+}
+
+impl Respondent for Asks {
+    async fn approval(&self, request: Arc<ApprovalRequest>) -> Option<Verdict> {
+        let ApprovalRequest { id, call, reason, .. } = &*request;
+        let params = json!({"approvalId": id, "toolName": call.name(), "arguments": call.arguments, "reason": reason});
+        self.ask(|client| client.approvals, "approval/request", call, params).await.map(|Decision { outcome }| outcome)
+    }
+
+    async fn questions(&self, request: Arc<QuestionRequest>) -> Option<Vec<Answer>> {
+        let params = json!({"questions": request.questions});
+        self.ask(|client| client.questions, "question/request", &request.call, params)
+            .await
+            .map(|Answers { answers }| answers)
     }
 }
 

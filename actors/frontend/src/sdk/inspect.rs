@@ -7,8 +7,8 @@ use serde_json::json;
 use troupe_kernel::Cell;
 use troupe_messages::agent::Agents;
 use troupe_messages::command::Command;
+use troupe_messages::frontend::Page;
 use troupe_messages::ids::{Seq, SessionId};
-use troupe_messages::log::Event;
 use troupe_messages::session::{Query, Summary};
 
 use super::error::{Code, Result};
@@ -44,14 +44,6 @@ pub(super) async fn list(server: &Server, mut params: Params) -> Result<Answer> 
 
 /// Stored events, up to exactly the point in the live stream at which the response stands.
 pub(super) async fn events(server: &Server, mut params: Params) -> Result<Answer> {
-    #[derive(Serialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Page {
-        events: Vec<Event>,
-        next_seq: Seq,
-        more: bool,
-    }
-
     let (id, from): (SessionId, Seq) = (params.required("sessionId")?, params.optional("fromSeq")?.unwrap_or(0));
     let limit = params.optional("limit")?.map_or(usize::MAX, NonZeroUsize::get);
     params.finish()?;
@@ -65,9 +57,7 @@ pub(super) async fn events(server: &Server, mut params: Params) -> Result<Answer
     if let Some(held) = hold.first_seq() {
         events.retain(|event| event.seq < held);
     }
-    let more = events.len() > limit;
-    events.truncate(limit);
-    let page = Page { next_seq: events.last().map_or(from, |event| event.seq + 1), events, more };
+    let page = Page::new(events, from, limit);
     Ok(Answer::Before(off_arbiter(move || encode(page)).await?, hold))
 }
 
@@ -95,7 +85,7 @@ pub(super) async fn tree(server: &Server, mut params: Params) -> Result<Answer> 
     let top = match id {
         // An agent's scope is one of the children of its own cell.
         Some(id) => server.agent(&id).await?.ctx().cell().parent(),
-        None => std::iter::successors(Some(server.ctx.cell().clone()), Cell::parent).last(),
+        None => Some(server.ctx.cell().root()),
     };
     Ok(Answer::Now(off_arbiter(move || encode(json!({"tree": top.as_ref().map(Cell::tree)}))).await?))
 }

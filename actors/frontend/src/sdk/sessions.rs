@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use troupe_messages::agent::{Agent, AgentError, NewAgent, Options, Resume, WorkingDirectory};
 use troupe_messages::content::{Message, Source};
+use troupe_messages::frontend::new_session_id;
 use troupe_messages::ids::SessionId;
 use troupe_messages::session::SessionError;
 
@@ -48,12 +49,8 @@ pub(super) async fn open_or_make(server: &Server, id: SessionId) -> Result<Agent
     if server.open.contains(&id) { server.agent(&id).await } else { make(server, id, None, Settings::default()).await }
 }
 
-pub(super) fn fresh_id() -> SessionId {
-    format!("session-{}", SessionId::random()).into()
-}
-
 pub(super) async fn create(server: &Server, mut params: Params) -> Result<Answer> {
-    let (id, cwd) = (params.optional("sessionId")?.unwrap_or_else(fresh_id), params.optional("cwd")?);
+    let (id, cwd) = (params.optional("sessionId")?.unwrap_or_else(new_session_id), params.optional("cwd")?);
     let settings = Settings::take(server, &mut params).await?;
     params.finish()?;
     let agent = make(server, id, cwd, settings).await?;
@@ -108,7 +105,7 @@ pub(super) async fn resume(server: &Server, mut params: Params) -> Result<Answer
 
 pub(super) async fn fork(server: &Server, mut params: Params) -> Result<Answer> {
     let (from, turn): (SessionId, _) = (params.required("sessionId")?, params.optional("turn")?);
-    let id = params.optional("newSessionId")?.unwrap_or_else(fresh_id);
+    let id = params.optional("newSessionId")?.unwrap_or_else(new_session_id);
     let mut settings = Settings::take(server, &mut params).await?;
     params.finish()?;
     settings.budget = settings.budget.or(server.defaults()?.budget.clone());

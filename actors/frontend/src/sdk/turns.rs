@@ -15,7 +15,7 @@ use super::server::{Answer, Server, encode, not_open};
 use super::sessions::{make, open_or_make};
 use super::settings::Settings;
 use super::wire::Params;
-use crate::work::{last_words, persons_run};
+use crate::work::persons_run;
 
 const KEY_LIMIT: usize = 256;
 
@@ -96,7 +96,8 @@ pub(super) async fn wait(server: &Server, mut params: Params) -> Result<Answer> 
     let id = params.required("sessionId")?;
     params.finish()?;
     Ok(once_quiet(server, server.agent(&id).await?, |state| {
-        let mut result = json!({"reason": state.ending, "text": last_words(state, 0), "usage": state.usage});
+        let text = state.last_words(0).unwrap_or_default();
+        let mut result = json!({"reason": state.ending, "text": text, "usage": state.usage});
         if let Some(output) = state.latest::<StructuredOutput>().filter(|output| output.turn == state.at.turn) {
             result["value"] = output.value;
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use troupe_kernel::{Ctx, Fault, OnLimit, Spec, describe};
 use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, Resume, StructuredOutput};
-use troupe_messages::content::{Block, Message, Role, Source};
+use troupe_messages::content::{Block, Message, Source};
 use troupe_messages::llm::{Failure, code};
 use troupe_messages::log::now;
 use troupe_messages::records::{Cause, Ending};
@@ -246,9 +246,7 @@ impl Runner {
         };
         let start = first_message.and_then(|id| state.history.iter().rfind(|node| node.message.id == id));
         let start = start.map_or(state.own_from, |node| node.seq);
-        let said = state.history.iter().rev().filter(|node| node.seq >= start && node.message.role == Role::Assistant);
-        let last_words = said.map(|node| node.message.text()).find(|text| !text.trim().is_empty());
-        outcome.content.extend(last_words.map(Block::text));
+        outcome.content.extend(state.last_words(start).map(Block::text));
         let value = own_events::<StructuredOutput>(state).last().filter(|event| event.seq >= start);
         outcome.structured = value.and_then(|event| event.parse::<StructuredOutput>()).map(|output| output.value);
     }

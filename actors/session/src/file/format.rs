@@ -5,12 +5,12 @@ use std::io::{self, Write};
 use ring::digest::{Context, SHA256};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_messages::log::{Event, Header};
+use troupe_messages::log::{Event, FirstLine, Header};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::CParameter;
 
 /// The format that troupe writes.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = troupe_messages::log::FORMAT;
 /// The format of dsh's that it reads.
 pub(crate) const DSH_VERSION: u32 = 4;
 
@@ -39,15 +39,6 @@ impl Compression {
     }
 }
 
-/// The first line of a log.
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "type", rename = "session")]
-pub(crate) struct FirstLine<H> {
-    pub(crate) version: u32,
-    #[serde(flatten)]
-    pub(crate) header: H,
-}
-
 /// Turns batches into bytes. It holds buffers that are worth keeping, and no state of any log.
 #[derive(Default)]
 pub(crate) struct Encoder {
@@ -57,7 +48,7 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     pub(crate) fn header(&mut self, header: &Header, compression: Compression, out: &mut Vec<u8>) -> io::Result<()> {
-        self.batch([FirstLine { version: VERSION, header }], compression, out)
+        self.batch([FirstLine::new(header)], compression, out)
     }
 
     pub(crate) fn events<'a>(

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
 use troupe_messages::ids::Seq;
-use troupe_messages::log::{Event, Header};
+use troupe_messages::log::{Event, FirstLine, Header};
 use troupe_messages::store::Detail;
 use zstd::stream::raw::{Decoder, InBuffer, Operation, OutBuffer};
 
-use super::format::{Compression, DSH_VERSION, FirstLine, Sum, unseal};
+use super::format::{Compression, DSH_VERSION, Sum, unseal};
 
 const MAGIC: [u8; 4] = [0x28, 0xB5, 0x2F, 0xFD];
 /// The most that one frame may expand to.

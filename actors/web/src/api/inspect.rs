@@ -3,11 +3,11 @@
 use actix_web::web::{self, Bytes};
 use actix_web::{HttpResponse, Responder};
 use futures::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
-use troupe_kernel::Cell;
+use troupe_messages::frontend::Page;
 use troupe_messages::ids::{Seq, SessionId};
-use troupe_messages::log::{Event, Header};
+use troupe_messages::log::FirstLine;
 use troupe_messages::records::AssistantChunk;
 use troupe_messages::session::SessionError;
 use troupe_messages::store::{Detail, Store};
@@ -28,23 +28,6 @@ pub(super) struct Range {
     chunks: Option<bool>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Page {
-    events: Vec<Event>,
-    next_seq: Seq,
-    more: bool,
-}
-
-/// As `troupe sessions export` writes it.
-#[derive(Serialize)]
-#[serde(tag = "type", rename = "session")]
-struct FirstLine {
-    version: u32,
-    #[serde(flatten)]
-    header: Header,
-}
-
 pub(super) async fn health() -> Answer {
     answer(json!({"status": "ok"}))
 }
@@ -55,8 +38,8 @@ pub(super) async fn metrics(hub: Shared) -> Result<HttpResponse> {
 }
 
 pub(super) async fn actors(hub: Shared) -> Answer {
-    let root = std::iter::successors(Some(hub.ctx.cell().clone()), Cell::parent).last();
-    answer(web::block(move || json!({"tree": root.as_ref().map(Cell::tree)})).await?)
+    let root = hub.ctx.cell().root();
+    answer(web::block(move || json!({"tree": root.tree()})).await?)
 }
 
 pub(super) async fn agents(hub: Shared, id: Id) -> Answer {
@@ -73,10 +56,7 @@ pub(super) async fn events(hub: Shared, id: Id, range: web::Query<Range>) -> Res
     hub.settle(&id).await?;
     let mut events = hub.sessions().await?.read(&id, range.from).await?;
     events.retain(|event| range.chunks != Some(false) || !event.is::<AssistantChunk>());
-    let limit = range.limit.unwrap_or(PAGE);
-    let more = events.len() > limit;
-    events.truncate(limit);
-    Ok(web::Json(Page { next_seq: events.last().map_or(range.from, |event| event.seq + 1), events, more }))
+    Ok(web::Json(Page::new(events, range.from, range.limit.unwrap_or(PAGE))))
 }
 
 /// What the model was sent, derived from the log as the loop derives it.
@@ -110,7 +90,7 @@ async fn lines_of(hub: &Hub, id: &SessionId) -> Result<Bytes> {
         stored => stored?,
     };
     let write = move || {
-        let first = serde_json::to_string(&FirstLine { version: 1, header: stored.header });
+        let first = serde_json::to_string(&FirstLine::new(stored.header));
         let lines = std::iter::once(first).chain(stored.events.iter().map(serde_json::to_string));
         lines.map(|line| Ok(line? + "\n")).collect::<serde_json::Result<String>>()
     };

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 use troupe_messages::agent::NewAgent;
 use troupe_messages::content::{Role, Source};
+use troupe_messages::frontend::new_session_id;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::Usage;
 use troupe_messages::log::Draft;
@@ -115,7 +116,7 @@ pub(super) async fn fork(hub: Shared, id: Id, body: web::Json<Fork>) -> Answer {
 }
 
 fn new_agent(cwd: PathBuf) -> NewAgent {
-    NewAgent::new(format!("session-{}", SessionId::random()).into(), cwd)
+    NewAgent::new(new_session_id(), cwd)
 }
 
 async fn admit(hub: &Hub, new: NewAgent) -> Answer {

@@ -1,9 +1,10 @@
 //! The model seam: requests, streams, and the adapters that turn one into the other.
 
+mod failure;
+mod usage;
+
 use std::collections::BTreeMap;
-use std::ops::AddAssign;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use derive_new::new;
@@ -12,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use troupe_kernel::{Ctx, Entry, Fault, Service, Waterfall};
 
+pub use self::failure::{Failure, code};
+pub use self::usage::{Price, Usage};
 use crate::agent::Agent;
 use crate::content::{Block, Encoded, History, Message};
 use crate::ids::CallId;
@@ -21,10 +24,13 @@ use crate::ids::CallId;
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct CallConfig {
+    /// The name of a [`Route`].
     #[new(into)]
     pub provider: String,
+    /// As the provider names it.
     #[new(into)]
     pub model: String,
+    /// The longest reply.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[new(default)]
     pub max_tokens: Option<u64>,
@@ -34,12 +40,32 @@ pub struct CallConfig {
     pub reasoning_effort: Option<String>,
 }
 
+impl CallConfig {
+    /// Reads `provider/model`, or a bare name as a model of this provider. Settings carry over only where
+    /// they still apply.
+    ///
+    /// Whatever precedes the first slash is the provider, so a misspelt one is refused by name instead of
+    /// being sent to another as part of a model's name.
+    pub fn switched_to(&self, name: &str) -> Self {
+        let name = name.trim();
+        let (provider, model) = name.split_once('/').unwrap_or((&self.provider, name));
+        let mut config = Self::new(provider, model);
+        if provider == self.provider {
+            config.reasoning_effort.clone_from(&self.reasoning_effort);
+            config.max_tokens = self.max_tokens.filter(|_| model == self.model);
+        }
+        config
+    }
+}
+
 /// A tool as the model is told of it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct ToolSpec {
+    /// What the model calls it by.
     #[new(into)]
     pub name: String,
+    /// What it does and when to use it, in words for the model.
     #[new(into)]
     pub description: String,
     /// A JSON Schema.
@@ -51,7 +77,9 @@ pub struct ToolSpec {
 #[serde(transparent)]
 #[non_exhaustive]
 pub struct ToolSet {
+    /// Sorted, so that the request's prefix stays the same.
     pub specs: Vec<Arc<ToolSpec>>,
+    /// A cache for adapters.
     #[serde(skip)]
     #[new(default)]
     pub encoded: Encoded,
@@ -71,11 +99,16 @@ pub enum Purpose {
 #[derive(Clone, new)]
 #[non_exhaustive]
 pub struct Request {
+    /// Whether the agent's log must explain it.
     pub purpose: Purpose,
+    /// The model and its settings.
     pub config: CallConfig,
+    /// The messages after the system prompt.
     pub history: History,
+    /// The system prompt.
     #[new(default)]
     pub system: Option<Arc<Message>>,
+    /// What the model may call.
     #[new(default)]
     pub tools: Arc<ToolSet>,
     /// Whose request it is: who pays, and which tree waits its turn at the route.
@@ -99,34 +132,54 @@ pub type Chunks = BoxStream<'static, Result<Chunk, Failure>>;
 #[serde(tag = "type", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 #[non_exhaustive]
 pub enum Chunk {
+    /// A block begins.
     BlockStart {
+        /// Its place in the reply, which its later chunks repeat.
         index: u32,
+        /// Which deltas follow.
         block_type: BlockType,
     },
+    /// More of a text block.
     TextDelta {
+        /// The block.
         index: u32,
+        /// What to append.
         text: String,
     },
+    /// More of a reasoning block.
     ReasoningDelta {
+        /// The block.
         index: u32,
+        /// What to append.
         text: String,
     },
+    /// More of a call.
     ToolCallDelta {
+        /// The block.
         index: u32,
+        /// The call.
         id: CallId,
+        /// The tool; at least one delta of a call has it.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         name: Option<String>,
+        /// What to append to its JSON.
         arguments_delta: String,
     },
+    /// A block is complete.
     BlockEnd {
+        /// The block.
         index: u32,
+        /// All of it. The message is made from this, not from the deltas.
         block: Block,
     },
     /// The totals so far.
     Usage {
+        /// It replaces any earlier one in this reply.
         usage: Usage,
     },
+    /// The reply is complete.
     Finish {
+        /// Why the model stopped.
         reason: Finish,
         /// What the adapter needs to send this reply back, such as signatures. It goes into the
         /// message's source; its `blocks` line up with the message's content.
@@ -140,8 +193,11 @@ pub enum Chunk {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum BlockType {
+    /// A [`Block::Text`].
     Text,
+    /// A [`Block::Reasoning`].
     Reasoning,
+    /// A [`Block::ToolCall`].
     ToolCall,
 }
 
@@ -149,6 +205,7 @@ pub enum BlockType {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Finish {
+    /// Why the model stopped.
     pub kind: FinishKind,
 }
 
@@ -157,116 +214,22 @@ pub struct Finish {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum FinishKind {
+    /// It had said all that it wanted to.
     Stop,
+    /// It waits for the results of its calls.
     ToolCalls,
+    /// It was cut off at the output limit.
     MaxTokens,
-}
-
-/// Tokens of one or more requests. The kinds do not overlap: `input_tokens` leaves out cached ones.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-#[non_exhaustive]
-pub struct Usage {
-    pub input_tokens: u64,
-    pub output_tokens: u64,
-    pub cache_read_tokens: u64,
-    pub cache_write_tokens: u64,
-    /// The sum of the four.
-    pub total_tokens: u64,
-}
-
-impl Usage {
-    /// These counts, and their total.
-    pub fn new(input_tokens: u64, output_tokens: u64, cache_read_tokens: u64, cache_write_tokens: u64) -> Self {
-        let total_tokens =
-            [output_tokens, cache_read_tokens, cache_write_tokens].into_iter().fold(input_tokens, u64::saturating_add);
-        Self { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, total_tokens }
-    }
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, more: Self) {
-        *self = Self::new(
-            self.input_tokens.saturating_add(more.input_tokens),
-            self.output_tokens.saturating_add(more.output_tokens),
-            self.cache_read_tokens.saturating_add(more.cache_read_tokens),
-            self.cache_write_tokens.saturating_add(more.cache_write_tokens),
-        );
-    }
-}
-
-/// Why a request or a turn failed.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new, thiserror::Error)]
-#[error("{code}: {message}")]
-#[non_exhaustive]
-pub struct Failure {
-    /// One of [`code`], or a plugin's own.
-    #[new(into)]
-    pub code: String,
-    #[new(into)]
-    pub message: String,
-    /// The HTTP status, if there was one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[new(default)]
-    pub status: Option<u16>,
-    /// How long the provider asked us to wait.
-    #[serde(skip)]
-    #[new(default)]
-    pub retry_after: Option<Duration>,
-}
-
-/// The codes of a [`Failure`] that more than one plugin acts on.
-pub mod code {
-    pub const AUTH: &str = "AUTH";
-    pub const QUOTA: &str = "QUOTA";
-    pub const RATE_LIMIT: &str = "RATE_LIMIT";
-    pub const SERVER: &str = "SERVER";
-    pub const TRANSPORT: &str = "TRANSPORT";
-    pub const TIMEOUT: &str = "TIMEOUT";
-    pub const STREAM_CLOSED: &str = "STREAM_CLOSED";
-    pub const EMPTY_RESPONSE: &str = "EMPTY_RESPONSE";
-    pub const INVALID_REQUEST: &str = "INVALID_REQUEST";
-    pub const CONTEXT_WINDOW_EXCEEDED: &str = "CONTEXT_WINDOW_EXCEEDED";
-    /// The request holds something that the log does not.
-    pub const UNLOGGED_REQUEST: &str = "UNLOGGED_REQUEST";
-    /// An actor crashed, or the process died, during the attempt.
-    pub const CRASHED: &str = "CRASHED";
 }
 
 /// What is known of a model.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ModelInfo {
+    /// How many tokens a request and its reply may have together.
     pub context_window: Option<u64>,
+    /// Without one, a budget of money is refused.
     pub price: Option<Price>,
-}
-
-/// US dollars per million tokens.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, schemars::JsonSchema, new)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Price {
-    pub input: f64,
-    pub output: f64,
-    /// Default: as `input`.
-    #[new(default)]
-    pub cache_read: Option<f64>,
-    /// Default: as `input`.
-    #[new(default)]
-    pub cache_write: Option<f64>,
-}
-
-impl Price {
-    /// What `usage` costs, in US dollars.
-    pub fn of(&self, usage: &Usage) -> f64 {
-        let parts = [
-            (usage.input_tokens, self.input),
-            (usage.output_tokens, self.output),
-            (usage.cache_read_tokens, self.cache_read.unwrap_or(self.input)),
-            (usage.cache_write_tokens, self.cache_write.unwrap_or(self.input)),
-        ];
-        parts.iter().map(|(tokens, price)| *tokens as f64 * price / 1e6).sum()
-    }
 }
 
 /// One provider of models. Register it with `ctx.register(Route::new(name, adapter))`.
@@ -284,7 +247,9 @@ pub trait Adapter: Send + Sync + 'static {
 /// An adapter under its provider name.
 #[non_exhaustive]
 pub struct Route {
+    /// What stands before the slash in `provider/model`.
     pub provider: String,
+    /// What its requests go to.
     pub adapter: Arc<dyn Adapter>,
 }
 
@@ -334,6 +299,7 @@ impl Service for dyn Llm {
 #[derive(Debug, Clone, new)]
 #[non_exhaustive]
 pub struct DefaultModel {
+    /// The profile's choice, or that of `--model`.
     pub config: CallConfig,
 }
 
