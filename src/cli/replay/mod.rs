@@ -10,6 +10,7 @@ mod stage;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use troupe::messages::frontend::signalled;
 use troupe::messages::ids::SessionId;
 use troupe::messages::policy::Mode;
 use troupe::messages::store::{Detail, Stored};
@@ -115,7 +116,7 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
         eprintln!("The replay's workspace is {}", scratch.workspace.display());
     }
     match (outcome?, difference) {
-        (Some(signal), _) => Ok(u8::try_from(128 + signal).unwrap_or(1)),
+        (Some(signal), _) => Ok(signalled(signal)),
         (None, Some(difference)) => print(difference).map(|()| 1),
         (None, None) => {
             print(format_args!("No difference in {} of {}.\n", count(steps, "step"), count(agents, "agent")))
