@@ -120,6 +120,21 @@ fn session_and_prompt_hooks_add_context_or_keep_a_prompt_from_the_model() {
 }
 
 #[test]
+fn context_that_waits_in_the_inbox_does_not_turn_a_blocked_prompt_into_an_answer() {
+    let (provider, world) = crate::world();
+    let guard = on("", "grep -q password && exit 2; exit 0");
+    user_hooks(&world, json!({"SessionStart": [on("startup", "echo freshly started")], "UserPromptSubmit": [guard]}));
+
+    world.headless(["my password"]).exits(1);
+    let id = world.root_log().id().to_owned();
+    world.headless(["--session-id", &id, "my password again"]).exits(1);
+    assert_eq!(provider.requests().len(), 0);
+
+    world.headless(["--session-id", &id, "hello"]).success();
+    assert_eq!(told(&provider.last_request()).matches("freshly started").count(), 1);
+}
+
+#[test]
 fn a_stop_hook_keeps_the_turn_going_but_not_for_ever() {
     let (provider, world) = crate::world();
     user_hooks(&world, json!({"Stop": [on("", "cat >> stops; echo run the tests >&2; exit 2")]}));

@@ -1,5 +1,6 @@
 //! Where in an agent's life each event fires, and what an answer does there.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,7 +9,7 @@ use troupe_kernel::{Fault, Next};
 use troupe_messages::agent::{Agent, PreStep, StepDecision, TurnStopping};
 use troupe_messages::content::{Message, Role, Source};
 use troupe_messages::frontend::plain;
-use troupe_messages::ids::Seq;
+use troupe_messages::ids::{MessageId, Seq};
 use troupe_messages::policy::{Approval, ApprovalRequest, Verdict};
 use troupe_messages::records::Ending;
 use troupe_messages::tools::{Call, Execute, Output, ToolError};
@@ -61,7 +62,7 @@ impl Listeners {
             }
         }
         let mut context = self.start(&agent).await;
-        let mut admitted = Vec::new();
+        let (mut admitted, offered) = (Vec::new(), step.messages.len());
         for message in std::mem::take(&mut step.messages) {
             if message.source.kind == "user" && agent.parent().is_none() {
                 let event = Event::new(Point::UserPromptSubmit, &[""]);
@@ -74,9 +75,12 @@ impl Listeners {
             }
             admitted.push(message);
         }
-        if first && admitted.is_empty() {
-            if let Some(context) = notice(&context) {
-                agent.inject(context).await?;
+        if first
+            && admitted.len() < offered
+            && let Some(waiting) = only_context(&agent, &admitted)
+        {
+            for message in waiting.into_iter().chain(notice(&context)) {
+                agent.inject(message).await?;
             }
             return Ok(StepDecision::Reject(Ending::Blocked));
         }
@@ -191,6 +195,15 @@ impl Listeners {
         let fields = |kind: &str| json!({"notification_type": kind, "message": message});
         self.hooks.fire(&request.call.agent, Event::new(Point::Notification, &["permission_prompt"]), fields).await;
     }
+}
+
+/// Copies of the injected messages among `admitted`, for a later turn, unless something there asks for a reply.
+fn only_context(agent: &Agent, admitted: &[Arc<Message>]) -> Option<Vec<Message>> {
+    let (session, ids) = (agent.session(), admitted.iter().map(|message| &message.id).collect::<HashSet<_>>());
+    let state = session.state();
+    let claimed = state.next_step.iter().chain(&state.next_turn).filter(|queued| ids.contains(&queued.message.id));
+    // The inbox takes each id only once.
+    claimed.map(|queued| queued.quiet.then(|| Message::clone(&queued.message).with_id(MessageId::random()))).collect()
 }
 
 async fn approve(call: &Call, reasons: &[String]) -> Result<(), ToolError> {
