@@ -23,18 +23,18 @@
     });
   // A name that is not known is still sent, so that the error says which.
   globalThis.tools = new Proxy(Object.fromEntries(names.map((name) => [name, caller(name)])), {
-    get: (known, name) => known[name] ?? (typeof name === "string" && name !== "then" ? caller(name) : undefined),
+    get: (known, name) => (typeof name === "string" && name !== "then" ? (known[name] ?? caller(name)) : undefined),
   });
   const log = (...values) => emit({ printed: values.map((value) => show(value)).join(" ") });
   globalThis.console = { log, info: log, warn: log, error: log, debug: log };
 
   const run = async () => {
-    const value = await new run.constructor(code)();
+    const value = await run.constructor(code)();
     emit({ returned: value === undefined ? "" : show(value, 2) });
   };
   run().catch((error) => {
     // The wrapper puts two lines before the script's first.
-    const line = /<input>:(\d+)/.exec(error?.stack ?? "")?.[1];
+    const line = Number(/<input>:(\d+)/.exec(error?.stack ?? "")?.[1]);
     // The engine throws null when it has no memory left for an error.
     const reason = error === null ? "out of memory" : show(error);
     emit({ threw: line > 2 ? `${reason} (line ${line - 2})` : reason });
