@@ -14,8 +14,6 @@
 //! [`Troupe`] and [`AgentRef`] drive agents from outside. To change how agents work, write a
 //! [`Plugin`] against the contracts in [`messages`].
 
-#![warn(missing_docs)]
-
 mod agent;
 mod builder;
 mod catalogue;

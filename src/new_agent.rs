@@ -160,7 +160,7 @@ impl AgentBuilder {
     }
 
     /// The limits that were set here, over those `before`. A limit that nothing would enforce is refused.
-    async fn budget(&self, mut before: Budget, stored: &State) -> Result<Option<Draft>> {
+    async fn budget(&self, before: Budget, stored: &State) -> Result<Option<Draft>> {
         if self.budget == Budget::default() {
             return Ok(None);
         }
@@ -170,13 +170,10 @@ impl AgentBuilder {
         if self.budget.max_cost.is_some_and(|dollars| !dollars.is_finite() || dollars < 0.0) {
             return Err(refused("a limit on cost must be a number of dollars, zero or more"));
         }
-        before.max_tokens = self.budget.max_tokens.or(before.max_tokens);
-        before.max_cost = self.budget.max_cost.or(before.max_cost);
-        before.max_steps = self.budget.max_steps.or(before.max_steps);
-        before.max_time_ms = self.budget.max_time_ms.or(before.max_time_ms);
+        let budget = self.budget.or(&before);
         let model = self.choose_model(stored).await?.unwrap_or(self.present_model(stored).await?);
-        budgets.check(self.troupe.ctx(), &before, &model).map_err(|failure| refused(failure.message))?;
-        Ok(Some(before.into()))
+        budgets.check(self.troupe.ctx(), &budget, &model).map_err(|failure| refused(failure.message))?;
+        Ok(Some(budget.into()))
     }
 }
 

@@ -16,7 +16,9 @@ use crate::watched::Watched;
 pub struct Output {
     /// The exit code, or the negated number of the signal that killed it.
     pub code: i32,
+    /// With invalid UTF-8 replaced.
     pub stdout: String,
+    /// With invalid UTF-8 replaced.
     pub stderr: String,
 }
 

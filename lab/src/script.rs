@@ -195,9 +195,13 @@ impl Call {
 /// Token counts. `input` leaves out cached tokens; each wire adds them up in its own way.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
+    /// Input that did not involve the cache.
     pub input: u64,
+    /// The reply.
     pub output: u64,
+    /// Input that was cached.
     pub cache_read: u64,
+    /// Input that was put in the cache.
     pub cache_write: u64,
 }
 
@@ -205,7 +209,14 @@ pub struct Usage {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Fault {
     /// An HTTP error with this exact body and these extra headers.
-    Http { status: u16, headers: Vec<(String, String)>, body: String },
+    Http {
+        /// Such as 429.
+        status: u16,
+        /// Such as `retry-after`.
+        headers: Vec<(String, String)>,
+        /// It need not be JSON.
+        body: String,
+    },
     /// The content is streamed, then the connection is reset.
     Reset,
     /// The content is streamed, then the body ends cleanly with no ending event.

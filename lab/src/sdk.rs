@@ -27,8 +27,11 @@ pub struct Sdk {
 /// The error of a response.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct RpcError {
+    /// JSON-RPC's own, or the server's.
     pub code: i64,
+    /// For a person.
     pub message: String,
+    /// Null if there is none.
     #[serde(default)]
     pub data: Value,
 }

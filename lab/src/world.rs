@@ -219,7 +219,9 @@ impl World {
 /// A session log as it is stored, read without any of troupe's code.
 #[derive(Clone, Debug)]
 pub struct Log {
+    /// The file.
     pub path: PathBuf,
+    /// Its first line.
     pub header: Value,
     /// One value for each line after the header. Packed runs of chunks stay packed.
     pub events: Vec<Value>,

@@ -39,6 +39,18 @@ pub struct Budget {
 }
 required!(Budget, "budget/set");
 
+impl Budget {
+    /// These limits, and `other`'s where these set none.
+    pub fn or(&self, other: &Self) -> Self {
+        Self {
+            max_tokens: self.max_tokens.or(other.max_tokens),
+            max_cost: self.max_cost.or(other.max_cost),
+            max_steps: self.max_steps.or(other.max_steps),
+            max_time_ms: self.max_time_ms.or(other.max_time_ms),
+        }
+    }
+}
+
 /// The code of an [`Ending::Budget`] when the agent's own budget ran out.
 pub const BUDGET_EXHAUSTED: &str = "BUDGET_EXHAUSTED";
 /// The code of an [`Ending::Budget`] when the budget of an agent above it ran out.

@@ -156,8 +156,7 @@ impl Call {
 
     /// The arguments as an `A`, or `INVALID_ARGS` with the path of the fault.
     pub fn parse<A: DeserializeOwned>(&self) -> Result<A, ToolError> {
-        serde_path_to_error::deserialize(&*self.arguments)
-            .map_err(|error| ToolError::new("INVALID_ARGS", format!("invalid arguments: {error}")))
+        serde_path_to_error::deserialize(&*self.arguments).map_err(ToolError::invalid)
     }
 }
 
@@ -171,6 +170,13 @@ pub struct ToolError {
     /// What went wrong, and what the model can do about it.
     #[new(into)]
     pub message: String,
+}
+
+impl ToolError {
+    /// `INVALID_ARGS`: the model should mend the arguments, and call again.
+    pub fn invalid(why: impl std::fmt::Display) -> Self {
+        Self::new("INVALID_ARGS", format!("invalid arguments: {why}"))
+    }
 }
 
 impl<E: Into<troupe_kernel::Fault>> From<E> for ToolError {

@@ -76,14 +76,8 @@ async fn install(agent: &Agent) {
 }
 
 fn tool(schema: Value) -> Tool {
-    // Providers only take an object at the top.
     let wrapped = schema.get("type").is_none_or(|kind| kind != "object");
-    let mut parameters = schema.clone();
-    if wrapped {
-        let definitions = parameters.as_object_mut().and_then(|schema| schema.remove("$defs"));
-        parameters = json!({"type": "object", "properties": {"value": parameters}, "required": ["value"]});
-        definitions.into_iter().for_each(|definitions| parameters["$defs"] = definitions);
-    }
+    let parameters = if wrapped { wrap(schema.clone()) } else { schema.clone() };
     let validator = OnceLock::new();
     let body = move |call: Call| {
         let value = if wrapped { call.arguments["value"].clone() } else { Value::clone(&call.arguments) };
@@ -92,6 +86,18 @@ fn tool(schema: Value) -> Tool {
         accept(call, value, validator.clone())
     };
     Tool::untyped(ToolSpec::new(NAME, DESCRIPTION, parameters), body).effects(Effects::None)
+}
+
+/// Providers only take an object at the top. Definitions stay there, where references look for them.
+fn wrap(mut schema: Value) -> Value {
+    let mut wrapper = json!({"type": "object", "properties": {}, "required": ["value"]});
+    for key in ["$defs", "definitions"] {
+        if let Some(definitions) = schema.as_object_mut().and_then(|schema| schema.remove(key)) {
+            wrapper[key] = definitions;
+        }
+    }
+    wrapper["properties"]["value"] = schema;
+    wrapper
 }
 
 async fn accept(call: Call, value: Value, validator: Result<Arc<Validator>, String>) -> Result<Output, ToolError> {
@@ -117,4 +123,21 @@ async fn accept(call: Call, value: Value, validator: Result<Arc<Validator>, Stri
     let turn = session.state().at.turn;
     session.append(StructuredOutput::new(turn, value)).await?;
     Ok(Output::from("Result accepted.").concluding())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_keeps_its_references_under_either_name_for_definitions() {
+        for key in ["$defs", "definitions"] {
+            let items = json!({"$ref": format!("#/{key}/item")});
+            let offered = tool(json!({"type": "array", "items": items, key: {"item": {"type": "integer"}}}));
+
+            let validator = Validator::new(&offered.spec.parameters).unwrap();
+
+            assert!(validator.is_valid(&json!({"value": [1]})) && !validator.is_valid(&json!({"value": ["1"]})));
+        }
+    }
 }

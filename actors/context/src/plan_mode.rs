@@ -140,7 +140,7 @@ async fn exit(ExitArguments { plan }: ExitArguments, call: Call) -> Result<&'sta
         _ => return Err(ToolError::new("NOT_IN_PLAN_MODE", "you have no plan mode of your own to leave")),
     }
     if plan.trim().is_empty() {
-        return Err(ToolError::new("INVALID_ARGS", "invalid arguments: the plan is empty"));
+        return Err(ToolError::invalid("the plan is empty"));
     }
     let mut question = Question::new("plan", format!("{plan}\n\nCarry out this plan?"));
     question.header = Some("Plan".to_owned());

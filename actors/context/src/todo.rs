@@ -73,7 +73,7 @@ async fn write(list: Todos, call: Call, most_in_progress: usize) -> Result<Strin
         call.agent.session().append(list).await?;
         return Ok(format!("Updated todo list: {pending} pending, {in_progress} in progress, {completed} completed."));
     };
-    Err(ToolError::new("INVALID_ARGS", format!("invalid arguments: {problem}")))
+    Err(ToolError::invalid(problem))
 }
 
 fn recall(agent: &Agent) -> Option<String> {

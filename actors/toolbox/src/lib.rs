@@ -37,10 +37,6 @@ pub fn plugins() -> Vec<Definition> {
     ]
 }
 
-fn invalid(why: impl std::fmt::Display) -> ToolError {
-    ToolError::new("INVALID_ARGS", format!("invalid arguments: {why}"))
-}
-
 fn aborted() -> ToolError {
     ToolError::new("ABORTED", "the call was cancelled")
 }

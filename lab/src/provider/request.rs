@@ -8,8 +8,11 @@ use crate::script::Script;
 /// The protocol of a request, told by its path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wire {
+    /// Anthropic's, which DeepSeek serves too.
     Messages,
+    /// OpenAI's chat completions.
     Chat,
+    /// OpenAI's responses.
     Responses,
 }
 
@@ -27,47 +30,63 @@ impl Wire {
 /// Who speaks in a [`Message`]. Tool results count as the user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
+    /// A person, the harness or a tool.
     User,
+    /// The model.
     Assistant,
 }
 
 /// Everything that one side said before the other spoke.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
+    /// The side.
     pub role: Role,
+    /// Its text blocks, in order.
     pub texts: Vec<String>,
+    /// The calls that the model made.
     pub calls: Vec<ToolCall>,
+    /// The results that it is given.
     pub results: Vec<ToolResult>,
 }
 
 /// A tool call in a request's history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolCall {
+    /// What its result cites.
     pub id: String,
+    /// The tool.
     pub name: String,
 }
 
 /// A tool result in a request's history. Only the Messages wire carries `is_error`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolResult {
+    /// The call's.
     pub id: String,
+    /// Its text blocks, joined.
     pub text: String,
+    /// Whether it is marked as a failure.
     pub is_error: bool,
 }
 
 /// What the model was sent.
 #[derive(Clone, Debug)]
 pub struct Request {
+    /// The protocol that it came on.
     pub wire: Wire,
+    /// As in the request line.
     pub path: String,
     /// Names are in lower case.
     pub headers: Vec<(String, String)>,
     /// The body, byte for byte.
     pub bytes: Vec<u8>,
+    /// The name asked for.
     pub model: String,
+    /// The system prompt; empty for none.
     pub system: String,
     /// The names of the tools offered, in the order sent.
     pub tools: Vec<String>,
+    /// The history, with the two sides in turn.
     pub messages: Vec<Message>,
     /// The name of the script followed; empty if the history holds none.
     pub script: String,

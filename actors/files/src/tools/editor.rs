@@ -11,7 +11,7 @@ use troupe_messages::fs::{Change, Expect, Walk, Window};
 use troupe_messages::policy::Escalation;
 use troupe_messages::tools::{Call, Output, Tool, ToolError};
 
-use super::{Files, diff_meta, invalid};
+use super::{Files, diff_meta};
 use crate::count;
 
 const CLIPPED: &str = "<response clipped>";
@@ -96,7 +96,7 @@ async fn run(files: Arc<Files<StrReplaceEditor>>, arguments: Arguments, call: Ca
 }
 
 fn needed<T>(argument: Option<T>, name: &str) -> Result<T, ToolError> {
-    argument.ok_or_else(|| invalid(format_args!("this command needs {name}")))
+    argument.ok_or_else(|| ToolError::invalid(format_args!("this command needs {name}")))
 }
 
 async fn view(
@@ -108,7 +108,11 @@ async fn view(
     let (first, lines) = match *range.unwrap_or(&[1, -1]) {
         [first @ (1..), -1] => (first, i64::MAX),
         [first @ (1..), last] if last >= first => (first, last - first + 1),
-        _ => return Err(invalid("view_range must be [first, last] with 1 <= first <= last, or with a last of -1")),
+        _ => {
+            return Err(ToolError::invalid(
+                "view_range must be [first, last] with 1 <= first <= last, or with a last of -1",
+            ));
+        }
     };
     let [first, lines] = [first, lines].map(|number| usize::try_from(number).unwrap_or(usize::MAX));
     let limit = files.config.max_output_chars.get();

@@ -67,11 +67,7 @@ impl<C> Files<C> {
 }
 
 fn named(path: &str) -> Result<&Path, ToolError> {
-    if path.trim().is_empty() { Err(invalid("the path is empty")) } else { Ok(Path::new(path)) }
-}
-
-fn invalid(why: impl std::fmt::Display) -> ToolError {
-    ToolError::new("INVALID_ARGS", format!("invalid arguments: {why}"))
+    if path.trim().is_empty() { Err(ToolError::invalid("the path is empty")) } else { Ok(Path::new(path)) }
 }
 
 /// What front ends show of a change.

@@ -14,7 +14,7 @@ use troupe_messages::fs::{Line, Listed, Matches, Walk};
 use troupe_messages::policy::Escalation;
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
 
-use super::{Files, invalid};
+use super::Files;
 use crate::{count, spill};
 
 /// Gives the model `glob` and `grep`.
@@ -76,7 +76,7 @@ impl Plugin for ToolFsSearch {
 impl Files<ToolFsSearch> {
     fn walk(&self, pattern: &str, path: Option<String>) -> Result<Walk, ToolError> {
         if pattern.is_empty() {
-            return Err(invalid("the pattern is empty"));
+            return Err(ToolError::invalid("the pattern is empty"));
         }
         Ok(Walk::new(path.unwrap_or_default(), self.config.raw_output_max_bytes.get()))
     }
@@ -146,7 +146,7 @@ async fn grep(files: Arc<Files<ToolFsSearch>>, arguments: GrepArguments, call: C
     let mut walk = files.walk(&arguments.pattern, arguments.path)?;
     walk.glob = arguments.include.filter(|include| !include.is_empty());
     if walk.glob.as_ref().is_some_and(|glob| glob.starts_with('!') || (glob.contains(',') && !glob.contains('{'))) {
-        return Err(invalid("include takes one glob, without `!`; write alternatives as `*.{ts,tsx}`"));
+        return Err(ToolError::invalid("include takes one glob, without `!`; write alternatives as `*.{ts,tsx}`"));
     }
     let access = files.access(&call, &Escalation::default()).await?;
     let found = files.fs.grep(&access, walk, &arguments.pattern, files.config.grep_max_line_bytes.get()).await?;

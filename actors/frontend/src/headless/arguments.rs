@@ -72,13 +72,11 @@ impl Common {
     }
 
     /// `stored`, with the limits that are given in the place of its own.
-    pub(super) fn budget(&self, mut stored: Budget) -> Budget {
-        let max_time_ms = self.max_time.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
-        stored.max_cost = self.max_cost.or(stored.max_cost);
-        stored.max_tokens = self.max_tokens_total.or(stored.max_tokens);
-        stored.max_steps = self.max_steps.or(stored.max_steps);
-        stored.max_time_ms = max_time_ms.or(stored.max_time_ms);
-        stored
+    pub(super) fn budget(&self, stored: Budget) -> Budget {
+        let mut given = Budget::default();
+        (given.max_cost, given.max_tokens, given.max_steps) = (self.max_cost, self.max_tokens_total, self.max_steps);
+        given.max_time_ms = self.max_time.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
+        given.or(&stored)
     }
 }
 

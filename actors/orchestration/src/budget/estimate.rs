@@ -8,6 +8,8 @@ use troupe_messages::llm::{ToolSpec, Usage};
 const FRAME: u64 = 16;
 /// For what is logged between the reservation and the request, such as the runtime context.
 const SLACK: u64 = 512;
+/// Providers charge for an image by its area, commonly a token for 750 to 1,000 pixels.
+const PIXELS_PER_TOKEN: usize = 400;
 
 /// A request's input. Messages can hold anything, and no tokeniser makes more than a token of a byte.
 /// Tools are prose and JSON, which take three bytes a token or more.
@@ -29,6 +31,7 @@ fn bytes(message: &Message) -> u64 {
     let size = |block: &Block| match block {
         Block::Text { text } | Block::Reasoning { text } => text.len(),
         Block::ToolCall(call) => call.id.as_str().len() + call.name.len() + call.arguments.len(),
+        Block::Image { attachment: image } => 256 + image.width as usize * image.height as usize / PIXELS_PER_TOKEN,
         other => serde_json::to_string(other).map_or(0, |json| json.len()),
     };
     FRAME + message.content.iter().map(size).sum::<usize>() as u64
@@ -36,10 +39,19 @@ fn bytes(message: &Message) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use troupe_messages::attachments::Image;
+
     use super::*;
 
     fn history(seqs: &[Seq]) -> Vec<Node> {
         seqs.iter().map(|seq| Node::new(*seq, Message::user("0123456789").into())).collect()
+    }
+
+    #[test]
+    fn an_image_counts_by_its_area_and_not_by_its_reference() {
+        let mut prompt = Message::user("look");
+        prompt.content.push(Block::image(Image::new("sha256:0".into(), "image/png", 9, 2000, 1500)));
+        assert!(input(None, std::iter::empty(), &[Node::new(1, prompt.into())]) > 2000 * 1500 / 750);
     }
 
     #[test]

@@ -26,7 +26,7 @@ use troupe_messages::tools::{Call, ToolError};
 
 use self::server::{Job, Question, Snapshot};
 pub(crate) use self::tool::ToolLsp;
-use crate::{invalid, launch};
+use crate::launch;
 
 /// A workspace whose file names take more than this is not watched for changes.
 const LONGEST_LISTING: usize = 32 << 20;
@@ -214,12 +214,12 @@ impl Lsp for Servers {
 /// A server would quietly answer for some other place.
 fn check(text: &str, Position { line, character, .. }: Position) -> Result<(), ToolError> {
     let found = (line as usize).checked_sub(1).and_then(|before| text.lines().nth(before));
-    let found = found.ok_or_else(|| invalid(format!("the file has lines 1 to {}", text.lines().count())))?;
+    let found = found.ok_or_else(|| ToolError::invalid(format!("the file has lines 1 to {}", text.lines().count())))?;
     let end = found.encode_utf16().count() + 1;
     if (1..=end).contains(&(character as usize)) {
         return Ok(());
     }
-    Err(invalid(format!("line {line} has characters 1 to {end}")))
+    Err(ToolError::invalid(format!("line {line} has characters 1 to {end}")))
 }
 
 async fn snapshot(fs: &dyn Fs, access: &Access, workspace: &Path) -> Option<Snapshot> {

@@ -9,7 +9,7 @@ use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::lsp::{Diagnostic, Findings, Location, Lsp, Position, Query};
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
-use crate::{clip, invalid, unless_cancelled};
+use crate::{clip, unless_cancelled};
 
 /// Gives the model `lsp`.
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -63,7 +63,7 @@ impl Plugin for ToolLsp {
 impl ToolLsp {
     async fn ask(self, arguments: Arguments, call: Call) -> Result<String, ToolError> {
         let at = arguments.line.zip(arguments.character).map(|(line, character)| Position::new(line, character));
-        let at = at.ok_or_else(|| invalid("this operation needs `line` and `character`"));
+        let at = at.ok_or_else(|| ToolError::invalid("this operation needs `line` and `character`"));
         let query = match arguments.operation {
             Operation::GoToDefinition => Query::Definition(at?),
             Operation::FindReferences => Query::References(at?),

@@ -28,7 +28,7 @@ use troupe_messages::tools::ToolError;
 use self::screen::Screen;
 use self::session::{GRACE, PROMPT, Session};
 pub(crate) use self::tools::ToolTerminal;
-use crate::{aborted, invalid, launch};
+use crate::{aborted, launch};
 
 /// The kernel silently drops the rest of a longer line.
 const LONGEST_LINE: usize = 4095;
@@ -247,7 +247,9 @@ impl Terminals for Shells {
             return Err(ToolError::new("SANDBOX_CHANGED", message));
         }
         if text.split(['\n', '\r']).any(|line| line.len() > LONGEST_LINE) {
-            return Err(invalid(format!("a terminal takes lines of up to {LONGEST_LINE} bytes; put this in a file")));
+            return Err(ToolError::invalid(format!(
+                "a terminal takes lines of up to {LONGEST_LINE} bytes; put this in a file"
+            )));
         }
         let busy = |_| ToolError::new("SEND_ACTIVE", "an earlier send is still waiting; wait for its job, or kill it");
         let mut keyboard = session.keyboard.try_lock().map_err(busy)?;
@@ -277,10 +279,10 @@ impl Terminals for Shells {
     async fn signal(&self, agent: &Agent, id: &str, signal: Signal) -> Result<(), ToolError> {
         let (session, _) = self.find(agent, id)?;
         if session.describe().exit.is_some() {
-            return Err(invalid("its shell has ended, so nothing is there to signal"));
+            return Err(ToolError::invalid("its shell has ended, so nothing is there to signal"));
         }
         if signal == Signal::Kill && session.shell_is_in_front() {
-            return Err(invalid("that would kill the shell itself; use terminal_close"));
+            return Err(ToolError::invalid("that would kill the shell itself; use terminal_close"));
         }
         Ok(session.terminal.signal(signal)?)
     }

@@ -12,7 +12,7 @@ use troupe_messages::subprocess::Signal;
 use troupe_messages::terminals::{NewTerminal, Opened, Patience, Pause, Reply, Terminals};
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
-use crate::{invalid, unless_cancelled};
+use crate::unless_cancelled;
 
 /// Gives the model the `terminal_` tools.
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -120,7 +120,7 @@ impl ToolTerminal {
             return Ok(self.show(terminals.send(&agent, &id, &typed, Patience::Brief, &call.cancel).await?));
         }
         if !self.enable_run_in_background {
-            return Err(invalid("run_in_background is turned off"));
+            return Err(ToolError::invalid("run_in_background is turned off"));
         }
         // A wrong id is the call's error, not the job's.
         terminals.read(&agent, &id, 0, 0).await?;

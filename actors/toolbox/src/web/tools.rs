@@ -12,7 +12,7 @@ use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
 use troupe_messages::web::{Hit, Page, Web};
 
-use crate::{clip, invalid, unless_cancelled};
+use crate::{clip, unless_cancelled};
 
 /// Gives the model `web_fetch` and `web_search`.
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -92,7 +92,7 @@ impl ToolWeb {
     async fn search(self, queries: Vec<String>, call: Call) -> Result<Output, ToolError> {
         let (most, wanted) = (self.search_max_queries.get(), self.search_max_results.get());
         if !(1..=most).contains(&queries.len()) || queries.iter().any(|query| query.trim().is_empty()) {
-            return Err(invalid(format!("give 1 to {most} queries, none of them blank")));
+            return Err(ToolError::invalid(format!("give 1 to {most} queries, none of them blank")));
         }
         let web = call.ctx.await_service::<dyn Web>().await?;
         let all = async { Ok(join_all(queries.iter().map(|query| web.search(&call, query, wanted))).await) };
