@@ -50,7 +50,7 @@ impl ProfileLoader {
         schemas
     }
 
-    fn plugin(&self, name: &str) -> Option<&Definition> {
+    pub(crate) fn plugin(&self, name: &str) -> Option<&Definition> {
         self.plugins.iter().rfind(|plugin| plugin.name() == name)
     }
 

@@ -7,6 +7,7 @@ use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, Options, Resum
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, DefaultModel, Llm};
 use troupe_messages::log::Draft;
+use troupe_messages::remote;
 use troupe_messages::session::{Sessions, State};
 use troupe_messages::subagent::{Budget, Budgets};
 
@@ -99,13 +100,18 @@ impl AgentBuilder {
     }
 
     async fn make(self, fork: Option<(SessionId, Option<u32>)>) -> Result<AgentRef> {
+        let host = remote::host(self.troupe.ctx())?;
         let workspace = match (&self.workspace, &fork) {
             (Some(given), _) => {
-                let path = self.troupe.host().cwd.join(given);
-                path.canonicalize().map_err(Error::io(format!("use the workspace {}", path.display())))?
+                let path = host.cwd.join(given);
+                remote::disk(self.troupe.ctx())
+                    .await
+                    .canonicalize(&path)
+                    .await
+                    .map_err(Error::io(format!("use the workspace {}", path.display())))?
             }
             (None, Some((from, _))) => self.troupe.service::<dyn Sessions>().await?.header(from).await?.cwd,
-            (None, None) => self.troupe.host().cwd.clone(),
+            (None, None) => host.cwd.clone(),
         };
         let mut new = NewAgent::new(self.id.clone().unwrap_or_else(SessionId::random), workspace);
         let source = self.stored(fork.as_ref().map(|(from, _)| from)).await?;

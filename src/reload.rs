@@ -99,6 +99,10 @@ impl Loader for Reloader {
         self.settings.loader.environment.presets()
     }
 
+    fn row(&self, plugin: &str, config: serde_json::Value) -> Result<Row, Fault> {
+        Ok(self.settings.loader.plugin(plugin).ok_or_else(|| format!("there is no plugin `{plugin}`"))?.row(config)?)
+    }
+
     fn preset(&self, name: &str) -> Result<Vec<Row>, Fault> {
         let rows = self.settings.preset(name)?;
         self.settings.presets_in_use.lock().insert(name.to_owned());

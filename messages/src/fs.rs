@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use derive_new::new;
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWrite;
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::Service;
 
@@ -21,6 +22,7 @@ pub struct Access {
     pub cwd: PathBuf,
     /// Checked against each path after its links are resolved.
     pub confinement: Confinement,
+    /// Ends the operation early, unless it is past the point of no return.
     pub cancel: CancellationToken,
 }
 
@@ -35,6 +37,7 @@ pub struct Version(#[new(into)] String);
 pub struct Observed {
     /// With links resolved.
     pub path: String,
+    /// What it held.
     pub version: Version,
 }
 
@@ -43,53 +46,72 @@ impl Record for Observed {
 }
 
 /// The part of a file to read.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, new)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Window {
     /// The first line, from 1.
     pub offset: usize,
+    /// The most lines to give.
     pub max_lines: usize,
+    /// A longer line is cut.
     pub max_line_chars: usize,
     /// Of all lines together. The first line is given even if it is longer.
     pub max_bytes: usize,
 }
 
 /// A line, without its ending.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Line {
     /// From 1.
     pub number: usize,
+    /// What it says.
     pub text: String,
     /// It was longer than the limit.
     pub cut: bool,
 }
 
 /// What a read found.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Page {
+    /// The file that was read.
     pub observed: Observed,
+    /// The lines in the window.
     pub lines: Vec<Line>,
+    /// Of the whole file.
     pub total_lines: usize,
 }
 
 /// A change to a text file. `\n` stands for whichever line ending the file has there.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Change {
     /// Sets the whole text, making the file and its directories if need be.
     Write(String),
     /// Replaces the one occurrence of `old`, or all of them.
-    Replace { old: String, new: String, all: bool },
+    Replace {
+        /// The text to find.
+        old: String,
+        /// What takes its place.
+        new: String,
+        /// Whether it may occur more than once.
+        all: bool,
+    },
     /// Adds lines after the given one; after 0 is at the top.
-    Insert { after: usize, text: String },
+    Insert {
+        /// The number of a line.
+        after: usize,
+        /// The lines to add.
+        text: String,
+    },
 }
 
 /// What must hold for a change to go ahead. It is checked under the same lock as the change.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Expect {
+    /// The change goes ahead whatever is there.
     Anything,
     /// No file is there, or else `FS_NOT_OBSERVED`.
     Absent,
@@ -98,25 +120,29 @@ pub enum Expect {
 }
 
 /// A changed stretch of a file, with a few lines around it.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Hunk {
+    /// The stretch before the change.
     pub old: String,
+    /// The stretch after it.
     pub new: String,
 }
 
 /// What a change did.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Changed {
+    /// The file as it is now.
     pub observed: Observed,
+    /// No file was there before.
     pub created: bool,
     /// Bounded, so a large change shows only in part.
     pub hunks: Vec<Hunk>,
 }
 
 /// Which files a search looks at. It follows no links, and skips what may not be read.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Walk {
     /// A directory, or one file.
@@ -127,6 +153,7 @@ pub struct Walk {
     /// Without a `/` it matches names at any depth.
     #[new(default)]
     pub glob: Option<String>,
+    /// How many levels to descend; 1 is the directory's own entries.
     #[new(default)]
     pub max_depth: Option<usize>,
     /// Dot files too, and what `.gitignore` names. Version control's own directories never are.
@@ -135,28 +162,32 @@ pub struct Walk {
 }
 
 /// An entry that a walk came by.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Listed {
     /// Relative if it is below [`Access::cwd`].
     pub path: PathBuf,
+    /// Or else it is a file.
     pub is_directory: bool,
+    /// When it last changed.
     pub modified: std::time::SystemTime,
 }
 
 /// The matching lines of one file.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Matches {
     /// Relative if it is below [`Access::cwd`].
     pub path: PathBuf,
+    /// In their order in the file.
     pub lines: Vec<Line>,
 }
 
 /// The results of a search, by path.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Found<T> {
+    /// What was found.
     pub items: Vec<T>,
     /// How many files and directories could not be searched.
     pub unreadable: usize,
@@ -206,6 +237,13 @@ pub trait Spill: Send + Sync {
 
     /// Makes a new, private file there, with `label` in its name.
     async fn create(&self, agent: &Agent, label: &str) -> std::io::Result<(PathBuf, std::fs::File)>;
+
+    /// As [`Spill::create`], but also where tools run on [another host](crate::remote). All that
+    /// was written is in the file once the writer has been shut down.
+    async fn open(&self, agent: &Agent, label: &str) -> std::io::Result<(PathBuf, Box<dyn AsyncWrite + Send + Unpin>)> {
+        let (path, file) = self.create(agent, label).await?;
+        Ok((path, Box::new(tokio::fs::File::from(file))))
+    }
 }
 
 impl Service for dyn Spill {

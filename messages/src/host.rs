@@ -1,7 +1,7 @@
 //! What the program around the plugins gives them, and asks of them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use derive_new::new;
@@ -41,6 +41,15 @@ impl Host {
         self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    /// A path from a config: `~` is the user's home, and a relative one starts at [`Host::cwd`].
+    pub fn path(&self, given: &Path) -> Result<PathBuf, String> {
+        match (given.strip_prefix("~"), self.var("HOME")) {
+            (Ok(rest), Some(home)) => Ok(Path::new(home).join(rest)),
+            (Ok(_), None) => Err(format!("{} starts with `~`, but HOME is not set", given.display())),
+            (Err(_), _) => Ok(self.cwd.join(given)),
+        }
+    }
+
     /// `TROUPE_<name>`, or else `DSH_<name>`.
     pub fn setting(&self, name: &str) -> Option<&str> {
         self.var(&format!("TROUPE_{name}")).or_else(|| self.var(&format!("DSH_{name}")))
@@ -56,6 +65,11 @@ impl Service for Host {
 pub trait Loader: Send + Sync {
     /// The rows of an agent preset: the user's own by that name, or else a shipped one.
     fn preset(&self, name: &str) -> Result<Vec<Row>, Fault>;
+
+    /// A row of the plugin with this name, for a plugin that builds on another.
+    fn row(&self, plugin: &str, _config: serde_json::Value) -> Result<Row, Fault> {
+        Err(format!("there is no plugin `{plugin}`").into())
+    }
 
     /// The names of the presets, sorted. It may read files.
     fn presets(&self) -> Vec<String> {

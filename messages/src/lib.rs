@@ -22,6 +22,7 @@ pub mod mcp;
 pub mod policy;
 pub mod prompt;
 pub mod records;
+pub mod remote;
 pub mod session;
 pub mod store;
 pub mod subagent;

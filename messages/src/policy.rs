@@ -33,7 +33,8 @@ impl std::fmt::Display for Mode {
 }
 
 /// The limits of one call. All paths are absolute, with links resolved.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Confinement {
     /// With full access, none of the other limits applies.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use derive_new::new;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use troupe_kernel::{Entry, Service};
 
@@ -16,14 +17,16 @@ use crate::agent::Agent;
 use crate::policy::Confinement;
 
 /// A program to run. No shell reads its arguments.
-#[derive(Debug, Clone, new)]
+#[derive(Debug, Clone, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct Command {
     /// A path, or a name to find on `PATH`.
     #[new(into)]
     pub program: PathBuf,
+    /// Where it starts.
     #[new(into)]
     pub cwd: PathBuf,
+    /// Without the program's own name.
     #[new(default)]
     pub args: Vec<OsString>,
     /// Laid over the host's environment, from which everything key-like has been removed.
@@ -38,28 +41,38 @@ pub struct Command {
     /// If set, all three streams are a new terminal: [`Child::stdin`] types, and [`Child::stdout`] shows.
     #[new(default)]
     pub terminal: Option<TerminalSize>,
+    /// Whether it stays on the harness's machine when tools run on [another host](crate::remote).
+    #[new(default)]
+    pub local: bool,
 }
 
 /// The size of a terminal, in characters.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, new)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
 #[non_exhaustive]
 pub struct TerminalSize {
+    /// Its height.
     pub rows: u16,
+    /// Its width.
     pub columns: u16,
 }
 
 /// A signal for the program in a terminal's foreground.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub enum Signal {
+    /// As Ctrl-C.
     #[serde(rename = "SIGINT")]
     Interrupt,
+    /// Asks it to end.
     #[serde(rename = "SIGTERM")]
     Terminate,
+    /// Ends it.
     #[serde(rename = "SIGKILL")]
     Kill,
+    /// As Ctrl-Z.
     #[serde(rename = "SIGTSTP")]
     Stop,
+    /// As closing the terminal.
     #[serde(rename = "SIGHUP")]
     HangUp,
 }
@@ -104,6 +117,11 @@ impl Command {
         Self { interactive: true, ..self }
     }
 
+    /// Keeps it on the harness's machine, as befits a plugin, a hook or whatever else is given keys.
+    pub fn local(self) -> Self {
+        Self { local: true, ..self }
+    }
+
     /// Runs it within these limits.
     pub fn confined(self, confinement: Confinement) -> Self {
         Self { confinement: Some(confinement), ..self }
@@ -114,17 +132,44 @@ impl Command {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ProcessError {
+    /// Its working directory cannot be entered.
     #[error("cannot enter the working directory {}", path.display())]
-    Directory { path: PathBuf, source: io::Error },
+    Directory {
+        /// The directory.
+        path: PathBuf,
+        /// What the system said.
+        source: io::Error,
+    },
+    /// It cannot be started.
     #[error("cannot run `{}`", program.display())]
-    Program { program: PathBuf, source: io::Error },
+    Program {
+        /// As the command names it.
+        program: PathBuf,
+        /// What the system said.
+        source: io::Error,
+    },
     /// The confinement cannot be enforced, so nothing ran. The text gives the cause and a remedy.
     #[error("{0}")]
     Sandbox(String),
+    /// It ran out of time.
     #[error("`{}` was stopped after {limit:?}", program.display())]
-    TimedOut { program: PathBuf, limit: Duration },
+    TimedOut {
+        /// As the command names it.
+        program: PathBuf,
+        /// The time that it had.
+        limit: Duration,
+    },
+    /// It printed more than is collected.
     #[error("`{}` was stopped for printing more than {limit} bytes", program.display())]
-    TooMuchOutput { program: PathBuf, limit: u64 },
+    TooMuchOutput {
+        /// As the command names it.
+        program: PathBuf,
+        /// In bytes, for each stream.
+        limit: u64,
+    },
+    /// Its host could not be reached. The text gives the cause, and says whether it may have run.
+    #[error("{0}")]
+    Unreachable(String),
 }
 
 /// A program and all that it starts, however they fork. Dropping it kills them, and so does the
@@ -139,15 +184,24 @@ pub trait ProcessTree: Send + Sync {
 
     /// Asks the processes to end, kills those that are left after `grace`, and waits.
     async fn terminate(&self, grace: Duration);
+
+    /// Why the processes were lost sight of, if they were. They then count as killed.
+    fn lost(&self) -> Option<String> {
+        None
+    }
 }
 
 /// A running program. It blocks once a pipe that nobody reads is full.
 #[derive(new)]
 #[non_exhaustive]
 pub struct Child {
+    /// If the command is interactive. Dropping it ends the input.
     pub stdin: Option<Box<dyn AsyncWrite + Send + Unpin>>,
+    /// Its output.
     pub stdout: Box<dyn AsyncRead + Send + Unpin>,
+    /// Its diagnostics.
     pub stderr: Box<dyn AsyncRead + Send + Unpin>,
+    /// Its processes.
     pub tree: Box<dyn ProcessTree>,
     /// If [`Command::terminal`] asked for one.
     #[new(default)]
@@ -162,6 +216,7 @@ pub struct SecretVariable {
     /// Whose key it is, such as a provider's name. Unique within a scope.
     #[new(into)]
     pub owner: String,
+    /// The variable's name.
     #[new(into)]
     pub variable: String,
 }
@@ -181,6 +236,11 @@ pub trait Subprocess: Send + Sync {
     /// Runs a program to its end, stops whatever it left behind, and gives what it printed: at most
     /// 64 MiB a stream. Dropping the future kills it.
     async fn output(&self, command: Command, limit: Duration) -> Result<Output, ProcessError>;
+
+    /// Whether it takes a variable for a key, which no program would inherit.
+    fn is_key(&self, _name: &str, _value: &str) -> bool {
+        false
+    }
 }
 
 impl Service for dyn Subprocess {

@@ -161,7 +161,7 @@ impl Call {
 }
 
 /// Why a call failed, in words for the model. `?` makes one from any error.
-#[derive(Debug, Clone, PartialEq, Eq, new)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize, new)]
 #[non_exhaustive]
 pub struct ToolError {
     /// Such as `FS_NOT_FOUND`.

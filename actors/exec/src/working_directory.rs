@@ -9,6 +9,7 @@ use troupe_messages::agent::WorkingDirectory;
 use troupe_messages::content::{Message, Source};
 use troupe_messages::policy::SandboxPolicy;
 use troupe_messages::prompt::Context;
+use troupe_messages::remote;
 use troupe_messages::tools::{Call, Output, Tool, ToolError};
 
 /// Tells the model its working directory.
@@ -55,7 +56,7 @@ async fn change(Arguments { cd }: Arguments, call: Call) -> Result<Output, ToolE
     let before = call.agent.cwd();
     let Some(target) = cd.map(|cd| before.join(cd)) else { return Ok(before.display().to_string().into()) };
     // The trailing dot makes a file an error.
-    let cwd = tokio::fs::canonicalize(target.join("./.")).await;
+    let cwd = remote::disk(&call.ctx).await.canonicalize(&target.join("./.")).await;
     let cwd =
         cwd.map_err(|error| ToolError::new("FS_NOT_FOUND", format!("cannot enter {}: {error}", target.display())))?;
     if let Ok(policy) = call.ctx.service::<dyn SandboxPolicy>()

@@ -99,7 +99,8 @@ impl ProcessPlugin {
         }
         let own_path = self.env.get("PYTHONPATH").map(String::as_str).or(host.var("PYTHONPATH"));
         let path = std::env::join_paths(own_path.into_iter().flat_map(std::env::split_paths).chain([library]))?;
-        let command = Command::new(program, cwd).args(arguments).interactive().env("PYTHONDONTWRITEBYTECODE", "1");
+        let command =
+            Command::new(program, cwd).args(arguments).interactive().local().env("PYTHONDONTWRITEBYTECODE", "1");
         Ok(self.env.iter().fold(command, |command, (name, value)| command.env(name, value)).env("PYTHONPATH", path))
     }
 }

@@ -16,6 +16,7 @@ use troupe_messages::content::{Message, Node, Role, Source};
 use troupe_messages::fs::{Access, Fs, Observed, Window};
 use troupe_messages::host::Host;
 use troupe_messages::policy::{Confinement, Mode, SandboxPolicy};
+use troupe_messages::remote::Remote;
 use troupe_messages::tools::ToolError;
 
 const SOURCE: &str = "agent-instructions";
@@ -66,6 +67,7 @@ impl Plugin for AgentInstructions {
             max_bytes,
             config: self,
             fs: ctx.service()?,
+            personal_fs: Remote::current(&ctx).map(|_| crate::local::here()),
             ctx: ctx.clone(),
         });
         ctx.register(Restore::messages(SOURCE, restore))?;
@@ -118,6 +120,8 @@ struct Loader {
     personal: Vec<PathBuf>,
     names: Vec<String>,
     fs: Arc<dyn Fs>,
+    /// Where the user's own files are, if the project is on another host.
+    personal_fs: Option<Arc<dyn Fs>>,
     ctx: Ctx,
 }
 
@@ -171,8 +175,12 @@ impl Loader {
             directories.extend(project.filter_map(|path| path.parent()).map(Path::to_owned));
             candidates.extend(self.personal.iter().cloned());
         }
+        let mut present = match &self.personal_fs {
+            Some(fs) => fs.existing(std::mem::take(&mut candidates)).await?,
+            None => Vec::new(),
+        };
         candidates.extend(directories.iter().flat_map(|directory| self.names.iter().map(|name| directory.join(name))));
-        let present = self.fs.existing(candidates).await?;
+        present.extend(self.fs.existing(candidates).await?);
         if present.is_empty() && known.is_empty() {
             return Ok(Vec::new());
         }
@@ -200,8 +208,11 @@ impl Loader {
 
         let (mut loaded, mut seen) = (Vec::new(), HashSet::new());
         for path in paths {
-            let access = if self.personal.contains(&path) { &personal } else { &project };
-            let body = self.fs.read(access, &path, Window::new(1, usize::MAX, limit, limit)).await.map(|page| {
+            let (fs, access) = match self.personal.contains(&path) {
+                true => (self.personal_fs.as_ref().unwrap_or(&self.fs), &personal),
+                false => (&self.fs, &project),
+            };
+            let body = fs.read(access, &path, Window::new(1, usize::MAX, limit, limit)).await.map(|page| {
                 let whole = page.lines.len() == page.total_lines && page.lines.iter().all(|line| !line.cut);
                 let lines: Vec<_> = page.lines.into_iter().map(|line| line.text).collect();
                 (lines.join("\n").trim().to_owned(), whole)

@@ -1,9 +1,8 @@
 //! Output that is too large to show goes to a file, which the model can read in parts.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,19 +11,21 @@ use std::time::Duration;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
 use troupe_messages::agent::Agent;
 use troupe_messages::content::Block;
 use troupe_messages::fs::Spill;
 use troupe_messages::host::Host;
 use troupe_messages::ids::CallId;
+use troupe_messages::remote::{Disk, LocalDisk, Remote};
 use troupe_messages::tools::{Call, Output, PostExecute};
 
 const BYTES_PER_TOKEN: usize = 4;
 /// Marks our own directories, so that cleaning a shared root touches nothing else.
 const PREFIX: &str = "spill-";
 
-/// Keeps spilled output on this machine, in a directory for each tree of agents.
+/// Keeps spilled output on the host where tools run, in a directory for each tree of agents.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct SpillLocal {
@@ -46,53 +47,82 @@ impl Plugin for SpillLocal {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let host = ctx.service::<Host>()?;
-        let root = host.cwd.join(self.root.unwrap_or_else(|| host.home.join("spill")));
         let keep = Duration::from_secs(u64::from(self.cleanup_period_days) * 24 * 60 * 60);
+        let root = root_on(&host, self.root.as_deref());
         // A few system calls, once; a pool thread would cost the boot more.
         let root = crate::local::resolve(&root).unwrap_or(root);
-        Ok(ctx.provide::<dyn Spill>(Arc::new(Store { root, keep, cleaned: AtomicBool::new(keep.is_zero()) }))?)
+        let store = Store { ctx: ctx.clone(), given: self.root, root, keep, cleaned: AtomicBool::new(keep.is_zero()) };
+        Ok(ctx.provide::<dyn Spill>(Arc::new(store))?)
     }
 }
 
+fn root_on(host: &Host, given: Option<&Path>) -> PathBuf {
+    given.map_or_else(|| host.home.join("spill"), |root| host.cwd.join(root))
+}
+
 struct Store {
+    ctx: Ctx,
+    given: Option<PathBuf>,
+    /// On this machine.
     root: PathBuf,
     keep: Duration,
     /// Cleaning waits for the first spill, so that it costs most runs nothing.
     cleaned: AtomicBool,
 }
 
-#[async_trait]
-impl Spill for Store {
-    fn directory(&self, agent: &Agent) -> PathBuf {
+impl Store {
+    fn directory_on(&self, remote: Option<&Remote>, agent: &Agent) -> PathBuf {
         // An id can be any text, so it is no file name.
         let tree = BuildHasherDefault::<DefaultHasher>::default().hash_one(agent.root().id().as_str());
-        self.root.join(format!("{PREFIX}{tree:016x}"))
+        let name = format!("{PREFIX}{tree:016x}");
+        remote.map_or_else(|| self.root.join(&name), |remote| root_on(&remote.host, self.given.as_deref()).join(&name))
     }
 
-    async fn create(&self, agent: &Agent, label: &str) -> io::Result<(PathBuf, File)> {
+    /// Makes `directory`, and gives the path for a new file in it.
+    async fn prepare(&self, disk: &dyn Disk, directory: PathBuf, label: &str) -> io::Result<PathBuf> {
+        if let Some(root) = directory.parent().filter(|_| !self.cleaned.swap(true, Ordering::Relaxed)) {
+            remove_old(disk, root, self.keep).await;
+        }
+        disk.make_directory(&directory, 0o700).await?;
         let label: String = label.chars().filter(|c| c.is_ascii_alphanumeric() || "_-".contains(*c)).take(64).collect();
-        let (directory, name) = (self.directory(agent), format!("{label}-{:.13}.txt", CallId::random()));
-        let clean = (!self.cleaned.swap(true, Ordering::Relaxed)).then(|| (self.root.clone(), self.keep));
-        let create = move || {
-            if let Some((root, keep)) = clean {
-                remove_old(&root, keep);
-            }
-            DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
-            let path = directory.join(name);
-            File::options().write(true).create_new(true).mode(0o600).open(&path).map(|file| (path, file))
-        };
-        tokio::task::spawn_blocking(create).await?
+        Ok(directory.join(format!("{label}-{:.13}.txt", CallId::random())))
     }
 }
 
-fn remove_old(root: &Path, keep: Duration) {
-    for entry in fs::read_dir(root).into_iter().flatten().flatten() {
-        let age = entry.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
-        if entry.file_name().to_string_lossy().starts_with(PREFIX)
-            && age > Some(keep)
-            && let Err(error) = fs::remove_dir_all(entry.path())
+#[async_trait]
+impl Spill for Store {
+    fn directory(&self, agent: &Agent) -> PathBuf {
+        self.directory_on(Remote::current(&self.ctx).as_deref(), agent)
+    }
+
+    async fn create(&self, agent: &Agent, label: &str) -> io::Result<(PathBuf, File)> {
+        if Remote::find(&self.ctx).await.is_some() {
+            return Err(io::Error::other("the file would be on another host; use `Spill::open`"));
+        }
+        let path = self.prepare(&LocalDisk, self.directory_on(None, agent), label).await?;
+        let file = tokio::fs::File::options().write(true).create_new(true).mode(0o600).open(&path).await?;
+        Ok((path, file.into_std().await))
+    }
+
+    async fn open(&self, agent: &Agent, label: &str) -> io::Result<(PathBuf, Box<dyn AsyncWrite + Send + Unpin>)> {
+        let Some(remote) = Remote::find(&self.ctx).await else {
+            let (path, file) = self.create(agent, label).await?;
+            return Ok((path, Box::new(tokio::fs::File::from(file))));
+        };
+        let path = self.prepare(&*remote.disk, self.directory_on(Some(&remote), agent), label).await?;
+        let file = remote.disk.create(&path).await?;
+        Ok((path, file))
+    }
+}
+
+async fn remove_old(disk: &dyn Disk, root: &Path, keep: Duration) {
+    for member in disk.list(root).await.into_iter().flatten() {
+        let path = root.join(&member.name);
+        if member.name.to_string_lossy().starts_with(PREFIX)
+            && member.modified.elapsed().is_ok_and(|age| age > keep)
+            && let Err(error) = disk.remove_all(&path).await
         {
-            tracing::warn!("cannot remove old output in {}: {error}", entry.path().display());
+            tracing::warn!("cannot remove old output in {}: {error}", path.display());
         }
     }
 }
@@ -101,8 +131,9 @@ fn remove_old(root: &Path, keep: Duration) {
 /// The text can be megabytes, so it is made on the pool.
 pub(crate) async fn save(ctx: &Ctx, call: &Call, text: impl FnOnce() -> String + Send + 'static) -> String {
     let saved: Result<PathBuf, Fault> = async {
-        let (path, mut file) = ctx.service::<dyn Spill>()?.create(&call.agent, call.name()).await?;
-        tokio::task::spawn_blocking(move || file.write_all(text().as_bytes())).await??;
+        let (path, mut file) = ctx.service::<dyn Spill>()?.open(&call.agent, call.name()).await?;
+        file.write_all(tokio::task::spawn_blocking(text).await?.as_bytes()).await?;
+        file.shutdown().await?;
         Ok(path)
     }
     .await;
@@ -169,16 +200,16 @@ async fn shorten(ctx: &Ctx, call: &Call, mut output: Output, limit: usize) -> Ou
 mod tests {
     use super::*;
 
-    #[test]
-    fn cleaning_removes_only_our_own_old_directories() {
+    #[tokio::test]
+    async fn cleaning_removes_only_our_own_old_directories() {
         let root = tempfile::tempdir().unwrap();
         for name in ["spill-old", "spill-new", "theirs-old"] {
-            fs::create_dir(root.path().join(name)).unwrap();
+            std::fs::create_dir(root.path().join(name)).unwrap();
             if name.ends_with("old") {
                 File::open(root.path().join(name)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
             }
         }
-        remove_old(root.path(), Duration::from_secs(3600));
+        remove_old(&LocalDisk, root.path(), Duration::from_secs(3600)).await;
         assert_eq!(
             ["spill-old", "spill-new", "theirs-old"].map(|name| root.path().join(name).exists()),
             [false, true, true]

@@ -11,10 +11,18 @@ use troupe_messages::agent::Agent;
 use troupe_messages::frontend::plain;
 use troupe_messages::host::Host;
 use troupe_messages::log::Draft;
+use troupe_messages::remote::Remote;
 use troupe_messages::trust::Untrusted;
 
 /// The largest settings file or skill.
 pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Where an agent's project is on this machine. If its tools run on another host, that is where troupe started.
+pub(crate) fn workspace(agent: &Agent) -> PathBuf {
+    let ctx = agent.ctx();
+    let here = Remote::current(&ctx).and_then(|_| ctx.service::<Host>().ok());
+    here.map_or_else(|| agent.header().cwd.clone(), |host| host.cwd.clone())
+}
 
 /// The folders whose settings apply in a workspace: itself, then the root of its repository.
 pub(crate) fn folders(workspace: &Path) -> Vec<PathBuf> {

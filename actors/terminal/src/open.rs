@@ -7,6 +7,7 @@ use troupe_messages::frontend::{new_session_id, patch_flags, quoted};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, DefaultModel};
+use troupe_messages::remote;
 use troupe_messages::session::{Query, Sessions};
 
 use crate::Arguments;
@@ -28,9 +29,10 @@ pub(crate) async fn choose(ctx: &Ctx, arguments: &Arguments) -> Result<Opening, 
     let header = match named {
         Some(id) => sessions.header(&id.as_str().into()).await?,
         None => {
-            let mut query = Query::default();
-            (query.cwd, query.limit) = (Some(host.cwd.clone()), Some(1));
-            let none = || format!("{} has no session yet; `troupe sessions list` shows the others", host.cwd.display());
+            let (mut query, workspace) = (Query::default(), remote::host(ctx)?.cwd.clone());
+            (query.cwd, query.limit) = (Some(workspace.clone()), Some(1));
+            let none =
+                || format!("{} has no session yet; `troupe sessions list` shows the others", workspace.display());
             sessions.list(query).await?.pop().ok_or_else(none)?.header
         }
     };
@@ -38,7 +40,7 @@ pub(crate) async fn choose(ctx: &Ctx, arguments: &Arguments) -> Result<Opening, 
     if let Some(owner) = header.owner() {
         return Err(format!("session {id} is a subagent's; resume its parent, {owner}").into());
     }
-    if !tokio::fs::try_exists(&header.cwd).await? {
+    if !remote::disk(ctx).await.exists(&header.cwd).await? {
         return Err(format!("the workspace of session {id} is gone; restore {}", header.cwd.display()).into());
     }
     let state = sessions.inspect(&id, None).await?;
@@ -67,7 +69,7 @@ impl Opening {
         let agents = ctx.await_service::<dyn Agents>().await?;
         Ok(match self {
             Self::New { preset } => {
-                let mut new = NewAgent::new(new_session_id(), &ctx.service::<Host>()?.cwd);
+                let mut new = NewAgent::new(new_session_id(), &remote::host(ctx)?.cwd);
                 new.options.preset = preset;
                 agents.create(new).await?
             }

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Definition, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::policy::Confinement;
+use troupe_messages::remote;
 use troupe_messages::subprocess::{Child, Command, CommandEnv, ProcessError, Subprocess};
 use troupe_messages::tools::ToolError;
 
@@ -57,7 +58,7 @@ fn clip(text: &mut String, most: usize) -> bool {
 async fn launch(ctx: &Ctx, agent: &Agent, mut command: Command, limits: Confinement) -> Result<Child, ToolError> {
     let own = std::mem::take(&mut command.env);
     if let Some(temp) = &limits.temp {
-        tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(temp).await?;
+        remote::disk(ctx).await.make_directory(temp, 0o700).await?;
         command = command.env("TMPDIR", temp);
     }
     if let Ok(variables) = ctx.service::<dyn CommandEnv>() {

@@ -13,6 +13,7 @@ use anyhow::Context;
 use troupe::messages::frontend::signalled;
 use troupe::messages::ids::SessionId;
 use troupe::messages::policy::Mode;
+use troupe::messages::remote::Remote;
 use troupe::messages::store::{Detail, Stored};
 use troupe::testing::MemoryStore;
 use troupe::{Ctx, Fault, Plugin};
@@ -103,6 +104,10 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let names = Names::new([(root.cwd.clone(), scratch.workspace.clone()), (home.to_owned(), scratch.home.clone())]);
     let builder = launch.builder("headless").home(&scratch.home).workspace(&scratch.workspace).protect(home);
     let troupe = builder.define::<NoFiles>().define::<NoHooks>().start().await?;
+    if Remote::current(troupe.ctx()).is_some() {
+        troupe.shutdown().await;
+        anyhow::bail!("a replay runs on this machine: leave out the row `remote`, and name a copy with --workspace");
+    }
     let stage = Stage::new(&troupe, Progress::new(scripts, names, compare));
     // Whatever the log says, since a file may come from anywhere.
     let ceiling = (!args.full_access).then_some(Mode::WorkspaceWrite);

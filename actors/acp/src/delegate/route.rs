@@ -1,5 +1,6 @@
 //! A request of a delegated child, served by one run of the other program.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::StreamExt;
@@ -8,10 +9,12 @@ use tokio::sync::mpsc;
 use troupe_kernel::{Ctx, Fault, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::content::{History, Message, Role};
+use troupe_messages::host::Host;
 use troupe_messages::llm::{Adapter, Chunk, Chunks, Failure, Purpose, Request};
 use troupe_messages::log::Record;
 use troupe_messages::policy::{Mode, SandboxPolicy};
 use troupe_messages::records::At;
+use troupe_messages::remote;
 use troupe_messages::subprocess::{Command, Subprocess};
 
 use super::link::Link;
@@ -114,10 +117,16 @@ impl Program {
                 let mode = limits.mode;
                 return Err(format!("it needs the network for its model, which the sandbox ({mode}) closes").into());
             }
-            for directory in self.state.iter().chain(&limits.temp.clone()) {
-                let made = tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory).await;
+            let (disk, here, host) = (remote::disk(ctx).await, ctx.service::<Host>()?, remote::host(ctx)?);
+            // On another host, it keeps its state in the home there.
+            let placed = |path: &PathBuf| {
+                let below = here.var("HOME").and_then(|home| path.strip_prefix(home).ok()).zip(host.var("HOME"));
+                below.map_or_else(|| path.clone(), |(below, home)| Path::new(home).join(below))
+            };
+            for directory in &self.state.iter().map(placed).chain(limits.temp.clone()).collect::<Vec<_>>() {
+                let made = disk.make_directory(directory, 0o700).await;
                 made.map_err(|error| format!("cannot make {}: {error}", directory.display()))?;
-                limits.writable.push(tokio::fs::canonicalize(directory).await?);
+                limits.writable.push(disk.canonicalize(directory).await?);
             }
             if let Some(temp) = &limits.temp {
                 // Claude Code does not go by the usual variable.

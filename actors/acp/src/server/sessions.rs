@@ -16,6 +16,7 @@ use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, DefaultModel};
 use troupe_messages::mcp::{self, Mcp, Transport};
+use troupe_messages::remote;
 use troupe_messages::session::{Query, Sessions};
 use troupe_messages::store::{Detail, Store};
 
@@ -33,7 +34,7 @@ impl<R: Serialize> Opened<R> {
 
 impl Server {
     pub(super) async fn create(&self, request: NewSessionRequest) -> Result<Opened<NewSessionResponse>> {
-        let cwd = workspace(&request.cwd, &request.additional_directories).await?;
+        let cwd = workspace(self, &request.cwd, &request.additional_directories).await?;
         let mut new = NewAgent::new(SessionId::random(), cwd);
         new.options.model = self.configured_model()?;
         let (id, agents) = (new.id.clone(), self.agents().await?);
@@ -47,7 +48,8 @@ impl Server {
     }
 
     pub(super) async fn load(&self, request: LoadSessionRequest) -> Result<Opened<LoadSessionResponse>> {
-        let (id, cwd) = (ours(&request.session_id), workspace(&request.cwd, &request.additional_directories).await?);
+        let (id, cwd) =
+            (ours(&request.session_id), workspace(self, &request.cwd, &request.additional_directories).await?);
         let agent = self.reopen(&id, &cwd, request.mcp_servers).await?;
         let store = self.ctx.await_service::<dyn Store>().await.map_err(failed)?;
         self.feed.replay(&id, &store.read(&id, Detail::WithoutChunks).await.map_err(failed)?.events);
@@ -57,7 +59,8 @@ impl Server {
     }
 
     pub(super) async fn resume(&self, request: ResumeSessionRequest) -> Result<Opened<ResumeSessionResponse>> {
-        let (id, cwd) = (ours(&request.session_id), workspace(&request.cwd, &request.additional_directories).await?);
+        let (id, cwd) =
+            (ours(&request.session_id), workspace(self, &request.cwd, &request.additional_directories).await?);
         let agent = self.reopen(&id, &cwd, request.mcp_servers).await?;
         let response = ResumeSessionResponse::new().modes(settings::modes(&agent));
         let response = response.config_options(settings::options(&agent).await);
@@ -71,7 +74,7 @@ impl Server {
         if let Some(owner) = header.owner() {
             return Err(invalid(format!("session {id} is a subagent's; open its parent, {owner}")));
         }
-        if tokio::fs::canonicalize(&header.cwd).await.ok().as_deref() != Some(cwd) {
+        if remote::disk(&self.ctx).await.canonicalize(&header.cwd).await.ok().as_deref() != Some(cwd) {
             return Err(invalid(format!("session {id} belongs to {}; open it there", header.cwd.display())));
         }
         if self.open.lock().get(id).is_some_and(|open| open.prompt.is_some()) {
@@ -113,7 +116,7 @@ impl Server {
     pub(super) async fn list(&self, request: ListSessionsRequest) -> Result<ListSessionsResponse> {
         let mut query = Query::default();
         if let Some(cwd) = request.cwd {
-            query.cwd = Some(tokio::fs::canonicalize(&cwd).await.unwrap_or(cwd));
+            query.cwd = Some(remote::disk(&self.ctx).await.canonicalize(&cwd).await.unwrap_or(cwd));
         }
         let stored =
             self.ctx.await_service::<dyn Sessions>().await.map_err(failed)?.list(query).await.map_err(failed)?;
@@ -147,7 +150,7 @@ impl Server {
     }
 }
 
-async fn workspace(cwd: &Path, additional: &[PathBuf]) -> Result<PathBuf> {
+async fn workspace(server: &Server, cwd: &Path, additional: &[PathBuf]) -> Result<PathBuf> {
     if !additional.is_empty() {
         return Err(invalid("additionalDirectories is not supported: a session has one workspace"));
     }
@@ -155,7 +158,7 @@ async fn workspace(cwd: &Path, additional: &[PathBuf]) -> Result<PathBuf> {
         return Err(invalid(format!("cwd must be an absolute path, not {}", cwd.display())));
     }
     // The trailing separator makes anything but a folder an error.
-    let resolved = tokio::fs::canonicalize(cwd.join("")).await;
+    let resolved = remote::disk(&server.ctx).await.canonicalize(&cwd.join("")).await;
     resolved.map_err(|error| invalid(format!("cannot use {} as cwd: {error}", cwd.display())))
 }
 

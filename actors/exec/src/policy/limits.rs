@@ -2,32 +2,34 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tempfile::TempDir;
-use tokio::sync::OnceCell;
-use tokio::task::spawn_blocking;
+use tokio::sync::{Mutex, OnceCell};
 use troupe_kernel::{Ctx, Entry, Fault};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Spill;
+use troupe_messages::host::Host;
 use troupe_messages::policy::{Approval, Ceiling, Confinement, Escalation, Mode, SandboxPolicy, Verdict};
+use troupe_messages::remote::Remote;
 use troupe_messages::tools::{Call, ToolError};
 
 use super::lineage;
 use super::records::ModeSet;
-use super::workspace::{Workspace, resolve};
+use super::surveyor::Surveyor;
+use super::workspace::Workspace;
 use crate::per_agent::PerAgent;
 
-/// What the profile says, with paths absolute but not yet resolved.
+/// What the profile says, with paths as it gives them.
 pub(super) struct Settings {
     /// For a session that has not logged a mode.
     pub(super) mode: Mode,
     pub(super) network: bool,
     pub(super) writable: Vec<PathBuf>,
     pub(super) hidden: Vec<PathBuf>,
-    pub(super) temp_parent: PathBuf,
+    pub(super) host: Arc<Host>,
 }
 
 /// The paths that all agents share. They are resolved at the first call, which keeps the boot quick.
@@ -35,12 +37,46 @@ struct Shared {
     writable: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
     temp: Option<TempDir>,
+    /// The host that they are on, if it is not this one. It has a private directory of its own.
+    remote: Option<Arc<Remote>>,
+}
+
+impl Shared {
+    fn find(disk: &Surveyor, settings: &Settings, remote: Option<Arc<Remote>>) -> Result<Self, Fault> {
+        let (here, host) = (&*settings.host, &**remote.as_ref().map_or(&settings.host, |remote| &remote.host));
+        let own = |host: &Host| {
+            let paths = [&host.home].into_iter().chain(&host.dsh_home).chain(&host.config_files);
+            paths.map(|path| host.cwd.join(path)).collect::<Vec<_>>()
+        };
+        // Homes that this run does not use may hold keys all the same, and two hosts may share a disk.
+        let usual =
+            host.var("HOME").map(Path::new).into_iter().flat_map(|home| [home.join(".troupe"), home.join(".dsh")]);
+        let others = usual.chain(remote.iter().flat_map(|_| own(here))).filter(|path| disk.exists(path));
+        let hidden: Vec<_> = own(host).into_iter().chain(others).chain(settings.hidden.iter().cloned()).collect();
+        let all = |paths: &[PathBuf]| -> Result<Vec<_>, String> {
+            paths.iter().map(|path| Ok(disk.resolve(&host.path(path)?))).collect()
+        };
+        let (writable, hidden) = (all(&settings.writable)?, all(&hidden)?);
+        let make_temp = || {
+            let private = std::fs::Permissions::from_mode(0o700);
+            let parent = disk.resolve(&here.cwd.join(here.var("TMPDIR").unwrap_or("/tmp")));
+            let temp = tempfile::Builder::new().prefix("troupe-").permissions(private).tempdir_in(parent);
+            temp.inspect_err(|error| tracing::warn!("commands get no private directory: {error}")).ok()
+        };
+        Ok(Self { writable, hidden, temp: remote.is_none().then(make_temp).flatten(), remote })
+    }
+
+    fn temp(&self) -> Option<&Path> {
+        self.remote.as_ref().map(|remote| &*remote.temp).or(self.temp.as_ref().map(TempDir::path))
+    }
 }
 
 pub(super) struct Limits {
     ctx: Ctx,
     pub(super) settings: Arc<Settings>,
     shared: OnceCell<Arc<Shared>>,
+    /// Found anew when the row that reaches the other host has been replaced.
+    shared_remotely: Mutex<Option<Arc<Shared>>>,
     workspaces: PerAgent<OnceCell<Arc<Workspace>>>,
     /// Turns session ids, which may be any text, into short directory names.
     names: RandomState,
@@ -49,7 +85,14 @@ pub(super) struct Limits {
 impl Limits {
     pub(super) fn new(ctx: Ctx, settings: Settings) -> Self {
         let settings = Arc::new(settings);
-        Self { ctx, settings, shared: OnceCell::new(), workspaces: PerAgent::default(), names: RandomState::new() }
+        Self {
+            ctx,
+            settings,
+            shared: OnceCell::new(),
+            shared_remotely: Mutex::default(),
+            workspaces: PerAgent::default(),
+            names: RandomState::new(),
+        }
     }
 
     /// Removes the private directories.
@@ -103,7 +146,7 @@ impl Limits {
             confinement.readable.extend(workspace.granted.then_some(&workspace.root).filter(open).cloned());
         } else if mode == Mode::WorkspaceWrite {
             let name = format!("{:016x}", self.names.hash_one(agent.root().id()));
-            confinement.temp = shared.temp.as_ref().map(|temp| temp.path().join(name));
+            confinement.temp = shared.temp().map(|temp| temp.join(name));
             let trees = workspace.writable.iter().chain(&shared.writable).chain(&confinement.temp);
             confinement.writable = trees.filter(open).cloned().collect();
             confinement.protected.clone_from(&workspace.protected);
@@ -111,17 +154,19 @@ impl Limits {
         Ok(confinement)
     }
 
-    async fn shared(&self) -> Result<&Arc<Shared>, Fault> {
-        let settings = self.settings.clone();
-        let find = move || {
-            let all = |paths: &[PathBuf]| paths.iter().map(|path| resolve(path)).collect();
-            let private = std::fs::Permissions::from_mode(0o700);
-            let parent = resolve(&settings.temp_parent);
-            let temp = tempfile::Builder::new().prefix("troupe-").permissions(private).tempdir_in(parent);
-            let temp = temp.inspect_err(|error| tracing::warn!("commands get no private directory: {error}")).ok();
-            Arc::new(Shared { writable: all(&settings.writable), hidden: all(&settings.hidden), temp })
+    async fn shared(&self) -> Result<Arc<Shared>, Fault> {
+        let find = |remote: Option<Arc<Remote>>| {
+            let settings = self.settings.clone();
+            Surveyor::run(remote.clone(), move |disk| Shared::find(disk, &settings, remote).map(Arc::new))
         };
-        Ok(self.shared.get_or_try_init(|| spawn_blocking(find)).await?)
+        let Some(remote) = Remote::find(&self.ctx).await else {
+            return self.shared.get_or_try_init(|| find(None)).await.cloned();
+        };
+        let mut known = self.shared_remotely.lock().await;
+        match known.as_ref().filter(|shared| shared.remote.as_ref().is_some_and(|old| Arc::ptr_eq(old, &remote))) {
+            Some(shared) => Ok(shared.clone()),
+            None => Ok(known.insert(find(Some(remote)).await?).clone()),
+        }
     }
 
     /// Surveyed once, so that nothing which a command does to the workspace moves its limits.
@@ -131,9 +176,11 @@ impl Limits {
                 Some(parent) => Some(Box::pin(self.workspace(parent)).await?),
                 None => None,
             };
-            let (root, shared) = (agent.header().cwd.clone(), self.shared().await?.clone());
-            let survey = move || Arc::new(Workspace::survey(&root, parent.as_deref(), &shared.writable));
-            Ok::<_, Fault>(spawn_blocking(survey).await?)
+            let (root, shared) = (agent.header().cwd.clone(), self.shared().await?);
+            Surveyor::run(shared.remote.clone(), move |disk| {
+                Ok(Arc::new(Workspace::survey(disk, &root, parent.as_deref(), &shared.writable)))
+            })
+            .await
         };
         self.workspaces.get_or_default(agent).get_or_try_init(survey).await.cloned()
     }

@@ -5,9 +5,10 @@ mod limits;
 pub(crate) mod presets;
 pub(crate) mod questions;
 mod records;
+mod surveyor;
 mod workspace;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -25,7 +26,7 @@ use self::approval::Approvals;
 use self::limits::{Limits, Settings};
 use self::presets::Presets;
 use self::records::{Asking, AskingSet, ModeSet, Origin, PresetChosen};
-pub(crate) use self::workspace::resolve;
+pub(crate) use self::surveyor::resolve;
 
 /// Decides what each call may touch.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -54,7 +55,7 @@ impl Plugin for Policy {
             Some(mode) => Some(mode),
             None => host.setting("PERMISSION_MODE").map(parse_mode).transpose()?,
         };
-        let limits = Arc::new(Limits::new(ctx.clone(), self.settings(&host, chosen)?));
+        let limits = Arc::new(Limits::new(ctx.clone(), self.settings(host, chosen)?));
         ctx.defer(limits.clone().close());
         ctx.provide::<dyn SandboxPolicy>(limits.clone())?;
 
@@ -71,23 +72,16 @@ impl Plugin for Policy {
 }
 
 impl Policy {
-    fn settings(&self, host: &Host, chosen: Option<Mode>) -> Result<Settings, Fault> {
-        let user_home = host.var("HOME").map(Path::new);
-        let absolute = |path: &PathBuf| match (path.strip_prefix("~"), user_home) {
-            (Ok(rest), Some(home)) => Ok(home.join(rest)),
-            (Ok(_), None) => Err(format!("{} starts with `~`, but HOME is not set", path.display())),
-            (Err(_), _) => Ok(host.cwd.join(path)),
-        };
-        // Homes that this run does not use may hold keys all the same.
-        let usual_homes = user_home.iter().flat_map(|home| [home.join(".troupe"), home.join(".dsh")]);
-        let usual_homes: Vec<_> = usual_homes.filter(|home| home.exists()).collect();
-        let hidden = [&host.home].into_iter().chain(&host.dsh_home).chain(&usual_homes).chain(&host.config_files);
+    fn settings(self, host: Arc<Host>, chosen: Option<Mode>) -> Result<Settings, Fault> {
+        for path in self.writable_roots.iter().chain(&self.hidden_paths) {
+            host.path(path)?;
+        }
         Ok(Settings {
             mode: chosen.unwrap_or(Mode::WorkspaceWrite),
             network: self.network.unwrap_or(true),
-            writable: self.writable_roots.iter().map(absolute).collect::<Result<_, _>>()?,
-            hidden: hidden.chain(&self.hidden_paths).map(absolute).collect::<Result<_, _>>()?,
-            temp_parent: host.cwd.join(host.var("TMPDIR").unwrap_or("/tmp")),
+            writable: self.writable_roots,
+            hidden: self.hidden_paths,
+            host,
         })
     }
 }

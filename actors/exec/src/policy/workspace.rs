@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use super::surveyor::Surveyor;
+
 /// The parts of a git directory from which git would later run programs, outside the sandbox.
 const GIT_CONTROL_FILES: [&str; 3] = ["hooks", "config", "config.worktree"];
 /// What a commit in a linked worktree changes in the repository that it shares.
@@ -21,12 +23,12 @@ pub(super) struct Workspace {
 
 impl Workspace {
     /// `grants` are the trees that the profile makes writable for every agent.
-    pub(super) fn survey(root: &Path, parent: Option<&Self>, grants: &[PathBuf]) -> Self {
-        let root = resolve(root);
+    pub(super) fn survey(disk: &Surveyor, root: &Path, parent: Option<&Self>, grants: &[PathBuf]) -> Self {
+        let root = disk.resolve(root);
         let dot_git = root.join(".git");
         let mut writable = vec![root.clone()];
-        let mut protected: Vec<_> = GIT_CONTROL_FILES.iter().map(|name| resolve(&dot_git.join(name))).collect();
-        let linked = Worktree::at(&root);
+        let mut protected: Vec<_> = GIT_CONTROL_FILES.iter().map(|name| disk.resolve(&dot_git.join(name))).collect();
+        let linked = Worktree::at(disk, &root);
         if let Some(Worktree { own, shared }) = &linked {
             writable.extend(GIT_SHARED_DATA.iter().map(|name| shared.join(name)).chain([own.clone()]));
             protected = GIT_CONTROL_FILES.iter().chain(&["commondir", "gitdir"]).map(|name| own.join(name)).collect();
@@ -46,8 +48,8 @@ impl Workspace {
         protected.extend(parent.iter().flat_map(|parent| parent.protected.iter().cloned()));
         let repository = root
             .ancestors()
-            .find(|directory| directory.join(".git").exists())
-            .map(|top| Worktree::at(top).map_or_else(|| top.join(".git"), |worktree| worktree.shared));
+            .find(|directory| disk.exists(&directory.join(".git")))
+            .map(|top| Worktree::at(disk, top).map_or_else(|| top.join(".git"), |worktree| worktree.shared));
         Self { root, writable, protected, repository, granted }
     }
 }
@@ -62,28 +64,13 @@ struct Worktree {
 impl Worktree {
     /// Anyone can write a `.git` file, so one counts only if the repository points back at it
     /// from outside the worktree.
-    fn at(root: &Path) -> Option<Self> {
+    fn at(disk: &Surveyor, root: &Path) -> Option<Self> {
         let dot_git = root.join(".git");
-        let own = root.join(small_file(&dot_git)?.strip_prefix("gitdir:")?.trim()).canonicalize().ok()?;
-        let back = own.join(small_file(&own.join("gitdir"))?.trim()).canonicalize().ok()?;
+        let own = disk.canonicalize(&root.join(disk.small_file(&dot_git)?.strip_prefix("gitdir:")?.trim()))?;
+        let back = disk.canonicalize(&own.join(disk.small_file(&own.join("gitdir"))?.trim()))?;
         let shared = own.parent().filter(|list| list.ends_with("worktrees"))?.parent()?.to_owned();
         (back == dot_git && !own.starts_with(root)).then_some(Self { own, shared })
     }
-}
-
-fn small_file(path: &Path) -> Option<String> {
-    path.metadata().ok().filter(|file| file.is_file() && file.len() < 8192)?;
-    std::fs::read_to_string(path).ok()
-}
-
-/// Resolves the links in as much of a path as exists.
-pub(crate) fn resolve(path: &Path) -> PathBuf {
-    let resolved = |ancestor: &Path| {
-        let mut real = ancestor.canonicalize().ok()?;
-        real.extend(path.strip_prefix(ancestor).ok()?);
-        Some(real)
-    };
-    path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned())
 }
 
 #[cfg(test)]
@@ -107,8 +94,9 @@ mod tests {
     #[test]
     fn a_child_may_write_inside_its_parent_or_in_a_worktree_and_nowhere_else() {
         let (_scratch, top) = project();
-        let parent = Workspace::survey(&top.join("main"), None, &[]);
-        let writable = |root: &str| Workspace::survey(&top.join(root), Some(&parent), &[]).writable;
+        let parent = Workspace::survey(&Surveyor::default(), &top.join("main"), None, &[]);
+        let writable =
+            |root: &str| Workspace::survey(&Surveyor::default(), &top.join(root), Some(&parent), &[]).writable;
 
         assert_eq!(writable("main/sub"), [top.join("main/sub")]);
         assert_eq!(writable("other"), [] as [PathBuf; 0]);
@@ -122,6 +110,9 @@ mod tests {
         let (_scratch, top) = project();
         fs::copy(top.join("linked/.git"), top.join("other/.git")).unwrap();
 
-        assert_eq!(Workspace::survey(&top.join("other"), None, &[]).writable, [top.join("other")]);
+        assert_eq!(
+            Workspace::survey(&Surveyor::default(), &top.join("other"), None, &[]).writable,
+            [top.join("other")]
+        );
     }
 }

@@ -12,7 +12,7 @@ const SECRET_WORDS: [&str; 5] = ["PAT", "PASS", "AUTH", "AUTHORIZATION", "JWT"];
 /// A shorter value is too likely to occur by chance in another variable.
 const TRACEABLE_LENGTH: usize = 8;
 
-fn is_secret(name: &str, value: &str) -> bool {
+pub(super) fn is_secret(name: &str, value: &str) -> bool {
     let name = name.to_ascii_uppercase();
     let secret_word = |word: &str| {
         let singular = word.trim_end_matches(|letter: char| letter.is_ascii_digit() || letter == 'S');
@@ -25,15 +25,19 @@ fn is_secret(name: &str, value: &str) -> bool {
 
 /// The names of the variables that are key-like, or hold a copy of one that is.
 fn secrets(env: &BTreeMap<String, String>) -> impl Iterator<Item = &String> {
-    let traceable = |value: &&String| value.len() >= TRACEABLE_LENGTH && !value.starts_with('/');
-    let keys: Vec<_> =
-        env.iter().filter(|(name, value)| is_secret(name, value)).map(|(_, value)| value).filter(traceable).collect();
+    let keys: Vec<_> = keys(env).collect();
     let copies = move |value: &str| keys.iter().any(|key| value.contains(*key));
     // A weak password may well be a user's name, and so be part of these.
     let essential = |name: &str| matches!(name, "PATH" | "HOME" | "USER");
     env.iter()
         .filter(move |(name, value)| is_secret(name, value) || (copies(value) && !essential(name)))
         .map(|(name, _)| name)
+}
+
+/// The values of the key-like variables that are long enough to be known again.
+pub(super) fn keys(env: &BTreeMap<String, String>) -> impl Iterator<Item = &String> {
+    let traceable = |value: &&String| value.len() >= TRACEABLE_LENGTH && !value.starts_with('/');
+    env.iter().filter(|(name, value)| is_secret(name, value)).map(|(_, value)| value).filter(traceable)
 }
 
 /// What commands inherit of the host's environment: no secret, and no setting of the harness, except

@@ -172,6 +172,15 @@ pub(crate) fn last_errno() -> Errno {
 fn explain(command: &Command, Failure(stage, source): Failure) -> ProcessError {
     match stage {
         Stage::Directory => ProcessError::Directory { path: command.cwd.clone(), source },
+        // The system blames a script for the interpreter that its first line names.
+        Stage::Program
+            if source.kind() == io::ErrorKind::NotFound
+                && command.program.is_absolute()
+                && command.program.is_file() =>
+        {
+            let why = "the interpreter on its `#!` line is missing, or that line ends in CRLF";
+            ProcessError::Program { program: command.program.clone(), source: io::Error::new(source.kind(), why) }
+        }
         _ => ProcessError::Program { program: command.program.clone(), source },
     }
 }
@@ -214,5 +223,14 @@ impl Subprocess for Local {
         let (status, stdout, stderr) =
             outcome.map_err(|_| ProcessError::TimedOut { program: program.clone(), limit })??;
         Ok(Output { status, stdout, stderr })
+    }
+
+    fn is_key(&self, name: &str, value: &str) -> bool {
+        let Ok(host) = self.ctx.service::<Host>() else { return true };
+        let is_declared =
+            |secret: &Arc<SecretVariable>| secret.variable == name || host.var(&secret.variable) == Some(value);
+        environment::is_secret(name, value)
+            || self.ctx.entries::<SecretVariable>().iter().any(is_declared)
+            || environment::keys(&host.env).any(|key| value.split_whitespace().any(|word| word == key))
     }
 }

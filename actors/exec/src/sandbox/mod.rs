@@ -24,6 +24,7 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service, describe};
 use troupe_messages::host::Check;
 use troupe_messages::policy::{Confinement, Mode};
+use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::{Command, Subprocess};
 
 pub(crate) use self::jail::Jail;
@@ -125,6 +126,9 @@ impl Sandbox {
 
     /// Runs a confined command that tries to write where it must not.
     async fn check(&self, ctx: &Ctx) -> Result<String, Fault> {
+        if Remote::find(ctx).await.is_some() {
+            return Ok("not used: the remote host confines commands with its own".into());
+        }
         let target = tokio::task::spawn_blocking(tempfile::NamedTempFile::new).await??;
         let script = [OsString::from("-c"), r#"echo leak >"$0"; echo ran"#.into(), target.path().into()];
         let command = Command::new("/bin/sh", "/").args(script).confined(Confinement::new(Mode::ReadOnly));

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::fs::File;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Spill;
 
@@ -43,7 +42,7 @@ enum Copy {
     /// All so far, while it still fits the window.
     Held(Vec<u8>),
     Writing {
-        file: File,
+        file: Box<dyn AsyncWrite + Send + Unpin>,
         written: u64,
     },
     Stopped,
@@ -72,11 +71,21 @@ impl Capture {
             self.push(&buffer).await;
             buffer.clear();
         }
-        self.end();
+        self.end().await;
     }
 
-    pub(super) fn end(&mut self) {
+    pub(super) async fn end(&mut self) {
+        self.close().await;
         self.captured.lock().ended = true;
+    }
+
+    /// A copy on another host is known to be stored only now.
+    async fn close(&mut self) {
+        if let Copy::Writing { mut file, .. } = std::mem::replace(&mut self.copy, Copy::Stopped)
+            && file.shutdown().await.is_err()
+        {
+            self.captured.lock().saved = None;
+        }
     }
 
     pub(super) async fn push(&mut self, bytes: &[u8]) {
@@ -96,13 +105,13 @@ impl Capture {
         }
     }
 
-    async fn open(&self) -> Option<Copy> {
+    async fn open(&mut self) -> Option<Copy> {
         let spill = self.agent.ctx().service::<dyn Spill>().ok()?;
-        let created = spill.create(&self.agent, self.label).await;
+        let created = spill.open(&self.agent, self.label).await;
         let (path, file) =
             created.inspect_err(|error| tracing::warn!("a command's output is not saved: {error}")).ok()?;
         self.captured.lock().saved = Some((path, None));
-        Some(Copy::Writing { file: file.into(), written: 0 })
+        Some(Copy::Writing { file, written: 0 })
     }
 
     async fn write(&mut self, bytes: &[u8]) {
@@ -117,7 +126,7 @@ impl Capture {
             if let Some((_, length)) = &mut self.captured.lock().saved {
                 *length = Some(*written);
             }
-            self.copy = Copy::Stopped;
+            self.close().await;
         }
     }
 }

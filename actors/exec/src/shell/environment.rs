@@ -9,6 +9,7 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::policy::Confinement;
+use troupe_messages::remote::{self, Remote};
 use troupe_messages::subprocess::{Command, CommandEnv};
 
 /// The caches that tools fail without and can refill, with their places in the private directory.
@@ -37,18 +38,24 @@ impl Plugin for ShellEnv {
     const INJECT: &'static [&'static str] = &[Host::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn CommandEnv>(Arc::new(Variables { host: ctx.service()?, config: self }))?)
+        Ok(ctx.provide::<dyn CommandEnv>(Arc::new(Variables {
+            ctx: ctx.clone(),
+            host: ctx.service()?,
+            config: self,
+        }))?)
     }
 }
 
 struct Variables {
+    ctx: Ctx,
     host: Arc<Host>,
     config: ShellEnv,
 }
 
 impl CommandEnv for Variables {
     fn add_to(&self, mut command: Command, agent: &Agent, confinement: &Confinement) -> Command {
-        let Self { host, config } = self;
+        let (remote, config) = (Remote::current(&self.ctx), &self.config);
+        let host = remote.as_ref().map_or(&self.host, |remote| &remote.host);
         let dsh_home = config.dsh_home.as_ref().or(host.dsh_home.as_ref()).unwrap_or(&host.home);
         for (prefix, home) in [("DSH", dsh_home), ("TROUPE", &host.home)] {
             command = command
@@ -74,7 +81,7 @@ pub(super) async fn bash(ctx: &Ctx, agent: &Agent, cwd: PathBuf, confinement: Co
     let mut command =
         unattended.into_iter().fold(Command::new("bash", cwd), |command, (name, value)| command.env(name, value));
     if let Some(temp) = &confinement.temp {
-        tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(temp).await?;
+        remote::disk(ctx).await.make_directory(temp, 0o700).await?;
         command = command.env("TMPDIR", temp);
     }
     if let Ok(variables) = ctx.service::<dyn CommandEnv>() {

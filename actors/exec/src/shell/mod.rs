@@ -18,6 +18,8 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::subprocess::ProcessError;
 use troupe_messages::tools::ToolError;
 
+const UNREACHABLE: &str = "REMOTE_UNAVAILABLE";
+
 /// The limits of one-shot commands.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", default)]
@@ -88,6 +90,13 @@ fn launch_error(error: ProcessError) -> ToolError {
         ProcessError::Directory { .. } => {
             ToolError::new("WORKDIR_UNAVAILABLE", message + "; choose a directory that exists")
         }
+        ProcessError::Unreachable(_) => ToolError::new(UNREACHABLE, message),
         _ => ToolError::new("SPAWN_FAILED", message),
     }
+}
+
+/// A command that was lost sight of has no exit status. What it had `printed` comes before the cause.
+fn lost_error(mut printed: String, cause: &str) -> ToolError {
+    push_line(&mut printed, &format!("[{cause}]"));
+    ToolError::new(UNREACHABLE, printed)
 }

@@ -20,7 +20,7 @@ use troupe_messages::tools::{Call, Tool, ToolError};
 
 use super::capture::{Capture, READ_BYTES};
 use super::running::describe;
-use super::{Shell, check_command, denial, environment, launch_error, push_line};
+use super::{Shell, check_command, denial, environment, launch_error, lost_error, push_line};
 use crate::per_agent::PerAgent;
 
 /// The time between SIGTERM and SIGKILL when a shell is closed.
@@ -97,6 +97,10 @@ impl Shells {
         let mut slot = slot.lock().await;
         let mut text = String::new();
         let mut session = match slot.take() {
+            Some(session) if session.child.tree.lost().is_some() => {
+                text.push_str("[The link to the remote host was lost, so this is a new shell]\n");
+                self.open(&call, confinement.clone()).await?
+            }
             // A running shell cannot be confined anew.
             Some(session) if session.confinement == confinement => session,
             outdated => {
@@ -116,6 +120,7 @@ impl Shells {
         let limit = Duration::from_millis(self.config.timeout_ms.get());
         let ending = call.cancel.run_until_cancelled(timeout(limit, session.run(&command, &mut capture))).await;
         let failed = !matches!(ending, Some(Ok(Ending::Finished(0))));
+        let lost = session.child.tree.lost().filter(|_| !matches!(ending, Some(Ok(Ending::Finished(_)))));
         let last_line = if let Some(Ok(Ending::Finished(code))) = ending {
             *slot = Some(session);
             format!("[Command finished with exit code {code}]")
@@ -126,8 +131,11 @@ impl Shells {
                 _ => format!("[timed out after {}ms]\n{FRESH}", limit.as_millis()),
             }
         };
-        capture.end();
+        capture.end().await;
         text += &capture.captured.lock().take();
+        if let Some(cause) = lost {
+            return Err(lost_error(text, &cause));
+        }
         if let Some(denial) = failed.then(|| denial::notice(&text, &confinement, &call.agent.cwd())).flatten() {
             push_line(&mut text, &denial);
         }

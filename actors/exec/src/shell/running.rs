@@ -87,6 +87,11 @@ impl Running {
         self.tree.exit().await
     }
 
+    /// Why it was lost sight of, if it was.
+    pub(super) fn lost(&self) -> Option<String> {
+        self.tree.lost()
+    }
+
     /// Ends every process.
     pub(super) async fn stop(&mut self) -> ExitStatus {
         collecting(&mut self.output, self.tree.terminate(self.grace)).await;

@@ -18,7 +18,7 @@ use troupe_messages::subprocess::Subprocess;
 use troupe_messages::tools::{Call, Output, Tool, ToolError, schema_of};
 
 use super::running::{Running, Transcript, describe};
-use super::{Shell, check_command, environment, launch_error, push_line};
+use super::{Shell, check_command, environment, launch_error, lost_error, push_line};
 use crate::jobs::{Background, JOB_VARIABLE, JobTable, Notice, Opened, Outcome, Status};
 
 const DESCRIPTION: &str = "Run a command in a fresh bash, with no input. Nothing carries over between calls, so use \
@@ -177,6 +177,10 @@ impl Bash {
             running.stop().await;
             note = Some("[what it left running was stopped, since no further background job is allowed]".to_owned());
         }
+        if let Some(cause) = running.lost() {
+            job.settle(&Outcome::new(Status::Failed, &cause)).await;
+            return Err(lost_error(transcript.take(false).0, &cause));
+        }
         job.settle(&Outcome::new(Status::Completed, describe(status))).await;
         Ok(render(&transcript, note, Some(status)))
     }
@@ -191,10 +195,11 @@ impl Bash {
         });
         let work = Box::new(|kill: tokio_util::sync::CancellationToken| {
             async move {
-                match kill.run_until_cancelled(running.end()).await {
+                let outcome = match kill.run_until_cancelled(running.end()).await {
                     Some(status) => Outcome::new(Status::Completed, describe(status)),
                     None => Outcome::new(Status::Killed, describe(running.stop().await)),
-                }
+                };
+                running.lost().map_or(outcome, |cause| Outcome::new(Status::Failed, cause))
             }
             .boxed()
         });

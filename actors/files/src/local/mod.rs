@@ -50,6 +50,11 @@ impl FsSandbox {
     }
 }
 
+/// This machine's files, wherever tools run.
+pub(crate) fn here() -> Arc<dyn Fs> {
+    Arc::new(FsSandbox::default().provider())
+}
+
 impl Plugin for FsSandbox {
     const NAME: &'static str = "fs-sandbox";
 

@@ -10,6 +10,7 @@ use troupe_messages::host::Host;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::llm::DefaultModel;
 use troupe_messages::log::Draft;
+use troupe_messages::remote;
 use troupe_messages::session::{Query, Sessions, State};
 use troupe_messages::subagent::Budget;
 
@@ -62,7 +63,7 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
 
 /// A new session in the working directory, under the limits given.
 pub(super) fn new_agent(ctx: &Ctx, common: &Common) -> Result<NewAgent, Fault> {
-    let mut new = NewAgent::new(new_session_id(), &ctx.service::<Host>()?.cwd);
+    let mut new = NewAgent::new(new_session_id(), &remote::host(ctx)?.cwd);
     if common.has_limits() {
         let budget = common.budget(Budget::default());
         check_budget(ctx, &budget, Some(&ctx.service::<DefaultModel>()?.config))?;
@@ -72,7 +73,7 @@ pub(super) fn new_agent(ctx: &Ctx, common: &Common) -> Result<NewAgent, Fault> {
 }
 
 async fn adopt(ctx: &Ctx, id: &SessionId, preset: Option<&str>) -> Result<Agent, Fault> {
-    let (host, agents) = (ctx.service::<Host>()?, ctx.service::<dyn Agents>()?);
+    let (host, agents) = (remote::host(ctx)?, ctx.service::<dyn Agents>()?);
     let header = ctx.service::<dyn Sessions>()?.header(id).await?;
     if let Some(owner) = header.owner() {
         return Err(format!("session {id} is a subagent's; give the task to its parent, {owner}").into());
@@ -90,9 +91,9 @@ async fn adopt(ctx: &Ctx, id: &SessionId, preset: Option<&str>) -> Result<Agent,
 /// Continues a stored tree.
 pub(super) async fn resume(ctx: &Ctx, console: &Console, resume: &Continue) -> Result<Opened, Fault> {
     let sessions = ctx.service::<dyn Sessions>()?;
-    let id = choose(&*sessions, &ctx.service::<Host>()?.cwd, resume).await?;
+    let id = choose(&*sessions, &remote::host(ctx)?.cwd, resume).await?;
     let header = root_of(&*sessions, sessions.header(&id).await?).await?;
-    if !tokio::fs::try_exists(&header.cwd).await? {
+    if !remote::disk(ctx).await.exists(&header.cwd).await? {
         return Err(format!("the workspace of session {id} is gone; restore {}", header.cwd.display()).into());
     }
     let mut records = Vec::new();

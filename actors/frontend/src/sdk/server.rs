@@ -14,9 +14,9 @@ use serde_json::json;
 use serde_json::value::RawValue;
 use troupe_kernel::Ctx;
 use troupe_messages::agent::{Agent, Agents, Resume};
-use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, Llm};
+use troupe_messages::remote;
 use troupe_messages::session::Sessions;
 use troupe_messages::subagent::Budget;
 
@@ -172,8 +172,8 @@ impl Server {
         model.reasoning_effort = params.optional("reasoningEffort")?;
         model.max_tokens = params.optional("maxTokens")?.map(NonZeroU64::get);
         self.check_model(&model).await?;
-        let host = self.ctx.service::<Host>()?;
-        let cwd = directory(&host.cwd, &params.required::<PathBuf>("cwd")?).await?;
+        let host = remote::host(&self.ctx)?;
+        let cwd = directory(self, &host.cwd, &params.required::<PathBuf>("cwd")?).await?;
         let (preset, budget) = (take_preset(self, &mut params).await?, params.optional("budget")?);
         self.check_budget(budget.as_ref(), Some(&model))?;
         let unfinished = params.optional::<Unfinished>("continueUnfinished")?;
@@ -213,10 +213,10 @@ pub(super) fn not_open(id: &SessionId) -> RpcError {
 }
 
 /// The directory at `path`, from `base` if it is relative, with links resolved.
-pub(super) async fn directory(base: &Path, path: &Path) -> Result<PathBuf> {
+pub(super) async fn directory(server: &Server, base: &Path, path: &Path) -> Result<PathBuf> {
     let path = base.join(path);
     // The trailing dot makes anything but a directory fail.
-    let resolved = tokio::fs::canonicalize(path.join(".")).await;
+    let resolved = remote::disk(&server.ctx).await.canonicalize(&path.join(".")).await;
     resolved.map_err(|error| Code::InvalidParams.because(format!("{} is not a directory: {error}", path.display())))
 }
 

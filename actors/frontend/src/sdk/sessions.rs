@@ -23,7 +23,7 @@ pub(super) async fn make(
 ) -> Result<Agent> {
     let defaults = server.defaults()?;
     let cwd = match cwd {
-        Some(cwd) => directory(&defaults.cwd, &cwd).await?,
+        Some(cwd) => directory(server, &defaults.cwd, &cwd).await?,
         None => defaults.cwd.clone(),
     };
     settings.model = settings.model.or_else(|| Some(defaults.model.clone()));
@@ -133,9 +133,9 @@ pub(super) async fn close(server: &Server, mut params: Params) -> Result<Answer>
 pub(super) async fn get_directory(server: &Server, mut params: Params) -> Result<Answer> {
     let agent = open_or_make(server, params.required("sessionId")?).await?;
     let (_loaded, workspace) = (agent.pin(), &agent.header().cwd);
-    match directory(workspace, &agent.cwd()).await {
+    match directory(server, workspace, &agent.cwd()).await {
         Ok(_) => Answer::of(json!({"cwd": agent.cwd().to_string_lossy()})),
-        Err(_) => enter(&agent, directory(workspace, workspace).await?).await,
+        Err(_) => enter(&agent, directory(server, workspace, workspace).await?).await,
     }
 }
 
@@ -143,8 +143,9 @@ pub(super) async fn set_directory(server: &Server, mut params: Params) -> Result
     let path: PathBuf = params.required("path")?;
     let agent = open_or_make(server, params.required("sessionId")?).await?;
     let _loaded = agent.pin();
-    let base = directory(&agent.header().cwd, &agent.cwd()).await.unwrap_or_else(|_| agent.header().cwd.clone());
-    enter(&agent, directory(&base, &path).await?).await
+    let base =
+        directory(server, &agent.header().cwd, &agent.cwd()).await.unwrap_or_else(|_| agent.header().cwd.clone());
+    enter(&agent, directory(server, &base, &path).await?).await
 }
 
 async fn enter(agent: &Agent, cwd: PathBuf) -> Result<Answer> {

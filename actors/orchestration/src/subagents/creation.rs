@@ -8,6 +8,7 @@ use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, OutputSchema, 
 use troupe_messages::host::Loader;
 use troupe_messages::llm::Llm;
 use troupe_messages::log::Draft;
+use troupe_messages::remote;
 use troupe_messages::session::SessionError;
 use troupe_messages::subagent::{Budgets, NewChild, Provider};
 use troupe_messages::tools::ToolError;
@@ -40,7 +41,7 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
 
     let (mut workspace, mut directory) = (parent.header().cwd.clone(), parent.cwd());
     if let Some(cwd) = &child.cwd {
-        directory = existing_directory(directory.join(cwd)).await?;
+        directory = existing_directory(parent, directory.join(cwd)).await?;
         workspace.clone_from(&directory);
     }
     let mut worktree = None;
@@ -63,9 +64,9 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
     })
 }
 
-async fn existing_directory(path: PathBuf) -> Result<PathBuf, ToolError> {
+async fn existing_directory(parent: &Agent, path: PathBuf) -> Result<PathBuf, ToolError> {
     // The trailing `.` makes the system refuse a file.
-    let resolved = tokio::fs::canonicalize(path.join(".")).await;
+    let resolved = remote::disk(&parent.ctx()).await.canonicalize(&path.join(".")).await;
     resolved.map_err(|error| ToolError::new("INVALID_ARGS", format!("cannot use {} as cwd: {error}", path.display())))
 }
 

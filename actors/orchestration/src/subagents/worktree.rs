@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
 use troupe_messages::agent::Agent;
-use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::policy::{Mode, SandboxPolicy};
+use troupe_messages::remote;
 use troupe_messages::subagent::WorktreeResult;
 use troupe_messages::subprocess::{Command, Subprocess};
 use troupe_messages::tools::ToolError;
@@ -24,6 +25,8 @@ const SETTINGS: [&str; 5] =
     ["core.hooksPath=/dev/null", "core.fsmonitor=false", "commit.gpgSign=false", "gc.auto=0", "maintenance.auto=false"];
 /// What a worktree and its commits change in a repository. Hooks and settings are not among it.
 const SHARED_DATA: [&str; 5] = ["objects", "refs", "logs", "reftable", "worktrees"];
+/// The permissions of a new directory, before the umask.
+const USUAL_MODE: u32 = 0o777;
 const FAILED: &str = "WORKTREE_FAILED";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -63,15 +66,16 @@ impl Worktree {
         };
         // An agent can write a `.git` file that points anywhere, so that alone must open nothing.
         let git_dir = PathBuf::from(git_dir);
-        let workspace = tokio::fs::canonicalize(&parent.root().header().cwd).await?;
+        let disk = remote::disk(&ctx).await;
+        let workspace = disk.canonicalize(&parent.root().header().cwd).await?;
         let encloses = workspace.ancestors().any(|above| above.join(".git") == git_dir);
         if !encloses && !limits.may_write(&git_dir.join("objects")) {
             return Err(ToolError::new(FAILED, format!("{} is not this workspace's repository", git_dir.display())));
         }
         let name = child.as_str().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let home = ctx.await_service::<Host>().await?.home.join("worktrees");
-        tokio::fs::create_dir_all(&home).await?;
-        let holder = tokio::fs::canonicalize(home).await?.join(&name);
+        let home = remote::host(&ctx)?.home.join("worktrees");
+        disk.make_directory(&home, USUAL_MODE).await?;
+        let holder = disk.canonicalize(&home).await?.join(&name);
         let path = holder.join(Path::new(top).file_name().unwrap_or(OsStr::new("work")));
         let inside = path.join(prefix).components().collect();
         Ok((Self { git_dir, base: base.into(), branch: format!("troupe/{name}"), path }, inside))
@@ -79,27 +83,28 @@ impl Worktree {
 
     /// Makes the worktree, unless it is there.
     pub(super) async fn check_out(&self, parent: &Agent) -> Result<(), ToolError> {
-        let (marked, exists) = (tokio::fs::try_exists(self.marker()).await?, tokio::fs::try_exists(&self.path).await?);
+        let disk = remote::disk(&parent.ctx()).await;
+        let (marked, exists) = (disk.exists(&self.marker()).await?, disk.exists(&self.path).await?);
         match (marked, exists) {
             (true, true) => return Ok(()),
             // A crash cut the checkout short, so no agent has been in it.
-            (false, true) => tokio::fs::remove_dir_all(&self.path).await?,
-            (_, false) => tokio::fs::create_dir_all(self.holder()).await?,
+            (false, true) => disk.remove_all(&self.path).await?,
+            (_, false) => disk.make_directory(self.holder(), USUAL_MODE).await?,
         }
         // A sandbox can only open a directory that exists.
-        tokio::fs::create_dir_all(self.git_dir.join("worktrees")).await?;
+        disk.make_directory(&self.git_dir.join("worktrees"), USUAL_MODE).await?;
         let branch = format!("refs/heads/{}", self.branch);
         if self.in_repository(parent, &["rev-parse", "--verify", &branch].map(OsStr::new)).await.is_err() {
             self.in_repository(parent, &["branch", &self.branch, &self.base].map(OsStr::new)).await?;
         }
         let add = ["worktree", "add", "--force", "--force"].map(OsStr::new);
         self.in_repository(parent, &[&add[..], &[self.path.as_os_str(), self.branch.as_ref()]].concat()).await?;
-        Ok(tokio::fs::write(self.marker(), "").await?)
+        Ok(disk.create(&self.marker()).await?.shutdown().await?)
     }
 
     /// Commits what the child left, and removes the worktree only if it holds nothing at all.
     pub(super) async fn collect(&self, parent: &Agent, label: &str) -> Option<WorktreeResult> {
-        if !tokio::fs::try_exists(self.marker()).await.unwrap_or(true) {
+        if !remote::disk(&parent.ctx()).await.exists(&self.marker()).await.unwrap_or(true) {
             return None;
         }
         let result = |diff, path| WorktreeResult::new(self.branch.clone(), diff, path);
@@ -142,8 +147,9 @@ impl Worktree {
         // Nothing is lost if these fail: an empty branch or directory stays behind.
         let branch = format!("refs/heads/{}", self.branch);
         let _ = self.in_repository(parent, &["update-ref", "-d", &branch, &self.base].map(OsStr::new)).await;
-        let _ = tokio::fs::remove_file(self.marker()).await;
-        let _ = tokio::fs::remove_dir(self.holder()).await;
+        let disk = remote::disk(&parent.ctx()).await;
+        let _ = disk.remove(&self.marker()).await;
+        let _ = disk.remove(self.holder()).await;
         Ok(())
     }
 

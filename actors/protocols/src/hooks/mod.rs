@@ -154,7 +154,7 @@ impl Shared {
                 if sources.is_empty() {
                     return Ok(());
                 }
-                let project_dir = self.project_dir.clone().unwrap_or_else(|| agent.header().cwd.clone());
+                let project_dir = self.project_dir.clone().unwrap_or_else(|| project::workspace(&agent));
                 Arc::new(Hooks { shared: self, sources, project_dir })
             }
         };
@@ -177,7 +177,7 @@ impl Shared {
         if explicit || agent.parent().is_some() {
             return Ok(sources);
         }
-        for folder in project::folders(&agent.header().cwd) {
+        for folder in project::folders(&project::workspace(agent)) {
             let files = PROJECT_FILES.map(|file| folder.join(file));
             for file in files.into_iter().filter(|file| *file != self.file && is_free(file) && file.exists()) {
                 let path = file.clone();

@@ -20,7 +20,7 @@ const DRAIN: Duration = Duration::from_millis(200);
 /// Runs `command` with `input` on its standard input. Dropping the future kills it.
 pub(super) async fn run(ctx: &Ctx, command: Command, input: String, limit: Duration) -> Result<Exit, Fault> {
     let Child { stdin, stdout, stderr, tree, .. } =
-        ctx.await_service::<dyn Subprocess>().await?.spawn(command.interactive()).await?;
+        ctx.await_service::<dyn Subprocess>().await?.spawn(command.interactive().local()).await?;
     let (mut out, mut err) = (Vec::new(), Vec::new());
     let status = {
         let feed = async move {

@@ -115,7 +115,7 @@ impl Hooks {
         let mut variables = vec![("CLAUDE_PROJECT_DIR", folder)];
         variables.extend(self.shared.plugin_root.as_deref().map(|root| ("CLAUDE_PLUGIN_ROOT", root)));
         // A project's relative paths must lead to the files that were trusted, wherever the agent has gone.
-        let cwd = source.project.as_ref().unwrap_or(&agent.header().cwd);
+        let cwd = source.project.clone().unwrap_or_else(|| crate::project::workspace(agent));
         let command = match &hook.args {
             None => Command::new("bash", cwd).args(["-c", &hook.command]),
             Some(args) => {

@@ -84,7 +84,7 @@ pub(super) async fn open(
     }
     match &settings.server.transport {
         Transport::Stdio { command, args, env } => {
-            let mut command = Command::new(command, &settings.cwd).args(args).interactive();
+            let mut command = Command::new(command, &settings.cwd).args(args).interactive().local();
             command.env.extend(env.iter().map(|(name, value)| (name.clone(), value.into())));
             let child = ctx.await_service::<dyn Subprocess>().await?.spawn(command).await?;
             let tree: Arc<dyn ProcessTree> = child.tree.into();

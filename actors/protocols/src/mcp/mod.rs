@@ -115,7 +115,7 @@ impl Entry for Current {
 impl Mcp for Pool {
     fn attach(&self, agent: &Agent, servers: Vec<Server>) -> Result<(), Fault> {
         for server in servers {
-            let link = self.link(self.settings(server, &agent.header().cwd, None));
+            let link = self.link(self.settings(server, &project::workspace(agent), None));
             Desk::of(agent)?.wanted.lock().insert(link.line.name().to_owned(), link);
         }
         Ok(())
@@ -147,7 +147,7 @@ impl Pool {
             return Ok(());
         }
         // Only `stat`s happen here unless a file exists: a hop to the blocking pool would cost more.
-        let workspace = &agent.header().cwd;
+        let workspace = &project::workspace(agent);
         for folder in project::folders(workspace).into_iter().filter(|folder| folder.join(PROJECT_FILE).exists()) {
             let desk = Desk::of(agent)?;
             if let Err(why) = self.add_project(&desk, &folder).await {

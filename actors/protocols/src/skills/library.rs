@@ -100,7 +100,7 @@ impl Roots {
     pub(super) fn of(agent: &Agent) -> Self {
         let (providers, mut project) = (agent.ctx().entries::<Provider>(), Vec::new());
         if providers.iter().any(|provider| provider.projects) {
-            let folders = project::folders(&agent.header().cwd);
+            let folders = project::folders(&project::workspace(agent));
             project.extend(folders.iter().flat_map(|folder| PROJECT_FOLDERS.map(|below| folder.join(below))));
         }
         project.retain(|folder| folder.is_dir());

@@ -38,7 +38,7 @@ impl Plugin for FolderTrust {
         ctx.provide::<dyn Trust>(Arc::new(store.clone()))?;
         let description = "Let this project's hooks, MCP servers and plugins run; or `show`, `revoke`";
         Ok(ctx.register(Command::new("trust", description, move |agent, rest| {
-            let (store, workspace) = (store.clone(), agent.root().header().cwd.clone());
+            let (store, workspace) = (store.clone(), project::workspace(agent.root()));
             let act = move || match &*rest.to_lowercase() {
                 "" => store.grant(&workspace),
                 "show" => store.show(&workspace),

@@ -7,8 +7,9 @@ use serde::Deserialize;
 use serde_json::json;
 use troupe_kernel::describe;
 use troupe_messages::accounts::Accounts;
-use troupe_messages::host::{Host, Loader};
+use troupe_messages::host::Loader;
 use troupe_messages::llm::{CallConfig, DefaultModel, Llm};
+use troupe_messages::remote;
 use troupe_messages::subagent::{Budget, Budgets};
 
 use super::{Answer, Shared, answer, done};
@@ -30,7 +31,7 @@ pub(super) struct Place {
 }
 
 pub(super) async fn choices(hub: Shared) -> Answer {
-    let (host, loader) = (hub.ctx.service::<Host>()?, hub.ctx.service::<dyn Loader>()?);
+    let (host, loader) = (remote::host(&hub.ctx)?, hub.ctx.service::<dyn Loader>()?);
     answer(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "cwd": host.cwd.to_string_lossy(),
@@ -48,28 +49,25 @@ pub(super) async fn store_key(hub: Shared, provider: web::Path<String>, body: we
 
 pub(super) async fn directories(hub: Shared, place: web::Query<Place>) -> Answer {
     let path = directory(&hub, &place.path).await?;
+    let members = remote::disk(&hub.ctx).await.list(&path).await;
+    let members = members.map_err(|error| Problem::invalid(format!("{}: {error}", path.display())))?;
     let list = move || {
-        let entries = path.read_dir().map_err(|error| Problem::invalid(format!("{}: {error}", path.display())))?;
-        let folders = entries.flatten().filter(|entry| entry.path().is_dir());
-        let names = folders.filter_map(|entry| entry.file_name().into_string().ok());
+        let folders = members.into_iter().filter(|member| member.is_directory);
+        let names = folders.filter_map(|member| member.name.into_string().ok());
         let mut names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
         names.sort_by_key(|name| name.to_lowercase());
         let more = names.len() > MAX_DIRECTORIES;
         names.truncate(MAX_DIRECTORIES);
-        Result::Ok(json!({"path": path.to_string_lossy(), "directories": names, "more": more}))
+        json!({"path": path.to_string_lossy(), "directories": names, "more": more})
     };
-    answer(web::block(list).await??)
+    answer(web::block(list).await?)
 }
 
 /// The directory that a person means by `path`, with links resolved.
 pub(super) async fn directory(hub: &Hub, path: &Path) -> Result<PathBuf> {
-    let host = hub.ctx.service::<Host>()?;
-    let path = match (path.strip_prefix("~"), host.var("HOME")) {
-        (Ok(rest), Some(home)) => Path::new(home).join(rest),
-        _ => host.cwd.join(path),
-    };
+    let path = remote::host(&hub.ctx)?.path(path).map_err(Problem::invalid)?;
     // The trailing dot makes anything but a directory fail.
-    let resolved = tokio::fs::canonicalize(path.join(".")).await;
+    let resolved = remote::disk(&hub.ctx).await.canonicalize(&path.join(".")).await;
     resolved.map_err(|error| Problem::invalid(format!("{} is not a directory: {error}", path.display())))
 }
 
