@@ -1,0 +1,148 @@
+//! Who may write a session: becoming its writer, ceasing to be, and taking it from another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::query;
+use tokio::time::{Instant, sleep};
+use troupe_messages::ids::SessionId;
+use troupe_messages::log::Header;
+use troupe_messages::session::SessionError;
+
+use crate::database::Database;
+use crate::presence::{Presence, token};
+use crate::store::{Described, key};
+
+/// A writer lets go a moment after it is dropped, so a session that is held is watched this long before it is refused.
+const GRACE: Duration = Duration::from_secs(2);
+const FIRST_LOOK: Duration = Duration::from_millis(2);
+const RELEASE_RETRY: Duration = Duration::from_secs(1);
+
+const CREATE: &str = "
+    WITH made AS (
+        INSERT INTO sessions (key, owner, workspace, header, claim, holder, holder_name)
+        VALUES (sha256($1), sha256($2), sha256($3), $4, $5, $6, concat($7::text, ' at ' || host(inet_client_addr())))
+        ON CONFLICT (key) DO UPDATE SET claim = $5 WHERE sessions.claim = $5
+        RETURNING log, epoch
+    ), own AS (
+        INSERT INTO parts (session, source) SELECT log, log FROM made ON CONFLICT DO NOTHING
+    )
+    SELECT log, epoch FROM made";
+
+/// A holder's lock can be had only if its process is gone.
+const OPEN: &str = "
+    UPDATE sessions
+    SET epoch = epoch + 1, claim = $2, holder = $3, holder_name = concat($4::text, ' at ' || host(inet_client_addr()))
+    WHERE key = sha256($1) AND (holder IS NULL OR claim = $2 OR (holder <> $3 AND pg_try_advisory_xact_lock(holder)))
+    RETURNING log, epoch";
+
+const RELEASE: &str = "UPDATE sessions SET holder = NULL, holder_name = NULL WHERE key = sha256($1) AND claim = $2";
+
+/// A subagent that another process holds, or none does, has been placed apart; it and all below it are left alone.
+const TAKE_OVER: &str = "
+    WITH RECURSIVE taken AS (
+        SELECT log, key, holder FROM sessions WHERE key = sha256($1)
+        UNION
+        SELECT child.log, child.key, child.holder
+        FROM taken JOIN sessions child ON child.owner = taken.key AND child.holder = taken.holder
+    )
+    UPDATE sessions SET epoch = epoch + 1, claim = NULL, holder = NULL, holder_name = NULL
+    WHERE log IN (SELECT log FROM taken)
+    RETURNING log";
+
+/// The right to write a session, until it is dropped or the session's epoch moves on.
+pub(crate) struct Claim {
+    pub(crate) log: i64,
+    pub(crate) epoch: i64,
+    ticket: Ticket,
+}
+
+/// Made before the session is asked for, so that it is given back even if the answer never came.
+struct Ticket {
+    presence: Arc<Presence>,
+    id: SessionId,
+    token: i64,
+}
+
+impl Claim {
+    pub(crate) async fn create(presence: &Arc<Presence>, header: &Header) -> Result<Self, SessionError> {
+        let described = Described::new(header)?;
+        Self::acquire(presence, &header.id, |ticket| async move {
+            let Presence { database, holder, .. } = &*ticket.presence;
+            let create = || described.bind(query(CREATE)).bind(ticket.token).bind(holder).bind(process());
+            let (log, epoch) = database.row(create).await?.ok_or_else(|| SessionError::Exists(ticket.id.clone()))?;
+            Ok(Self { log, epoch, ticket })
+        })
+        .await
+    }
+
+    /// Raises the epoch of a session whose writer has let go or died.
+    pub(crate) async fn open(presence: &Arc<Presence>, id: &SessionId) -> Result<Self, SessionError> {
+        Self::acquire(presence, id, |ticket| async move {
+            let (Presence { database, holder, .. }, id) = (&*ticket.presence, &ticket.id);
+            let (began, mut pause) = (Instant::now(), FIRST_LOOK);
+            loop {
+                let open = || query(OPEN).bind(key(id)).bind(ticket.token).bind(holder).bind(process());
+                if let Some((log, epoch)) = database.row(open).await? {
+                    return Ok(Self { log, epoch, ticket });
+                }
+                let ask = || query("SELECT holder_name FROM sessions WHERE key = sha256($1)").bind(key(id));
+                match database.row(ask).await?.ok_or_else(|| SessionError::NotFound(id.clone()))? {
+                    (Some(holder),) if began.elapsed() >= GRACE => {
+                        return Err(SessionError::InUse { id: id.clone(), holder });
+                    }
+                    _ => sleep(pause).await,
+                }
+                pause = (pause * 2).min(GRACE / 8);
+            }
+        })
+        .await
+    }
+
+    /// Runs `ask` to its end even if the caller stops waiting, so that giving back cannot overtake asking.
+    async fn acquire<F>(
+        presence: &Arc<Presence>,
+        id: &SessionId,
+        ask: impl FnOnce(Ticket) -> F,
+    ) -> Result<Self, SessionError>
+    where
+        F: Future<Output = Result<Self, SessionError>> + Send + 'static,
+    {
+        presence.show().await?;
+        let ticket = Ticket { presence: presence.clone(), id: id.clone(), token: token() };
+        presence.database.home.spawn(ask(ticket)).await.map_err(|error| SessionError::Store(error.into()))?
+    }
+
+    pub(crate) fn database(&self) -> &Database {
+        &self.ticket.presence.database
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let (database, id, token) = (self.presence.database.clone(), self.id.clone(), self.token);
+        // If the runtime ends first, so does its presence, which frees the session as well.
+        self.presence.database.home.spawn(async move {
+            let release = || query(RELEASE).bind(key(&id)).bind(token);
+            while database.attempt::<()>(release).await.is_err_and(|failure| failure.is_outage()) {
+                sleep(RELEASE_RETRY).await;
+            }
+        });
+    }
+}
+
+pub(crate) async fn take_over(database: &Database, id: &SessionId) -> Result<(), SessionError> {
+    let taken = database.row::<(i64,)>(|| query(TAKE_OVER).bind(key(id))).await?;
+    taken.map(drop).ok_or_else(|| SessionError::NotFound(id.clone()))
+}
+
+/// Whether the session is this process's at this moment.
+pub(crate) async fn is_held(presence: &Presence, id: &SessionId) -> Result<bool, SessionError> {
+    let ask =
+        || query("SELECT FROM sessions WHERE key = sha256($1) AND holder = $2").bind(key(id)).bind(presence.holder);
+    Ok(presence.database.row::<()>(ask).await?.is_some())
+}
+
+fn process() -> String {
+    format!("process {}", std::process::id())
+}

@@ -1,0 +1,102 @@
+//! The plugin: its config, the guard that keeps a stale worker from running tools, and its line in `troupe doctor`.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::fleet::Notes;
+use troupe_messages::host::{Check, Host};
+use troupe_messages::log::Record;
+use troupe_messages::session::{Session, SessionError};
+use troupe_messages::store::Store;
+use troupe_messages::tools::{CheckCall, ToolError};
+
+use crate::database::Database;
+use crate::presence::Presence;
+use crate::store::PostgresStore;
+use crate::{address, claim, migrations};
+
+const PROBE: &str = "
+    SELECT current_setting('server_version'),
+           coalesce((SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()), false),
+           has_table_privilege('events', 'INSERT') AND NOT pg_is_in_recovery()";
+
+/// Keeps session logs in PostgreSQL, where other machines can read and continue them.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub(crate) struct PostgresPlugin {
+    /// Like `postgres://user@host/database`, without a password. Default: `TROUPE_POSTGRES_URL`, which may have one.
+    url: Option<String>,
+    /// The schema of its tables. It is made if need be.
+    schema: String,
+    /// The most connections for statements. A process that writes has one more.
+    max_connections: NonZeroU16,
+    /// How long opening, reading and listing wait for an outage to end. Appends wait without limit.
+    patience_ms: u32,
+}
+
+impl Default for PostgresPlugin {
+    fn default() -> Self {
+        let max_connections = const { NonZeroU16::new(8).expect("it is not zero") };
+        Self { url: None, schema: "troupe".into(), max_connections, patience_ms: 30_000 }
+    }
+}
+
+/// The session was still this writer's as a tool was about to start. Only logged after its store was reloaded.
+#[derive(Serialize, Deserialize)]
+struct Confirmed {}
+
+impl Record for Confirmed {
+    const TYPE: &'static str = "session/confirmed";
+}
+
+impl Plugin for PostgresPlugin {
+    const NAME: &'static str = "session-persistence-postgres";
+    const INJECT: &'static [&'static str] = &[Host::KEY];
+    const POLICY: bool = true;
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        if !migrations::is_schema_name(&self.schema) {
+            return Err("`schema` must be up to 63 of a-z, 0-9 and _, and start with a letter".into());
+        }
+        let options = address::resolve(self.url.as_deref(), &*ctx.service::<Host>()?)?;
+        let patience = Duration::from_millis(self.patience_ms.into());
+        let database = Database::new(options, self.schema, self.max_connections, patience);
+        let presence = Presence::new(database.clone());
+        let store = Arc::new(PostgresStore { database: database.clone(), presence: presence.clone() });
+        ctx.provide::<dyn Store>(store.clone())?;
+        ctx.provide::<dyn Notes>(store)?;
+
+        // An append does not suffice: a harmless call is not synced, and an approval may take any time.
+        ctx.last().on_serial(move |check: Arc<CheckCall>| {
+            let (presence, session) = (presence.clone(), check.call.agent.session());
+            async move {
+                let lost = |error| ToolError::new("SESSION_LOST", format!("the call was not run: {error}"));
+                Ok(confirm(&presence, &session).await.err().map(lost))
+            }
+        });
+        Ok(ctx.register(Check::new("sessions", move || probe(database.clone())))?)
+    }
+}
+
+async fn confirm(presence: &Presence, session: &Session) -> Result<(), SessionError> {
+    if !claim::is_held(presence, session.id()).await? {
+        // An earlier life of this plugin may have opened it. Its writer knows, and if it is stale the session fails now.
+        session.commit(Confirmed {}).await?;
+    }
+    Ok(())
+}
+
+async fn probe(database: Arc<Database>) -> Result<String, String> {
+    let found = database.attempt::<(String, bool, bool)>(|| sqlx::query(PROBE)).await;
+    let found = found.map_err(|failure| database.blame(&failure))?.pop();
+    let (Database { place, schema, .. }, (version, encrypted, writable)) = (&*database, found.unwrap_or_default());
+    let tls = if encrypted { "over TLS" } else { "without TLS" };
+    match writable {
+        true => Ok(format!("sessions are in the schema `{schema}` of PostgreSQL {version} at {place}, {tls}")),
+        false => Err(format!("the schema `{schema}` at {place} can be read, but not written")),
+    }
+}
