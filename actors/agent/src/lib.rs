@@ -1,7 +1,7 @@
 //! Agents, the loop, the tool pipeline and the system prompt.
 //!
-//! A message enters through [`live`], wakes the [`driver`], which opens a turn and hands it to the
-//! loop in [`turn`]; each call that the model makes goes through [`pipeline`].
+//! A message enters through `live`, wakes the `driver`, which opens a turn and hands it to the
+//! loop in `turn`; each call that the model makes goes through `pipeline`.
 
 mod activity;
 mod closing;

@@ -17,6 +17,7 @@ use std::time::Duration;
 use troupe_kernel::Definition;
 use troupe_messages::tools::ToolError;
 
+#[doc(hidden)]
 pub use self::process::conceal_environment;
 
 /// The plugins of this family.

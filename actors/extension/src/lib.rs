@@ -11,6 +11,7 @@ mod script;
 
 use troupe_kernel::Definition;
 
+#[doc(hidden)]
 pub use bridge::{BridgedEvent, bridged_events};
 
 /// The plugins of this family, for a profile's catalogue.

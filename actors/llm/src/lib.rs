@@ -1,7 +1,7 @@
 //! Model routes, wires, the scheduler and retries.
 //!
 //! A request passes the `llm/stream` waterfall, the log invariant and its route's scheduler, and then
-//! reaches an adapter: a provider over HTTP, a [`ScriptedModel`], or one of your own.
+//! reaches an adapter: a provider over HTTP, a [scripted model](scripted), or one of your own.
 
 mod attempt;
 mod images;
@@ -16,7 +16,6 @@ mod wire;
 
 use troupe_kernel::Definition;
 
-pub use scripted::ScriptedModel;
 #[doc(hidden)]
 pub use wire::{decode_chat, decode_messages, decode_responses};
 

@@ -8,6 +8,7 @@ mod trust;
 
 use troupe_kernel::Definition;
 
+#[doc(hidden)]
 pub use self::trust::TrustStore;
 
 /// The plugins of this family, for a profile's catalogue.
