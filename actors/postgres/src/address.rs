@@ -36,6 +36,10 @@ pub(crate) fn resolve(configured: Option<&str>, host: &Host) -> Result<PgConnect
                     or the password in PGPASSWORD or ~/.pgpass"
             .into());
     }
+    // At the first connection, a file that is missing would pass for a server that is down.
+    for (key, path) in url.query_pairs().filter(|(key, _)| matches!(&**key, "sslrootcert" | "sslcert" | "sslkey")) {
+        std::fs::File::open(&*path).map_err(|error| format!("the `{key}` of {name} cannot be read: {error}"))?;
+    }
     let mut options = PgConnectOptions::from_url(&url).map_err(|_| {
         format!(
             "{name} has a wrong `port`, `hostaddr` or `sslmode`; \
@@ -98,6 +102,7 @@ mod tests {
             ("postgres://ada:12#hunter2@db/logs", "%23"),
             ("postgres://db/logs?pasword=hunter2", "none of"),
             ("postgres://db/logs?sslmode=hunter2", "verify-full"),
+            ("postgres://ada:hunter2@db/logs?sslrootcert=/no/such.crt", "`sslrootcert` of TROUPE_POSTGRES_URL"),
             ("", "no database is named"),
         ] {
             let refusal = resolve(None, &host(url)).unwrap_err();

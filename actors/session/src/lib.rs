@@ -3,6 +3,7 @@
 mod actor;
 mod file;
 mod fold;
+mod import;
 mod listing;
 mod memory;
 mod outbox;

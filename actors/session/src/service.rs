@@ -17,6 +17,7 @@ use troupe_messages::store::{Batch, Detail, Salvaged, Store, Stored};
 
 use crate::actor::{self, SessionActor};
 use crate::fold::{Fold, Types, standing};
+use crate::import;
 
 /// Provides [`Sessions`].
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -56,12 +57,17 @@ impl Directory {
         self.runtime.spawn_blocking(fold).await.map_err(|error| SessionError::Store(error.into()))?
     }
 
-    async fn read(&self, id: &SessionId, detail: Detail) -> Result<Stored, SessionError> {
+    /// Without a seq to start from, chunks may be left out.
+    async fn read(&self, id: &SessionId, from: Option<Seq>) -> Result<Stored, SessionError> {
         let actor = self.open.get(id).map(|actor| actor.clone());
         if let Some(actor) = actor {
             let _ = actor.ask(actor::Message::Flush).await;
         }
-        let stored = self.store().await?.read(id, detail).await?;
+        let store = self.store().await?;
+        let stored = match from {
+            Some(from) => store.read_from(id, from).await?,
+            None => store.read(id, Detail::WithoutChunks).await?,
+        };
         if let Some(damage) = &stored.damage {
             tracing::warn!("the log of session {id} is damaged: {damage}");
         }
@@ -94,7 +100,7 @@ impl Sessions for Service {
         check(&header)?;
         header.is_seeded = true;
         header.parent_session.get_or_insert_with(|| from.clone());
-        let mut stored = self.0.read(from, Detail::WithoutChunks).await?;
+        let mut stored = self.0.read(from, None).await?;
         let inherited = closed_prefix(&stored, turn)?;
         stored.next_seq = inherited;
         let (mut fold, mut state) = self.0.fold(stored, None, None).await?;
@@ -112,13 +118,11 @@ impl Sessions for Service {
     }
 
     async fn read(&self, id: &SessionId, from: Seq) -> Result<Vec<Event>, SessionError> {
-        let mut events = self.0.read(id, Detail::All).await?.events;
-        events.retain(|event| event.seq >= from);
-        Ok(events)
+        Ok(self.0.read(id, Some(from)).await?.events)
     }
 
     async fn inspect(&self, id: &SessionId, through: Option<Seq>) -> Result<State, SessionError> {
-        let stored = self.0.read(id, Detail::WithoutChunks).await?;
+        let stored = self.0.read(id, None).await?;
         Ok(self.0.fold(stored, through, None).await?.1)
     }
 
@@ -129,9 +133,15 @@ impl Sessions for Service {
     async fn remove(&self, id: &SessionId) -> Result<(), SessionError> {
         self.0.store().await?.remove(id).await
     }
+
+    async fn import(&self, logs: Vec<Stored>) -> Result<Vec<u64>, SessionError> {
+        let checked = self.0.runtime.spawn_blocking(|| import::check_all(logs)).await;
+        let checked = checked.map_err(|error| SessionError::Store(error.into()))??;
+        import::store_all(&*self.0.store().await?, checked).await
+    }
 }
 
-fn check(header: &Header) -> Result<(), SessionError> {
+pub(crate) fn check(header: &Header) -> Result<(), SessionError> {
     if header.id.as_str().is_empty() {
         return Err(SessionError::Invalid("a session id must not be empty".into()));
     }

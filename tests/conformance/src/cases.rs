@@ -1,44 +1,16 @@
-//! What every store must do.
+//! What every store must do. [`crate::suite`] lists these.
 
-use troupe_messages::session::Logged;
-use troupe_messages::store::{Paused, Title};
+use serde_json::value::RawValue;
+use troupe_messages::content::Source;
+use troupe_messages::llm::Usage;
+use troupe_messages::log::{Draft, Header};
+use troupe_messages::records::{InboxSpliced, Queue};
+use troupe_messages::session::{Durability, Logged, Query, SessionError};
+use troupe_messages::store::{Detail, Stored, Title};
 
-use super::*;
+use crate::*;
 
-macro_rules! on_every_store {
-    ($($test:ident),* $(,)?) => {
-        on_every_store!(@ memory: $($test),*);
-        on_every_store!(@ zstd: $($test),*);
-        on_every_store!(@ plain: $($test),*);
-    };
-    (@ $disk:ident: $($test:ident),*) => {
-        mod $disk {
-            $(#[tokio::test]
-            async fn $test() {
-                let disk = super::Disk::$disk();
-                let rig = disk.boot().await;
-                super::$test(&disk, &rig).await;
-                rig.kernel.shutdown().await;
-            })*
-        }
-    };
-}
-
-on_every_store!(
-    another_runtime_resumes_the_same_state,
-    a_session_has_one_writer,
-    ids_are_unique_and_may_be_any_text,
-    a_stop_keeps_appends_that_nobody_awaited,
-    a_crash_of_the_actor_loses_nothing_and_keeps_the_lock,
-    a_crash_of_the_store_loses_nothing,
-    listeners_hear_every_event_once_and_in_order,
-    a_fork_has_the_closed_turns_and_an_empty_inbox,
-    forks_outlive_their_ancestors,
-    the_list_is_newest_first_and_filtered,
-    many_sessions_write_at_once,
-);
-
-async fn another_runtime_resumes_the_same_state(disk: &Disk, rig: &Rig) {
+pub async fn another_runtime_resumes_the_same_state(disk: &impl Place, rig: &Rig) {
     let open = rig.create("s").await;
     open.commit(turn(1)).await;
     open.buffer(begin(2)).await;
@@ -55,7 +27,7 @@ async fn another_runtime_resumes_the_same_state(disk: &Disk, rig: &Rig) {
     assert_eq!(texts(&resumed.sessions.inspect(&"s".into(), Some(2)).await.unwrap()), ["q1"]);
 }
 
-async fn a_session_has_one_writer(disk: &Disk, rig: &Rig) {
+pub async fn a_session_has_one_writer(disk: &impl Place, rig: &Rig) {
     let (open, other) = (rig.create("s").await, disk.boot().await);
     open.commit(turn(1)).await;
     for rig in [rig, &other] {
@@ -68,7 +40,7 @@ async fn a_session_has_one_writer(disk: &Disk, rig: &Rig) {
     other.open("s").await;
 }
 
-async fn ids_are_unique_and_may_be_any_text(_: &Disk, rig: &Rig) {
+pub async fn ids_are_unique_and_may_be_any_text(_: &impl Place, rig: &Rig) {
     let long = "長".repeat(10_000);
     let ids = ["..", ".", "../../escape", "a/b", "a~002Fb", "A", "a", "nul\0\n\"", &long, &format!("{long}!")];
     for id in ids {
@@ -85,7 +57,7 @@ async fn ids_are_unique_and_may_be_any_text(_: &Disk, rig: &Rig) {
     assert!(matches!(rig.try_open("").await, Err(SessionError::NotFound(_))));
 }
 
-async fn a_stop_keeps_appends_that_nobody_awaited(_: &Disk, rig: &Rig) {
+pub async fn a_stop_keeps_appends_that_nobody_awaited(_: &impl Place, rig: &Rig) {
     let open = rig.create("s").await;
     open.commit(Vec::new()).await;
     (0..200).for_each(|_| drop(open.session.append(user("unawaited"))));
@@ -93,7 +65,7 @@ async fn a_stop_keeps_appends_that_nobody_awaited(_: &Disk, rig: &Rig) {
     assert_eq!(rig.open("s").await.state().history.len(), 200);
 }
 
-async fn a_crash_of_the_actor_loses_nothing_and_keeps_the_lock(disk: &Disk, rig: &Rig) {
+pub async fn a_crash_of_the_actor_loses_nothing_and_keeps_the_lock(disk: &impl Place, rig: &Rig) {
     let open = rig.create("s").await;
     open.buffer(begin(1)).await;
     open.buffer(vec![chunk("a"), chunk("b")]).await;
@@ -109,7 +81,7 @@ async fn a_crash_of_the_actor_loses_nothing_and_keeps_the_lock(disk: &Disk, rig:
     assert!(matches!(disk.boot().await.try_open("s").await, Err(SessionError::InUse { .. })));
 }
 
-async fn a_crash_of_the_store_loses_nothing(_: &Disk, rig: &Rig) {
+pub async fn a_crash_of_the_store_loses_nothing(_: &impl Place, rig: &Rig) {
     let open = rig.create("s").await;
     for number in 1..=3 {
         let in_flight = open.session.append_all(Durability::Synced, turn(number));
@@ -121,7 +93,7 @@ async fn a_crash_of_the_store_loses_nothing(_: &Disk, rig: &Rig) {
     assert_eq!(texts(&rig.open("s").await.state()), ["q1", "a1", "q2", "a2", "q3", "a3"]);
 }
 
-async fn listeners_hear_every_event_once_and_in_order(_: &Disk, rig: &Rig) {
+pub async fn listeners_hear_every_event_once_and_in_order(_: &impl Place, rig: &Rig) {
     let mut heard = rig.hear(|logged: &Logged| logged.events.to_vec());
     let open = rig.create("s").await;
     for number in 1..=20 {
@@ -136,7 +108,7 @@ async fn listeners_hear_every_event_once_and_in_order(_: &Disk, rig: &Rig) {
     assert_eq!((heard.len(), heard), (140, rig.events("s").await));
 }
 
-async fn a_fork_has_the_closed_turns_and_an_empty_inbox(_: &Disk, rig: &Rig) {
+pub async fn a_fork_has_the_closed_turns_and_an_empty_inbox(_: &impl Place, rig: &Rig) {
     let open = rig.create("s").await;
     open.commit(turn(1)).await;
     open.buffer(turn(2)).await;
@@ -164,7 +136,7 @@ async fn a_fork_has_the_closed_turns_and_an_empty_inbox(_: &Disk, rig: &Rig) {
     assert_eq!(texts(&rig.state("s").await)[4..], ["q3", "the parent's own"]);
 }
 
-async fn forks_outlive_their_ancestors(_: &Disk, rig: &Rig) {
+pub async fn forks_outlive_their_ancestors(_: &impl Place, rig: &Rig) {
     rig.store("first", 2).await;
     rig.fork("first", None, "second").await;
     let second = rig.open("second").await;
@@ -184,7 +156,7 @@ async fn forks_outlive_their_ancestors(_: &Disk, rig: &Rig) {
     assert_eq!(texts(&rig.open("early").await.state()), ["q1", "a1"]);
 }
 
-async fn the_list_is_newest_first_and_filtered(_: &Disk, rig: &Rig) {
+pub async fn the_list_is_newest_first_and_filtered(_: &impl Place, rig: &Rig) {
     assert_eq!(rig.list(|_| {}).await, [""; 0]);
     rig.store("old", 1).await;
     rig.store("removed", 1).await;
@@ -209,7 +181,7 @@ async fn the_list_is_newest_first_and_filtered(_: &Disk, rig: &Rig) {
     assert_eq!(rig.list(|_| {}).await, ["old", "busy"]);
 }
 
-async fn many_sessions_write_at_once(_: &Disk, rig: &Rig) {
+pub async fn many_sessions_write_at_once(_: &impl Place, rig: &Rig) {
     let ids: Vec<_> = (0..40).map(|number| format!("s{number}")).collect();
     futures::future::join_all(ids.iter().map(|id| rig.store(id, 3))).await;
     for id in &ids {
@@ -218,54 +190,85 @@ async fn many_sessions_write_at_once(_: &Disk, rig: &Rig) {
     assert_eq!(rig.list(|_| {}).await.len(), ids.len());
 }
 
-#[tokio::test]
-async fn a_power_cut_keeps_exactly_what_was_acknowledged_as_synced() {
-    let store = MemoryStore::new();
-    let rig = Disk::Memory(store.clone()).boot().await;
-    let (open, _never_synced) = (rig.create("s").await, rig.create("empty").await);
-    open.session.commit(queue("accepted")).await.unwrap();
-    open.buffer(turn(1)).await;
-    rig.events("s").await;
-
-    let after_cut = Disk::Memory(store.after_power_loss()).boot().await;
-    assert_eq!(after_cut.list(|query| query.unfinished = true).await, ["s"]);
-    assert_eq!(after_cut.open("s").await.state().next_seq, 1);
-    assert!(matches!(after_cut.try_open("empty").await, Err(SessionError::NotFound(_))));
-    assert_eq!(Disk::Memory(store.after_kill()).boot().await.open("s").await.state().next_seq, 8);
-}
-
-#[tokio::test]
-async fn a_full_disk_holds_back_acknowledgements_and_notices_until_there_is_room() {
-    let store = MemoryStore::new();
-    let rig = Disk::Memory(store.clone()).boot().await;
-    let mut paused = rig.hear(|paused: &Paused| paused.cause.clone());
-    let mut heard = rig.hear(|logged: &Logged| logged.events[0].seq);
+pub async fn events_and_titles_come_back_byte_for_byte(disk: &impl Place, rig: &Rig) {
+    let mut heard = rig.hear(|logged: &Logged| logged.events.to_vec());
+    let deep = format!("{}{}", "[".repeat(20_000), "]".repeat(20_000));
+    let large = format!("\"{}\"", "長".repeat(1 << 20));
+    let data = [r#"{"z": 1,	"a":"\u0000\ud800é\u00e9\/", "z":1.50e+400}"#, "null", "\"'); --\\\\\"", &deep, &large];
+    let drafts = data.map(|data| Draft::raw("odd\0\"type", &RawValue::from_string(data.into()).unwrap()));
     let open = rig.create("s").await;
-    store.set_full(true);
-    open.buffer(vec![chunk("may be heard unwritten")]).await;
-    let mut before_an_effect = open.session.append_all(Durability::Synced, begin(1));
-    open.buffer(vec![chunk("waits its turn")]).await;
-
-    assert_eq!(paused.recv().await.unwrap().unwrap(), "the store is full");
-    assert_eq!(rig.events("s").await, []);
-    assert!(futures::poll!(&mut before_an_effect).is_pending());
-    assert_eq!((heard.recv().await, heard.try_recv().ok()), (Some(0), None));
-
-    store.set_full(false);
-    before_an_effect.await.unwrap();
-    assert_eq!(paused.recv().await.unwrap(), None);
-    assert_eq!((heard.recv().await, heard.recv().await), (Some(1), Some(4)));
-}
-
-#[tokio::test]
-async fn a_full_disk_does_not_keep_a_session_from_closing() {
-    let store = MemoryStore::new();
-    let rig = Disk::Memory(store.clone()).boot().await;
-    let open = rig.create("s").await;
-    open.commit(turn(1)).await;
-    store.set_full(true);
-    let unstored = open.session.commit(queue("never acknowledged"));
+    open.commit(drafts.into()).await;
+    open.commit(vec![user("nul\0"), Title::new("a\0\"title", Source::new("user")).into()]).await;
     open.close().await;
-    assert!(unstored.await.unwrap_err().to_string().ends_with("were not stored: the store is full"));
-    assert!(!rig.open("s").await.state().has_work());
+    rig.kernel.root().drain().await;
+
+    let other = disk.boot().await;
+    let events = other.events("s").await;
+    assert!(events[..5].iter().map(|event| event.data.get()).eq(data));
+    assert!(events == std::iter::from_fn(|| heard.try_recv().ok()).flatten().collect::<Vec<_>>());
+    assert_eq!(other.sessions.list(Query::default()).await.unwrap()[0].title.as_deref(), Some("a\0\"title"));
+}
+
+pub async fn a_long_log_is_read_whole_or_from_any_seq(_: &impl Place, rig: &Rig) {
+    let open = rig.create("s").await;
+    open.buffer(begin(1)).await;
+    open.buffer((0..9000).map(|_| chunk("x")).collect()).await;
+    open.commit([reply("long", &[])].into_iter().chain(end(1)).collect()).await;
+    rig.fork("s", None, "fork").await;
+
+    let all = rig.events("fork").await;
+    assert!(all.iter().map(|event| event.seq).eq(0..9007));
+    for from in [1, 5000, 9006, 9007, u64::MAX] {
+        let tail = rig.sessions.read(&"fork".into(), from).await.unwrap();
+        assert!(tail == all[from.min(9007) as usize..], "from {from}");
+    }
+    assert_eq!(texts(&rig.open("fork").await.state()), ["q1", "long"]);
+}
+
+pub async fn taking_over_a_free_session_changes_nothing(_: &impl Place, rig: &Rig) {
+    rig.store("s", 1).await;
+    rig.raw().take_over(&"s".into()).await.unwrap();
+    assert_eq!(texts(&rig.open("s").await.state()), ["q1", "a1"]);
+    assert!(matches!(rig.raw().take_over(&"other".into()).await, Err(SessionError::NotFound(_))));
+}
+
+/// Two turns and a queued prompt, as a store gives them out, under another id.
+async fn exported(rig: &Rig, id: &str) -> Stored {
+    let open = rig.create(&format!("source of {id}")).await;
+    open.commit([turn(1), turn(2), vec![queue("more")]].into_iter().flatten().collect()).await;
+    let mut log = rig.raw().read(open.session.id(), Detail::All).await.unwrap();
+    log.header.id = id.into();
+    log
+}
+
+pub async fn an_import_adds_what_a_log_lacks(_: &impl Place, rig: &Rig) {
+    let whole = exported(rig, "s").await;
+    let start = Stored::new(whole.header.clone(), whole.events[..7].to_vec(), 7);
+    for (log, gained) in [(&start, 7), (&whole, 8), (&whole, 0), (&start, 0)] {
+        assert_eq!(rig.sessions.import(vec![log.clone()]).await.unwrap(), [gained]);
+    }
+    assert_eq!(rig.raw().read(&"s".into(), Detail::All).await.unwrap(), whole);
+    assert_eq!(rig.list(|query| query.unfinished = true).await, ["s", "source of s"]);
+    assert_eq!(rig.open("s").await.state(), rig.state("source of s").await);
+}
+
+pub async fn an_import_with_one_bad_log_stores_none(_: &impl Place, rig: &Rig) {
+    let (new, here) = (exported(rig, "new").await, exported(rig, "here").await);
+    rig.sessions.import(vec![here.clone()]).await.unwrap();
+    type Spoil = fn(&mut Stored);
+    let faults: [(Spoil, &str); 5] = [
+        (|log| log.events[8].time += 1, "has gone another way since event 8"),
+        (|log| log.header.created_at += 1, "is another session"),
+        (|log| drop(log.events.remove(3)), "event 3 is missing"),
+        (|log| log.events[7].data = log.events[0].data.clone(), "that turn has been before"),
+        (|log| log.header.id = "new".into(), "given twice"),
+    ];
+    for (spoil, why) in faults {
+        let mut bad = here.clone();
+        spoil(&mut bad);
+        let refusal = rig.sessions.import(vec![new.clone(), bad]).await.unwrap_err().to_string();
+        assert!(refusal.contains(why), "{refusal}");
+    }
+    assert!(matches!(rig.sessions.header(&"new".into()).await, Err(SessionError::NotFound(_))));
+    assert_eq!(rig.events("here").await, here.events);
 }

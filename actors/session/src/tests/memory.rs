@@ -1,0 +1,58 @@
+//! What only the store in memory can show: power cuts and full disks.
+
+use troupe_messages::session::Logged;
+use troupe_messages::store::Paused;
+
+use super::*;
+
+#[tokio::test]
+async fn a_power_cut_keeps_exactly_what_was_acknowledged_as_synced() {
+    let store = MemoryStore::new();
+    let rig = Disk::Memory(store.clone()).boot().await;
+    let (open, _never_synced) = (rig.create("s").await, rig.create("empty").await);
+    open.session.commit(queue("accepted")).await.unwrap();
+    open.buffer(turn(1)).await;
+    rig.events("s").await;
+
+    let after_cut = Disk::Memory(store.after_power_loss()).boot().await;
+    assert_eq!(after_cut.list(|query| query.unfinished = true).await, ["s"]);
+    assert_eq!(after_cut.open("s").await.state().next_seq, 1);
+    assert!(matches!(after_cut.try_open("empty").await, Err(SessionError::NotFound(_))));
+    assert_eq!(Disk::Memory(store.after_kill()).boot().await.open("s").await.state().next_seq, 8);
+}
+
+#[tokio::test]
+async fn a_full_disk_holds_back_acknowledgements_and_notices_until_there_is_room() {
+    let store = MemoryStore::new();
+    let rig = Disk::Memory(store.clone()).boot().await;
+    let mut paused = rig.hear(|paused: &Paused| paused.cause.clone());
+    let mut heard = rig.hear(|logged: &Logged| logged.events[0].seq);
+    let open = rig.create("s").await;
+    store.set_full(true);
+    open.buffer(vec![chunk("may be heard unwritten")]).await;
+    let mut before_an_effect = open.session.append_all(Durability::Synced, begin(1));
+    open.buffer(vec![chunk("waits its turn")]).await;
+
+    assert_eq!(paused.recv().await.unwrap().unwrap(), "the store is full");
+    assert_eq!(rig.events("s").await, []);
+    assert!(futures::poll!(&mut before_an_effect).is_pending());
+    assert_eq!((heard.recv().await, heard.try_recv().ok()), (Some(0), None));
+
+    store.set_full(false);
+    before_an_effect.await.unwrap();
+    assert_eq!(paused.recv().await.unwrap(), None);
+    assert_eq!((heard.recv().await, heard.recv().await), (Some(1), Some(4)));
+}
+
+#[tokio::test]
+async fn a_full_disk_does_not_keep_a_session_from_closing() {
+    let store = MemoryStore::new();
+    let rig = Disk::Memory(store.clone()).boot().await;
+    let open = rig.create("s").await;
+    open.commit(turn(1)).await;
+    store.set_full(true);
+    let unstored = open.session.commit(queue("never acknowledged"));
+    open.close().await;
+    assert!(unstored.await.unwrap_err().to_string().ends_with("were not stored: the store is full"));
+    assert!(!rig.open("s").await.state().has_work());
+}
