@@ -262,6 +262,7 @@ impl Builder {
         }
         if self.store.is_some() {
             profile.remove_plugin("session-persistence-jsonl");
+            profile.remove_plugin("session-persistence-postgres");
         }
         profile.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(profile)

@@ -185,3 +185,36 @@ fn a_full_disk_pauses_before_the_next_effect_and_the_work_goes_on_when_there_is_
     assert_eq!((provider.attempts("t", 0), world.root_log().data("tool/call").len()), (1, 1));
     sessions(&world, &["verify"]).wait().success();
 }
+
+#[test]
+fn an_export_is_imported_however_it_was_saved_and_a_spoilt_one_stores_nothing() {
+    let (provider, source) = world();
+    talk(&source, "s", &[says("one \u{9b}"), says("two")]);
+    let export = sessions(&source, &["export", "s"]).wait().success().stdout;
+    let target = World::new(env!("CARGO_BIN_EXE_troupe"), &provider);
+    let import = |world: &World, text: &str| {
+        world.write("export.jsonl", text);
+        sessions(world, &["import", "export.jsonl"]).wait()
+    };
+
+    let without_a_line: String = export.split_inclusive('\n').filter(|line| !line.contains("\"seq\":3,")).collect();
+    for (spoilt, why) in [
+        ("", "it is empty"),
+        (&export[..export.len() - 9], "is not from `troupe sessions export`"),
+        (&without_a_line, "event 3 is missing"),
+        (&export.replacen("\"version\":1", "\"version\":2", 1), "format version 2"),
+    ] {
+        let refusal = import(&target, spoilt).exits(1).stderr;
+        assert!(refusal.contains(why), "{refusal}");
+    }
+    assert_eq!(ids(&target, &[]), [""; 0]);
+
+    assert!(
+        import(&target, &format!("\u{feff}{}", export.replace('\n', "\r\n")))
+            .success()
+            .stdout
+            .starts_with("Imported s")
+    );
+    assert_eq!(sessions(&target, &["export", "s"]).wait().success().stdout, export);
+    assert_eq!(import(&source, &export).success().stdout, "Nothing new for s\n");
+}

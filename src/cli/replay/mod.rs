@@ -49,12 +49,12 @@ pub(super) struct Args {
     keep: bool,
 }
 
-/// Takes the place of the file store, under whichever id and config the profile has it.
+/// Takes the place of the file store or the database, under whichever id and config the profile has it.
 #[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
-struct NoFiles {}
+struct NoStore<const DATABASE: bool> {}
 
-impl Plugin for NoFiles {
-    const NAME: &'static str = "session-persistence-jsonl";
+impl<const DATABASE: bool> Plugin for NoStore<DATABASE> {
+    const NAME: &'static str = if DATABASE { "session-persistence-postgres" } else { "session-persistence-jsonl" };
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         MemoryStore::new().start(ctx).await
@@ -77,7 +77,8 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let logs = match (&args.file, &args.id) {
         (Some(file), _) => {
             let text = std::fs::read_to_string(file).map_err(anyhow::Error::from);
-            text.and_then(|text| export::parse(&text)).with_context(|| format!("cannot replay {}", file.display()))?
+            text.and_then(|text| Ok(export::parse(&text)?.logs))
+                .with_context(|| format!("cannot replay {}", file.display()))?
         }
         (None, id) => {
             Archive::with(launch, async |archive| gather(archive, id.as_deref().unwrap_or("").into()).await).await?
@@ -103,7 +104,7 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let scratch = Scratch::new(args.workspace.as_ref().unwrap_or(&root.cwd), &root.cwd, home, args.keep)?;
     let names = Names::new([(root.cwd.clone(), scratch.workspace.clone()), (home.to_owned(), scratch.home.clone())]);
     let builder = launch.builder("headless").home(&scratch.home).workspace(&scratch.workspace).protect(home);
-    let troupe = builder.define::<NoFiles>().define::<NoHooks>().start().await?;
+    let troupe = builder.define::<NoStore<false>>().define::<NoStore<true>>().define::<NoHooks>().start().await?;
     if Remote::current(troupe.ctx()).is_some() {
         troupe.shutdown().await;
         anyhow::bail!("a replay runs on this machine: leave out the row `remote`, and name a copy with --workspace");

@@ -1,21 +1,25 @@
-//! `troupe sessions`: looking at stored sessions, and forking, checking and removing them.
+//! `troupe sessions`: looking at stored sessions, and forking, moving, checking and removing them.
 
 pub(super) mod export;
+mod import;
 mod request;
 pub(super) mod text;
 mod transcript;
 pub(super) mod tree;
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
 use troupe::Troupe;
+use troupe::messages::attachments::Attachments;
 use troupe::messages::ids::SessionId;
 use troupe::messages::log::Header;
 use troupe::messages::session::{Query, SessionError, Sessions, Summary};
 use troupe::messages::store::{Detail, Store, Stored};
 
+use self::export::Scope;
 use self::text::{json_line, one_line, table, time};
 use super::{Launch, print};
 
@@ -61,6 +65,17 @@ enum Action {
         /// Follow it with the logs of its subagents
         #[arg(long)]
         tree: bool,
+        /// Add the images that the logs refer to, for an import on another machine
+        #[arg(long)]
+        images: bool,
+    },
+    /// Store the sessions of an export, or add to those that are here what they lack
+    Import {
+        /// What `troupe sessions export` printed. Default: standard input
+        file: Option<PathBuf>,
+        /// The workspace to continue in, where it is not the one that they had
+        #[arg(long, value_name = "DIR")]
+        workspace: Option<PathBuf>,
     },
     /// Check logs for damage and broken rules, and change nothing
     Verify {
@@ -113,7 +128,8 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
             transcript::show(&archive.read(&id.into(), Detail::WithoutChunks).await?).map(|()| 0)
         }
         Action::Fork { id, turn, new_id } => archive.fork(&id.into(), turn, new_id).await.map(|()| 0),
-        Action::Export { id, tree } => export::run(archive, &id.into(), tree).await,
+        Action::Export { id, tree, images } => export::run(archive, &id.into(), Scope { tree, images }).await,
+        Action::Import { file, workspace } => import::run(archive, file, workspace).await,
         Action::Verify { ids } => archive.verify(ids).await,
         Action::Rm { ids } => archive.remove(ids).await,
     })
@@ -144,9 +160,14 @@ impl Archive {
         Ok(stored)
     }
 
+    fn attachments(&self) -> anyhow::Result<Arc<dyn Attachments>> {
+        self.troupe.ctx().service().context("this profile keeps no images")
+    }
+
     async fn list(&self, list: List) -> anyhow::Result<()> {
         let mut query = Query::default();
-        query.cwd = list.here.then(|| self.troupe.host().cwd.clone());
+        query.cwd =
+            troupe::messages::remote::host(self.troupe.ctx()).ok().filter(|_| list.here).map(|host| host.cwd.clone());
         (query.unfinished, query.children) = (list.unfinished, list.children);
         query.limit = (!list.all).then(|| list.limit.saturating_add(1));
         let mut found = self.sessions.list(query).await?;

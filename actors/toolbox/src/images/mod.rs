@@ -22,6 +22,7 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::attachments::{Attachments, Dimensions, Image};
 use troupe_messages::content::Block;
 use troupe_messages::host::Host;
+use troupe_messages::store::Store as Logs;
 use troupe_messages::tools::ToolError;
 
 use self::normalize::{Bounds, Normal, invalid, normalize};
@@ -82,12 +83,14 @@ impl Plugin for AttachmentLocal {
             imported: host.dsh_home.clone(),
             decoders: Arc::new(Semaphore::new(self.image_compression_concurrency.get().into())),
             config: self,
+            ctx: ctx.clone(),
         };
         Ok(ctx.provide::<dyn Attachments>(Arc::new(store))?)
     }
 }
 
 struct Store {
+    ctx: Ctx,
     config: AttachmentLocal,
     home: PathBuf,
     /// dsh's home, for the images of its sessions.
@@ -120,6 +123,28 @@ fn keep(home: &Path, id: &str, bytes: &[u8]) -> io::Result<()> {
         .try_for_each(|folder| File::open(folder)?.sync_all())
 }
 
+fn id_of(file: &[u8]) -> String {
+    format!("sha256:{:x}", Sha256::digest(file))
+}
+
+impl Store {
+    /// Gives the file to the store of logs too, since another machine may continue the session.
+    async fn share(&self, id: &str, file: Arc<[u8]>) -> io::Result<()> {
+        let logs = self.ctx.await_service::<dyn Logs>().await.map_err(io::Error::other)?;
+        logs.keep_attachment(id, file).await.map_err(io::Error::other)
+    }
+
+    /// Keeps a file that was stored elsewhere, if it is what its id says.
+    async fn adopt(&self, id: &str, file: Vec<u8>) -> io::Result<Arc<[u8]>> {
+        let (home, id) = (self.home.clone(), id.to_owned());
+        let work = move || match id_of(&file) == id {
+            true => keep(&home, &id, &file).map(|()| file.into()),
+            false => Err(io::Error::other("its content does not match its id")),
+        };
+        spawn_blocking(work).await?
+    }
+}
+
 #[async_trait]
 impl Attachments for Store {
     fn max_bytes(&self) -> usize {
@@ -139,15 +164,18 @@ impl Attachments for Store {
         let work = move || {
             let _turn = turn;
             let Normal { file, format, size, original_size: was } = normalize(file, taken, kept)?;
-            let id = format!("sha256:{:x}", Sha256::digest(&file));
+            let id = id_of(&file);
             keep(&home, &id, &file).map_err(|error| {
                 ToolError::new("IMAGE_NOT_STORED", format!("cannot store the image in {}: {error}", home.display()))
             })?;
             let mut image = Image::new(id, format.to_mime_type(), file.len() as u64, size.0, size.1);
             image.original_dimensions = (size != was).then(|| Dimensions::new(was.0, was.1));
-            Ok(image)
+            Ok::<_, ToolError>((image, file.into()))
         };
-        spawn_blocking(work).await?
+        let (image, file) = spawn_blocking(work).await??;
+        let shared = self.share(&image.attachment_id, file).await;
+        shared.map_err(|error| ToolError::new("IMAGE_NOT_STORED", format!("cannot store the image: {error}")))?;
+        Ok(image)
     }
 
     async fn admit(&self, mut prompt: Vec<Block>) -> Result<Vec<Block>, ToolError> {
@@ -185,6 +213,18 @@ impl Attachments for Store {
         let place = place(&image.attachment_id)?;
         let (own, imported) = (self.home.join(&place), self.imported.as_ref().map(|home| home.join(place)));
         let read = move || fs::read(own).or_else(|error| imported.map_or(Err(error), fs::read));
-        spawn_blocking(|| Ok(BASE64_STANDARD.encode(read()?).into())).await?
+        let missing = match spawn_blocking(|| read().map(|file| BASE64_STANDARD.encode(file))).await? {
+            Ok(base64) => return Ok(base64.into()),
+            Err(missing) => missing,
+        };
+        let logs = self.ctx.await_service::<dyn Logs>().await.map_err(io::Error::other)?;
+        let file = logs.attachment(&image.attachment_id).await.map_err(io::Error::other)?.ok_or(missing)?;
+        let file = self.adopt(&image.attachment_id, file).await?;
+        Ok(spawn_blocking(|| BASE64_STANDARD.encode(file).into()).await?)
+    }
+
+    async fn restore(&self, image: &Image, base64: &str) -> io::Result<()> {
+        let file = BASE64_STANDARD.decode(base64).map_err(io::Error::other)?;
+        self.share(&image.attachment_id, self.adopt(&image.attachment_id, file).await?).await
     }
 }
