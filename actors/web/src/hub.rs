@@ -14,7 +14,7 @@ use troupe_messages::ids::SessionId;
 use troupe_messages::log::Record;
 use troupe_messages::records::AssistantChunk;
 use troupe_messages::session::{Logged, Query, Sessions};
-use troupe_messages::store::Paused;
+use troupe_messages::store::{Paused, Store};
 
 use crate::asks::Asks;
 use crate::digest::Digests;
@@ -82,9 +82,16 @@ impl Hub {
         self.followers.pass_on(logged);
         self.metrics.count(&logged.events);
         if !logged.events.iter().all(|event| event.is::<AssistantChunk>()) {
-            self.digests.advance(logged);
+            if !self.is_shared() {
+                self.digests.advance(logged);
+            }
             self.touch();
         }
+    }
+
+    /// Whether other machines write to the store. Nothing tells of their events, so readers must ask.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.ctx.service::<dyn Store>().is_ok_and(|store| store.is_shared())
     }
 
     pub(crate) fn touch(&self) {

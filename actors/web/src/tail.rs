@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
+use tokio::time::sleep;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::Event;
 use troupe_messages::session::{Logged, SessionError};
@@ -14,6 +16,8 @@ use crate::hub::Hub;
 
 /// A reader that is more batches behind than this catches up from the store, so it costs no memory.
 const BACKLOG: usize = 1024;
+/// How often a shared store is asked for what other machines have written.
+const POLL: Duration = Duration::from_millis(300);
 
 type Batch = Arc<[Event]>;
 
@@ -51,7 +55,13 @@ impl Tail {
     pub(crate) async fn next(&mut self) -> Result<Vec<Event>> {
         let mut events = Vec::new();
         while !self.behind && events.is_empty() {
-            let first = self.live.recv().await.ok();
+            let first = tokio::select! {
+                first = self.live.recv() => first.ok(),
+                () = sleep(POLL), if self.hub.is_shared() => {
+                    events = self.stored().await?;
+                    continue;
+                }
+            };
             self.take(first, &mut events);
             while !self.behind && !self.live.is_empty() {
                 let more = self.live.try_recv().ok();
@@ -60,14 +70,19 @@ impl Tail {
         }
         if events.is_empty() {
             self.hub.settle(&self.id).await?;
-            events = match self.hub.sessions().await?.read(&self.id, self.next).await {
-                // A subagent has no log while it is queued.
-                Err(SessionError::NotFound(_)) => Vec::new(),
-                read => read?,
-            };
-            self.next = events.last().map_or(self.next, |event| event.seq + 1);
+            events = self.stored().await?;
             self.behind = false;
         }
+        Ok(events)
+    }
+
+    async fn stored(&mut self) -> Result<Vec<Event>> {
+        let events = match self.hub.sessions().await?.read(&self.id, self.next).await {
+            // A subagent has no log while it is queued.
+            Err(SessionError::NotFound(_)) => Vec::new(),
+            read => read?,
+        };
+        self.next = events.last().map_or(self.next, |event| event.seq + 1);
         Ok(events)
     }
 

@@ -23,6 +23,8 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 /// The least time between two updates of the conversation, and between two of anything else.
 const FRAME: Duration = Duration::from_millis(50);
 const LULL: Duration = Duration::from_millis(250);
+/// How often a page looks again at a store that other machines write to.
+const REFRESH: Duration = Duration::from_secs(2);
 const SHOWN: usize = 200;
 
 type Frames = LocalBoxStream<'static, Result<String>>;
@@ -70,6 +72,9 @@ pub(super) async fn watch(hub: Shared, watched: web::Query<Watched>) -> Result<H
     });
     let changed = changes(hub.changed.subscribe(), LULL).map(|()| frame("changed", &json!({})));
     let mut parts = vec![asks.boxed_local(), changed.boxed_local()];
+    if hub.is_shared() {
+        parts.push(stream::repeat(()).then(|()| sleep(REFRESH)).map(|()| frame("changed", &json!({}))).boxed_local());
+    }
     if let Some(id) = session {
         hub.header(&id).await?;
         if hub.agents().await?.get(&id).is_none() {

@@ -248,7 +248,7 @@ impl Hub {
     /// A session without a log, such as a queued subagent, has an empty digest.
     pub(crate) async fn digest(&self, id: &SessionId) -> Result<Arc<Digest>> {
         if let Some(digest) = self.digests.get_or_begin(id) {
-            return Ok(digest);
+            return if self.is_shared() { self.catch_up(id, digest).await } else { Ok(digest) };
         }
         let events = match self.ctx.await_service::<dyn Store>().await?.read(id, Detail::WithoutChunks).await {
             Ok(stored) => stored.events,
@@ -261,5 +261,19 @@ impl Hub {
         let mut digest = Digest::default();
         events.iter().for_each(|event| digest.advance(event));
         Ok(self.digests.finish(id, digest))
+    }
+
+    /// Adds what has been stored since, by whichever process.
+    async fn catch_up(&self, id: &SessionId, mut digest: Arc<Digest>) -> Result<Arc<Digest>> {
+        let events = match self.ctx.await_service::<dyn Store>().await?.read_from(id, digest.next_seq).await {
+            Err(SessionError::NotFound(_)) => {
+                self.digests.forget(id);
+                return Ok(Arc::default());
+            }
+            read => read?.events,
+        };
+        events.iter().for_each(|event| Arc::make_mut(&mut digest).advance(event));
+        self.digests.0.lock().insert(id.clone(), Kept::Ready(digest.clone()));
+        Ok(digest)
     }
 }
