@@ -24,14 +24,28 @@ fn write_rows(out: &mut String, rows: &[Row], indent: &str, parent_origin: &str)
         }
         *out += &format!("{indent}- id: {}\n{inner}name: {}\n", text(&row.id), text(&row.plugin));
         for (key, node) in row.settings() {
-            *out += &format!("{inner}{key}:");
-            write_value(out, node, &inner);
+            let mut setting = format!("{inner}{key}:");
+            write_value(&mut setting, node, &inner);
+            match &*row.plugin {
+                "session-persistence-postgres" => out.extend(setting.lines().map(without_password)),
+                _ => *out += &setting,
+            }
         }
         previous.clone_from(&origin);
         if row.is_group() {
             *out += &format!("{inner}group: true\n{inner}config:{}\n", if row.rows.is_empty() { " []" } else { "" });
             write_rows(out, &row.rows, &format!("{inner}  "), &origin);
         }
+    }
+}
+
+/// The database's row refuses to load with a password in it, and whoever looks for the reason may show the dump around.
+fn without_password(line: &str) -> String {
+    let (key, value) = line.split_once(':').unwrap_or_default();
+    let credentials = value.split_once("//").and_then(|(_, rest)| rest.rsplit_once('@'));
+    match line.contains("password") || credentials.is_some_and(|(credentials, _)| credentials.contains(':')) {
+        true => format!("{key}: hidden # it holds a password\n"),
+        false => format!("{line}\n"),
     }
 }
 

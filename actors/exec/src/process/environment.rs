@@ -20,7 +20,9 @@ pub(super) fn is_secret(name: &str, value: &str) -> bool {
     };
     // Git fails outright without the first; the second is a path.
     let harmless = name.starts_with("GIT_CONFIG_KEY_") || name == "SSH_AUTH_SOCK";
-    value.starts_with("sk-") || (!harmless && name.split(['_', '-', '.', ':']).any(secret_word))
+    // The database of session logs. Other URLs are the project's own, and its commands need them.
+    let database = matches!(&*name, "TROUPE_POSTGRES_URL" | "DSH_POSTGRES_URL");
+    database || value.starts_with("sk-") || (!harmless && name.split(['_', '-', '.', ':']).any(secret_word))
 }
 
 /// The names of the variables that are key-like, or hold a copy of one that is.
@@ -38,6 +40,15 @@ fn secrets(env: &BTreeMap<String, String>) -> impl Iterator<Item = &String> {
 pub(super) fn keys(env: &BTreeMap<String, String>) -> impl Iterator<Item = &String> {
     let traceable = |value: &&String| value.len() >= TRACEABLE_LENGTH && !value.starts_with('/');
     env.iter().filter(|(name, value)| is_secret(name, value)).map(|(_, value)| value).filter(traceable)
+}
+
+/// Whether `value` holds `key`. A short one may be a plain word, and so part of a path by chance.
+pub(super) fn holds(value: &str, key: &str) -> bool {
+    if key.len() >= 2 * TRACEABLE_LENGTH {
+        value.contains(key)
+    } else {
+        value.split_whitespace().any(|word| word == key)
+    }
 }
 
 /// What commands inherit of the host's environment: no secret, and no setting of the harness, except
@@ -88,6 +99,8 @@ mod tests {
             ("ODD_NAME", "sk-123"),
             ("npm_config__authToken", "x"),
             ("PGPASSWORD", "x"),
+            ("TROUPE_POSTGRES_URL", "postgres://a:b@db"),
+            ("DATABASE_URL", "postgres://a:b@db"),
             ("GITHUB_PAT", "x"),
             ("API_KEYS", "x"),
             ("OPENAI_KEY2", "x"),
