@@ -44,6 +44,7 @@ mod effects;
 mod error;
 mod events;
 mod kernel;
+mod lasting;
 mod listener;
 mod mount;
 mod outage;

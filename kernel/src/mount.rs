@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::FutureExt;
 
 use crate::effects::Effect;
+use crate::outage::Absence;
 use crate::plugin::Body;
 use crate::policy::Slot;
 use crate::service::{Needs, Realm};
@@ -76,7 +77,7 @@ impl Plan {
         let _ = ctx.cell().0.needs.set(Box::new(Needs { realm: realm.clone(), keys: self.row.inject.clone() }));
         ctx.place = Arc::new(Place { realm, slot: Some(self.slot.clone()), rank: Rank::InOrder, position });
         if self.slot.fill(ctx.cell().clone()) {
-            ctx.begin_outage(); // Its group has restarted, or it replaces a row.
+            ctx.begin_outage(Absence::Unloaded); // Its group has restarted, or it replaces a row.
         }
         ctx
     }
@@ -92,7 +93,10 @@ impl Plan {
             needs.satisfy(ctx.cell()).await;
         }
         match &self.row.body {
-            Body::Plugin(start) => start(ctx).await?,
+            Body::Plugin(start) => {
+                start(ctx.clone()).await?;
+                ctx.drop_lasting(Some(ctx.cell().status().epoch));
+            }
             Body::Group(_) => self.inner.iter().for_each(|plan| drop(plan.start(&ctx))),
         }
         Ok(())

@@ -11,10 +11,18 @@ use crate::policy::Slot;
 use crate::service::PATIENCE;
 use crate::{Ctx, Entries, Entry, State};
 
+/// Why a row is away. Its lasting entries stay only through its own crash.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Absence {
+    Crashed,
+    Unloaded,
+}
+
 /// It stands in the row's scope until the row runs again, ends for good, or has taken too long.
 struct Outage {
     name: String,
     row: Arc<Slot>,
+    absence: Absence,
     over: CancellationToken,
 }
 
@@ -33,7 +41,8 @@ impl Ctx {
         loop {
             let before = begun.load(Ordering::SeqCst);
             let (outages, entries) = (self.entries::<Outage>(), self.entries());
-            let matters = |outage: &&Arc<Outage>| outage.row.shapes(TypeId::of::<T>()) && !is_own(&outage.row);
+            let matters =
+                |outage: &&Arc<Outage>| outage.row.shapes(TypeId::of::<T>(), outage.absence) && !is_own(&outage.row);
             match outages.iter().find(matters).map(|outage| outage.over.clone()) {
                 Some(over) => Box::pin(over.cancelled_owned()).await,
                 None if before == begun.load(Ordering::SeqCst) => return entries,
@@ -48,10 +57,11 @@ impl Ctx {
     }
 
     /// Announces that this row is down. Its cell must not be running, and must not have undone anything yet.
-    pub(crate) fn begin_outage(&self) {
+    pub(crate) fn begin_outage(&self, absence: Absence) {
         let Some(row) = self.place.slot.clone() else { return };
         let (cell, over) = (self.cell().clone(), CancellationToken::new());
-        let outage = Arc::new_cyclic(|own| Outage { name: format!("{:p}", own.as_ptr()), row, over: over.clone() });
+        let outage =
+            Arc::new_cyclic(|own| Outage { name: format!("{:p}", own.as_ptr()), row, absence, over: over.clone() });
         // A tuple drops in order, so whoever is woken finds it gone.
         let standing = (self.scope().insert(outage), over.drop_guard());
         cell.0.workers.outages.fetch_add(1, Ordering::SeqCst);

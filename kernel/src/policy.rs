@@ -7,6 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::lasting::Lasting;
+use crate::outage::Absence;
 use crate::scope::Registration;
 use crate::{Cell, Ctx, Entries, Entry, Error, Fault, Scope, State};
 
@@ -19,6 +21,9 @@ pub(crate) struct Slot {
     reservation: Mutex<Option<Registration>>,
     /// The registries that the row has added to or restricted, in any of its lives.
     shaped: Mutex<Vec<TypeId>>,
+    /// Those that it has given lasting entries.
+    lasted: Mutex<Vec<TypeId>>,
+    pub(crate) lasting: Lasting,
     /// For a group, the rows in it.
     members: Vec<Arc<Slot>>,
 }
@@ -38,6 +43,8 @@ impl Slot {
             cell: watch::Sender::new(None),
             reservation: Mutex::default(),
             shaped: Mutex::default(),
+            lasted: Mutex::default(),
+            lasting: Lasting::default(),
             members,
         })
     }
@@ -58,6 +65,7 @@ impl Slot {
     /// Takes over from the slot of a row that is being replaced.
     pub(crate) fn succeed(self: &Arc<Self>, earlier: &Self) {
         self.shaped.lock().clone_from(&earlier.shaped.lock());
+        self.lasted.lock().clone_from(&earlier.lasted.lock());
         self.cell.send_replace(earlier.cell.borrow().clone());
         if earlier.reservation.lock().is_some() {
             self.reserve();
@@ -70,13 +78,26 @@ impl Slot {
     }
 
     pub(crate) fn note_shaping(&self, scope: &Scope, registry: TypeId) {
-        if scope.is(&self.scope) && !self.shapes(registry) {
+        if self.is_in(scope) && !self.shapes(registry, Absence::Crashed) {
             self.shaped.lock().push(registry);
         }
     }
 
-    pub(crate) fn shapes(&self, registry: TypeId) -> bool {
-        self.shaped.lock().contains(&registry) || self.members.iter().any(|member| member.shapes(registry))
+    pub(crate) fn note_lasting(&self, registry: TypeId) {
+        if !self.lasted.lock().contains(&registry) {
+            self.lasted.lock().push(registry);
+        }
+    }
+
+    pub(crate) fn is_in(&self, scope: &Scope) -> bool {
+        scope.is(&self.scope)
+    }
+
+    /// Whether that registry looks different while the row is away.
+    pub(crate) fn shapes(&self, registry: TypeId, absence: Absence) -> bool {
+        self.shaped.lock().contains(&registry)
+            || (absence == Absence::Unloaded && self.lasted.lock().contains(&registry))
+            || self.members.iter().any(|member| member.shapes(registry, Absence::Unloaded))
     }
 
     /// The life that is running now, if one is.
@@ -106,11 +127,14 @@ impl Slot {
 }
 
 impl Ctx {
+    /// The slot of the row whose cell this is.
+    pub(crate) fn own_slot(&self) -> Option<&Arc<Slot>> {
+        self.place.slot.as_ref().filter(|slot| slot.cell.borrow().as_ref() == Some(self.cell()))
+    }
+
     /// Whether this is the cell of a row that holds a slot.
     pub(crate) fn is_policy(&self) -> bool {
-        let holds =
-            |slot: &Arc<Slot>| slot.reservation.lock().is_some() && slot.cell.borrow().as_ref() == Some(self.cell());
-        self.place.slot.as_ref().is_some_and(holds)
+        self.own_slot().is_some_and(|slot| slot.reservation.lock().is_some())
     }
 
     /// Gives this row a slot if it listens to a policy event without having declared itself a policy.

@@ -152,6 +152,11 @@ impl Scope {
         Ok(self.undo_with(move |shelf: &mut Shelf<T>| shelf.own.remove(&name)))
     }
 
+    /// Puts `entry` in the place of the one with its name, whose registration then stands for it.
+    pub(crate) fn replace<T: Entry>(&self, entry: Arc<T>) {
+        self.edit(|shelf| shelf.own.insert(entry.name().to_owned(), entry));
+    }
+
     fn undo_with<T: Entry, R>(&self, remove: impl FnOnce(&mut Shelf<T>) -> R + Send + 'static) -> Registration {
         let scope = self.clone();
         Registration(Some(Box::new(move || drop(scope.edit(remove)))))

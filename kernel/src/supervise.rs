@@ -14,6 +14,7 @@ use futures::FutureExt;
 use crate::actor::Incarnations;
 use crate::cell::Exit;
 use crate::error::panic_text;
+use crate::outage::Absence;
 use crate::{Actor, Cell, Ctx, Emit, OnLimit, Restart, State, Strategy};
 
 /// An actor failed and will be started again.
@@ -56,7 +57,10 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
         // A reload counts only in the wake of a crash. Any other is for a service that has gone for good.
         let is_due_back = || cause.is_some() || (matches!(exit, Exit::Reload) && ctx.sees_outage());
         if is_running_row && spec.restart != Restart::Temporary && is_due_back() {
-            ctx.begin_outage();
+            ctx.begin_outage(if cause.is_some() { Absence::Crashed } else { Absence::Unloaded });
+        }
+        if is_running_row && cause.is_none() {
+            ctx.drop_lasting(None);
         }
         let state = actor.halt(cell);
         cell.unwind().await;
@@ -94,6 +98,7 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
             Box::pin(back_off(cell, delay)).await;
         }
     }
+    ctx.drop_lasting(None);
     cell.contain_now(|| drop(actor));
     cell.close().await;
     if let Some(parent) = cell.parent() {

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::{FutureExt, StreamExt};
 use serde_json::json;
 use troupe::Troupe;
+use troupe::messages::tools::Tool;
 
 use super::{call, restarted, row};
 use crate::support::Scratch;
@@ -123,6 +125,30 @@ plugin.run()
     std::fs::remove_file(marker)?;
     restarted(&troupe, "guard.py", 1).await;
     assert!(write("harmless").await?, "{:?}", row(&troupe, "guard.py").status());
+    troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_plugin_that_keeps_crashing_holds_up_only_calls_of_its_own_tools() -> Result<()> {
+    let scratch = Scratch::new();
+    let failing = PYTHON.replace("plugin = Plugin()", "assert not os.path.exists('stay-down')\nplugin = Plugin()");
+    let troupe = scratch.with_plugins(&[("bad.py", &failing)]).start().await?;
+    let (victim, bystander) = (troupe.agent().create().await?, troupe.agent().create().await?);
+    let marker = scratch.save("stay-down", "");
+    call(&victim, "misbehave", json!({ "how": "crash" })).await?;
+
+    // The tool is still offered, so no request changes and there is nothing to wait for.
+    assert!(troupe.ctx().await_entries::<Tool>().now_or_never().is_some_and(|it| it.named("misbehave").is_some()));
+    let mut events = victim.events();
+    let (waited, spared) = tokio::join!(call(&victim, "misbehave", json!({ "how": "not" })), async {
+        let spared = call(&bystander, "glob", json!({ "pattern": "*" })).await;
+        while events.next().await.is_some_and(|event| event.is_ok_and(|event| event.event.kind != "tool/call")) {}
+        std::fs::remove_file(marker)?;
+        spared
+    });
+    assert!(!spared?.contains("Error"));
+    assert_eq!(waited?, "fine");
     troupe.shutdown().await;
     Ok(())
 }

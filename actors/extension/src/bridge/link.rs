@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
-use troupe_kernel::{Ctx, Fault, State};
+use troupe_kernel::{Ctx, Entry, Fault, State, Status};
 use troupe_messages::agent::Agent;
 
 pub(crate) const MAX_LINE: usize = 16 << 20;
@@ -20,6 +20,8 @@ const SMALLEST_MESSAGE: usize = 256;
 const UNASKED_BYTES: usize = 16 << 20;
 const SMALLEST_UNASKED: usize = 8 << 10;
 const MAX_PENDING: usize = 50_000;
+/// How long a call waits for a plugin that is restarting.
+const PATIENCE: Duration = Duration::from_secs(15);
 const TICK: Duration = Duration::from_millis(50);
 
 /// The host's end of a transport: lines out, and lines in until one says why there are no more.
@@ -96,9 +98,25 @@ struct Requests {
 
 pub(crate) struct Link {
     name: String,
+    row: Ctx,
     outgoing: mpsc::UnboundedSender<String>,
     requests: Mutex<Requests>,
     asked: Notify,
+}
+
+/// The link of a plugin's present life, under the path of its row.
+pub(crate) struct Current(String, Arc<Link>);
+
+impl Current {
+    pub(crate) fn of(link: &Arc<Link>) -> Self {
+        Self(link.row.cell().path(), link.clone())
+    }
+}
+
+impl Entry for Current {
+    fn name(&self) -> &str {
+        &self.0
+    }
 }
 
 /// What a plugin does next about a request.
@@ -152,8 +170,8 @@ impl Link {
         Wire { outgoing, mut incoming }: Wire,
         serve: impl Fn(Callback, Option<Agent>) -> Option<Callback> + Send + 'static,
     ) -> Arc<Self> {
-        let name = ctx.cell().name().to_owned();
-        let link = Arc::new(Self { name, outgoing, requests: Mutex::default(), asked: Notify::new() });
+        let (name, row) = (ctx.cell().name().to_owned(), ctx.clone());
+        let link = Arc::new(Self { name, row, outgoing, requests: Mutex::default(), asked: Notify::new() });
         let (reader, watched, closed, cell) = (link.clone(), link.clone(), link.clone(), ctx.cell().clone());
         let read = async move {
             let mut unasked = Meter::new(UNASKED_BYTES);
@@ -178,6 +196,23 @@ impl Link {
         });
         ctx.defer(async move { closed.close("it was unloaded".into()) });
         link
+    }
+
+    /// This link or, if the plugin has gone, that of its next life.
+    pub(crate) async fn or_next(self: &Arc<Self>) -> Result<Arc<Self>, String> {
+        let row = &self.row;
+        if self.requests.lock().closed.is_none() && row.cell().status().state != State::Stopping {
+            return Ok(self.clone());
+        }
+        let next = |status: &Status| {
+            let current = row.entries::<Current>().named(&row.cell().path())?.1.clone();
+            (status.state == State::Running && !Arc::ptr_eq(&current, self)).then_some(current)
+        };
+        let back = tokio::time::timeout(PATIENCE, row.cell().wait_for(|status| next(status).is_some())).await;
+        back.ok().and_then(|status| next(&status)).ok_or_else(|| {
+            let cause = row.cell().status().fault;
+            format!("the plugin `{}` is down: {}", self.name, cause.as_deref().unwrap_or("it was unloaded"))
+        })
     }
 
     /// Sends a request. The plugin has `limit` for each of its moves, even if nobody waits any more.

@@ -14,7 +14,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use troupe_kernel::{Ctx, Fault};
+use troupe_kernel::{Ctx, Entry, Fault};
 use troupe_messages::agent::Agent;
 use troupe_messages::command::Command;
 use troupe_messages::ids::SessionId;
@@ -23,7 +23,7 @@ use troupe_messages::prompt::Section;
 use troupe_messages::tools::Tool;
 
 pub use self::catalogue::{BridgedEvent, bridged_events};
-use self::link::Link;
+use self::link::{Current, Link};
 pub(crate) use self::link::{MAX_LINE, Meter, Wire};
 use self::listeners::Wish;
 use self::services::Services;
@@ -84,11 +84,15 @@ pub(crate) async fn connect(ctx: &Ctx, wire: Wire, Terms { config, author }: Ter
         manifest.check_modest(ctx)?;
     }
     let _ = services.records.set(manifest.records);
+    ctx.register(Current::of(&link))?;
+    // They stay through a crash, so that no step waits and no request changes. An agent's own plugin holds up
+    // that agent alone, and its tools must be gone for `check_modest`.
+    let lasting = author.is_none();
     for offer in manifest.tools {
-        ctx.register(offer.into_tool(link.clone())?)?;
+        register(ctx, offer.into_tool(link.clone())?, lasting)?;
     }
     for SectionOffer { name, text, order } in manifest.sections {
-        ctx.register(Section::new(format!("{}:{name}", ctx.cell().name()), order.unwrap_or(200), text))?;
+        register(ctx, Section::new(format!("{}:{name}", ctx.cell().name()), order.unwrap_or(200), text), lasting)?;
     }
     for offer in manifest.commands {
         ctx.register(offer.into_command(link.clone()))?;
@@ -97,6 +101,10 @@ pub(crate) async fn connect(ctx: &Ctx, wire: Wire, Terms { config, author }: Ter
         ctx.register(Route::new(provider, model::Remote(link.clone())))?;
     }
     manifest.listeners.into_iter().enumerate().try_for_each(|(index, wish)| wish.grant(ctx, &link, index))
+}
+
+fn register(ctx: &Ctx, entry: impl Entry, lasting: bool) -> Result<(), troupe_kernel::Error> {
+    if lasting { ctx.register_lasting(entry) } else { ctx.register(entry) }
 }
 
 impl Manifest {

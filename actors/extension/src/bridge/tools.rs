@@ -17,6 +17,8 @@ use super::{WORK_LIMIT, limit_of, read, show_agent};
 /// Joins the id of a call to the number of one that it makes.
 const NESTED: &str = "/nested-";
 const MAX_NESTING: usize = 8;
+/// A plugin's tool is about to call another.
+const DISPATCH: &str = "tool/plugin-dispatch";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -108,6 +110,8 @@ impl Offer {
 }
 
 async fn run(link: &Arc<Link>, call: &Call, limit: Duration) -> Result<Output, ToolError> {
+    let down = |why| ToolError::new("TOOL_UNAVAILABLE", format!("{why}. The call was not run."));
+    let link = link.or_next().await.map_err(down)?;
     let (mut exchange, mut made) = (link.begin("tool/call", show_call(call), Some(&call.agent), limit), 0);
     let gone = |fault| ToolError::new("TOOL_CRASHED", format!("{fault}. The outcome is unknown."));
     loop {
@@ -155,6 +159,6 @@ async fn execute(outer: &Call, number: u32, params: Value) -> Result<Value, Faul
     (call.id, call.tool, call.arguments) =
         (format!("{}{NESTED}{number}", outer.id).into(), tool, Arc::new(arguments.into()));
     let record = json!({ "callId": call.id, "parentCallId": outer.id, "name": name, "arguments": call.arguments });
-    call.agent.session().append(troupe_messages::log::Draft::raw("tool/plugin-dispatch", &record)).await?;
+    call.agent.session().append(troupe_messages::log::Draft::raw(DISPATCH, &record)).await?;
     Ok(Shown::of(&*outer.ctx.await_service::<dyn Tools>().await?.execute(call).await))
 }
