@@ -1,6 +1,6 @@
 //! The `loader` service: presets, and reading the profile again while it runs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -22,7 +22,11 @@ pub(crate) struct Reloader {
     root: Ctx,
     /// Locked during the boot and each reload.
     roster: Mutex<Option<Arc<Roster>>>,
+    /// While a reload is applied, the presets as it read them. Their files may be half written by now.
+    checked: parking_lot::Mutex<Presets>,
 }
+
+type Presets = BTreeMap<String, Vec<Row>>;
 
 struct Settings {
     builder: Builder,
@@ -41,7 +45,12 @@ impl Reloader {
     ) -> Result<Vec<Mounted>, troupe_kernel::Error> {
         root.provide(host.clone())?;
         let settings = Arc::new(Settings { builder, loader, host, presets_in_use: parking_lot::Mutex::default() });
-        let reloader = Arc::new(Self { settings, root: root.clone(), roster: Mutex::default() });
+        let reloader = Arc::new(Self {
+            settings,
+            root: root.clone(),
+            roster: Mutex::default(),
+            checked: parking_lot::Mutex::default(),
+        });
         let mut roster = reloader.roster.lock().await;
         root.provide::<dyn Loader>(reloader.clone())?;
         Ok(roster.insert(Arc::new(Roster::mount(root, rows).await?)).rows())
@@ -57,8 +66,8 @@ impl Settings {
         Ok(rows)
     }
 
-    /// Checks the presets too, so that a mistake in one leaves the profile as it is.
-    fn read_again(&self) -> Result<Vec<Row>, Fault> {
+    /// Reads the presets too, so that a mistake in one leaves the profile as it is.
+    fn read_again(&self) -> Result<(Vec<Row>, Presets), Fault> {
         if let Some(pipe) = self.host.patches.iter().find(|patch| patch.exists() && !patch.is_file()) {
             return Err(format!("the patch {} is not a file, so it cannot be read again", pipe.display()).into());
         }
@@ -66,13 +75,11 @@ impl Settings {
         let mut files = profile.files().to_vec();
         let rows = self.builder.all_rows(&self.loader, &profile, &mut files)?;
         self.refuse_exposed(&files)?;
-        for name in self.presets_in_use.lock().clone() {
-            // One that was deleted stays as it is for those who have it.
-            if self.loader.environment.presets().contains(&name) {
-                self.preset(&name)?;
-            }
-        }
-        Ok(rows)
+        // One that was deleted stays as it is for those who have it.
+        let mut names = self.loader.environment.presets();
+        names.retain(|name| self.presets_in_use.lock().contains(name));
+        let presets = names.into_iter().map(|name| self.preset(&name).map(|rows| (name, rows)));
+        Ok((rows, presets.collect::<Result<_, _>>()?))
     }
 
     /// Agents are only kept from the files that were known at the start. One that could write a
@@ -104,7 +111,8 @@ impl Loader for Reloader {
     }
 
     fn preset(&self, name: &str) -> Result<Vec<Row>, Fault> {
-        let rows = self.settings.preset(name)?;
+        let checked = self.checked.lock().get(name).cloned();
+        let rows = checked.map_or_else(|| self.settings.preset(name), Ok)?;
         self.settings.presets_in_use.lock().insert(name.to_owned());
         Ok(rows)
     }
@@ -116,13 +124,24 @@ impl Loader for Reloader {
     }
 
     async fn reload(&self) -> Result<Vec<String>, Fault> {
+        Ok(self.reload_unless(&|| false).await?.unwrap_or_default())
+    }
+
+    async fn reload_unless(&self, stale: &(dyn Fn() -> bool + Send + Sync)) -> Result<Option<Vec<String>>, Fault> {
         let roster = self.roster.lock().await;
         let roster = roster.as_ref().ok_or("the profile did not boot")?;
         let settings = self.settings.clone();
-        let rows = tokio::task::spawn_blocking(move || settings.read_again()).await?;
-        let replace = async { Ok::<_, Fault>(roster.replace(rows?, PINNED).await?) };
-        let changed = replace.await.map_err(|cause| format!("nothing was changed: {cause}"))?;
-        self.root.parallel(Reloaded::new(changed.clone())).await?;
-        Ok(changed)
+        let read = tokio::task::spawn_blocking(move || settings.read_again()).await?;
+        if stale() {
+            return Ok(None);
+        }
+        let unchanged = |cause: Fault| format!("nothing was changed: {cause}");
+        let (rows, presets) = read.map_err(unchanged)?;
+        let changed = roster.replace(rows, PINNED).await.map_err(|cause| unchanged(cause.into()))?;
+        *self.checked.lock() = presets;
+        let renewed = self.root.parallel(Reloaded::new(changed.clone())).await;
+        self.checked.lock().clear();
+        renewed?;
+        Ok(Some(changed))
     }
 }

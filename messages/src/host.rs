@@ -81,6 +81,12 @@ pub trait Loader: Send + Sync {
 
     /// Reads them again and applies all that has changed, or nothing. Gives the ids of the changed rows.
     async fn reload(&self) -> Result<Vec<String>, Fault>;
+
+    /// As [`Loader::reload`], but asks `stale` between reading and applying. If the files have changed
+    /// meanwhile, what was read may be half written: nothing is applied, and it gives `None`.
+    async fn reload_unless(&self, stale: &(dyn Fn() -> bool + Send + Sync)) -> Result<Option<Vec<String>>, Fault> {
+        if stale() { Ok(None) } else { self.reload().await.map(Some) }
+    }
 }
 
 /// The profile has been read again. A plugin that keeps rows of its own, such as presets, now renews them.

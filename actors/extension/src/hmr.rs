@@ -1,6 +1,7 @@
 //! Hot reload: watches the files that rows came from, and has the loader read them again.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,22 +51,22 @@ impl Plugin for HotReload {
             }
         };
         watch.cover(&sources.borrow_and_update());
-        let root = ctx.clone();
+        let (root, mut applied) = (ctx.clone(), Stamps::of(&sources));
         ctx.detach(async move {
-            let mut edited = false;
             loop {
-                // What was written before its folder was watched has raised no event.
-                let covered_more = watch.cover(&sources.borrow_and_update());
-                if !(edited && covered_more) {
-                    edited = tokio::select! {
-                        Some(event) = watch.events.recv() => watch.note(&event),
-                        Ok(()) = sources.changed() => false,
-                        else => return,
-                    };
-                }
-                if edited {
-                    watch.settle(rest).await;
-                    reload(&root, loader.clone()).await;
+                let edited = tokio::select! {
+                    Some(event) = watch.events.recv() => watch.note(&event),
+                    Ok(()) = sources.changed() => false,
+                    else => return,
+                };
+                watch.cover(&sources.borrow_and_update());
+                // The files decide, since what was written before its folder was watched has raised no event.
+                while edited && Stamps::of(&sources) != applied {
+                    let rested = watch.settle(rest, &sources).await;
+                    if reload(&root, loader.clone(), rested.clone()).await {
+                        applied = rested;
+                    }
+                    watch.cover(&sources.borrow_and_update());
                 }
             }
         });
@@ -73,17 +74,40 @@ impl Plugin for HotReload {
     }
 }
 
-async fn reload(ctx: &Ctx, loader: Arc<dyn Loader>) {
+/// False if the files were no longer as they had `rested` once they were read.
+async fn reload(ctx: &Ctx, loader: Arc<dyn Loader>, rested: Stamps) -> bool {
     // Off this cell's life, which the change may end.
     let reload = tokio::spawn(async move {
-        match loader.reload().await {
-            Ok(changed) if changed.is_empty() => {}
-            Ok(changed) => tracing::info!("reloaded {}", changed.join(", ")),
+        let sources = loader.sources();
+        match loader.reload_unless(&|| Stamps::of(&sources) != rested).await {
+            Ok(None) => return false,
+            Ok(Some(changed)) if changed.is_empty() => {}
+            Ok(Some(changed)) => tracing::info!("reloaded {}", changed.join(", ")),
             Err(fault) => tracing::warn!("after an edit, {fault}"),
         }
+        true
     });
-    if let Err(error) = reload.await {
-        ctx.cell().crash(error.to_string());
+    reload.await.inspect_err(|error| ctx.cell().crash(error.to_string())).unwrap_or(true)
+}
+
+type Sources = tokio::sync::watch::Receiver<BTreeSet<PathBuf>>;
+
+/// The inode, length and time of change of each source that exists, or of its entries if it is a folder.
+#[derive(Clone, PartialEq)]
+struct Stamps(BTreeMap<PathBuf, (u64, u64, i64, i64)>);
+
+impl Stamps {
+    fn of(sources: &Sources) -> Self {
+        let sources = sources.borrow().clone();
+        let files = sources.into_iter().flat_map(|source| match source.read_dir() {
+            Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
+            Err(_) => vec![source],
+        });
+        let stamp = |path: PathBuf| {
+            let about = path.metadata().ok()?;
+            Some((path, (about.ino(), about.len(), about.ctime(), about.ctime_nsec())))
+        };
+        Self(files.filter_map(stamp).collect())
     }
 }
 
@@ -109,8 +133,8 @@ impl Watch {
         Ok(Self { watcher, events, paths: HashSet::new(), folders: HashSet::new(), open: HashSet::new() })
     }
 
-    /// Watches each source that is a folder, and the nearest folder above each. Tells whether one is new.
-    fn cover(&mut self, sources: &BTreeSet<PathBuf>) -> bool {
+    /// Watches each source that is a folder, and the nearest folder above each.
+    fn cover(&mut self, sources: &BTreeSet<PathBuf>) {
         self.paths = sources.iter().flat_map(|path| [Some(path.clone()), path.canonicalize().ok()]).flatten().collect();
         let around = self.paths.iter().flat_map(|path| {
             [path.ancestors().skip(1).find(|above| above.is_dir()), Some(path.as_path()).filter(|path| path.is_dir())]
@@ -124,9 +148,7 @@ impl Watch {
                 tracing::warn!("edits in {} will not be noticed: {error}", folder.display());
             }
         }
-        let more = !wanted.is_subset(&self.folders);
         self.folders = wanted;
-        more
     }
 
     /// Tells whether `event` is about a source.
@@ -149,13 +171,16 @@ impl Watch {
         !paths.is_empty() || event.need_rescan()
     }
 
-    /// Waits until no source has changed for `rest`, and none is being written.
-    async fn settle(&mut self, rest: Duration) {
+    /// Waits until no source has changed for `rest`, and none is being written. The stamps are from the
+    /// start of that rest, so a write whose event is still on its way does not match them.
+    async fn settle(&mut self, rest: Duration, sources: &Sources) -> Stamps {
         loop {
+            let stamps = Stamps::of(sources);
             let limit = if self.open.is_empty() { rest } else { WRITER_PATIENCE };
             let edit = async { while self.events.recv().await.is_some_and(|event| !self.note(&event)) {} };
             if timeout(limit, edit).await.is_err() || self.events.is_closed() {
-                return self.open.clear();
+                self.open.clear();
+                return stamps;
             }
         }
     }

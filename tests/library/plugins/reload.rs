@@ -1,16 +1,19 @@
 //! Edits while the profile runs.
 
+use std::fs::File;
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::Result;
 use futures::future::try_join_all;
 use serde_json::{Map, Value, json};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use troupe::messages::agent::{Agents, NewAgent};
 use troupe::messages::host::Reloaded;
 use troupe::messages::ids::SessionId;
 use troupe::messages::tools::Tool;
-use troupe::{ToolError, Troupe};
+use troupe::{Builder, ToolError, Troupe};
 
 use super::{call, row, saying};
 use crate::support::Scratch;
@@ -152,11 +155,10 @@ async fn agents_and_their_children_keep_their_generation_of_a_preset() -> Result
     Ok(())
 }
 
-#[tokio::test]
-async fn the_watcher_applies_edits_even_in_a_home_that_did_not_exist() -> Result<()> {
-    let (scratch, (sender, mut reloads)) = (Scratch::new(), tokio::sync::mpsc::unbounded_channel());
-    let builder =
-        scratch.builder().scripted(super::puppet()).patch("- {id: hmr, disabled: false, config: {debounce: 20}}");
+/// Starts with the watcher on, and gives the changed rows of each reload.
+async fn watched(builder: Builder) -> Result<(Troupe, UnboundedReceiver<Vec<String>>)> {
+    let (sender, reloads) = unbounded_channel();
+    let builder = builder.patch("- {id: hmr, disabled: false, config: {debounce: 20}}");
     let builder = builder.setup("listen", move |ctx| {
         let sender = sender.clone();
         ctx.on_parallel(move |reloaded: Arc<Reloaded>| {
@@ -165,7 +167,13 @@ async fn the_watcher_applies_edits_even_in_a_home_that_did_not_exist() -> Result
         });
         Ok(())
     });
-    let troupe = builder.start().await?;
+    Ok((builder.start().await?, reloads))
+}
+
+#[tokio::test]
+async fn the_watcher_applies_edits_even_in_a_home_that_did_not_exist() -> Result<()> {
+    let scratch = Scratch::new();
+    let (troupe, mut reloads) = watched(scratch.builder().scripted(super::puppet())).await?;
     let mut applied = async || while reloads.recv().await.is_some_and(|changed| changed != ["a"]) {};
 
     scratch.save("deep/a.js", &saying("a", "one"));
@@ -183,15 +191,38 @@ async fn the_watcher_applies_edits_even_in_a_home_that_did_not_exist() -> Result
 #[tokio::test]
 async fn the_watcher_waits_for_a_slow_writer_whose_empty_patch_would_be_valid() -> Result<()> {
     let scratch = Scratch::new();
-    let builder = scratch.with_plugins(&[("a.js", &saying("a", "one"))]);
-    let troupe = builder.patch("- {id: hmr, disabled: false, config: {debounce: 20}}").start().await?;
+    let (troupe, _) = watched(scratch.with_plugins(&[("a.js", &saying("a", "one"))])).await?;
     let present = || troupe.ctx().entries::<Tool>().named("a").is_some();
 
-    let emptied = std::fs::File::create(scratch.home().join("cordis.patch.yml"))?;
+    let emptied = File::create(scratch.home().join("cordis.patch.yml"))?;
     tokio::time::sleep(std::time::Duration::from_millis(300)).await;
     assert!(present());
     drop(emptied);
     eventually("the row goes once the file is closed", || !present()).await;
+    troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_write_that_begins_while_a_reload_reads_is_not_applied_half_done() -> Result<()> {
+    let scratch = Scratch::new();
+    let earlier_layer = scratch.save("profiles/base/cordis.patch.yml", "");
+    scratch.save("b.js", &saying("b", "two"));
+    let (troupe, mut reloads) = watched(scratch.with_plugins(&[("a.js", &saying("a", "one"))])).await?;
+
+    // A pipe in the place of an earlier layer holds the reload that it starts, short of the home's patch.
+    let pipe = scratch.home().join("pipe");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status()?.success());
+    std::fs::rename(pipe, &earlier_layer)?;
+    let held = File::options().write(true).open(&earlier_layer)?;
+    let mut patch = File::create(scratch.home().join("cordis.patch.yml"))?;
+    std::fs::remove_file(earlier_layer)?;
+    drop(held);
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    patch.write_all(b"- insert: [{id: a.js, name: ./a.js}, {id: b, name: ./b.js}]")?;
+    drop(patch);
+
+    assert_eq!(reloads.recv().await, Some(vec!["b".to_owned()]));
     troupe.shutdown().await;
     Ok(())
 }
