@@ -94,12 +94,20 @@ fn a_rejected_image_becomes_a_note_for_good() {
 }
 
 #[test]
-fn a_refusal_that_no_image_caused_is_retried_only_once() {
+fn a_refusal_that_no_image_caused_costs_no_image() {
     let (provider, world) = world();
     world.write("a.png", PNG);
     let refused = Reply::text("never").after([Fault::status(400), Fault::status(400), Fault::status(400)]);
-    world.headless([script("t", [look(), refused])]).exits(1);
-    assert_eq!(provider.attempts("t", 1), 2);
+    let sdk = world.sdk();
+    sdk.call("session/prompt", prompt(&script("t", [look(), refused]), BASE64));
+    assert_eq!(sdk.wait_turns("s", 1), ["error"]);
+    let attempts: Vec<_> = provider.requests().iter().map(|request| count(request, BASE64)).collect();
+    assert_eq!(attempts, [1, 2, 1, 0], "first the new image goes, and then the old one");
+
+    sdk.kill();
+    world.run(["resume", "s"]).success();
+    let request = provider.last_request();
+    assert_eq!((count(&request, BASE64), count(&request, "An image was removed")), (2, 0));
 }
 
 #[test]

@@ -4,15 +4,39 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
 use troupe_messages::agent::{Recovery, RequestError};
-use troupe_messages::attachments::TOO_MANY_IMAGES;
+use troupe_messages::attachments::{Image, TOO_MANY_IMAGES};
 use troupe_messages::content::{Block, Message, Node, Role};
+use troupe_messages::ids::MessageId;
 use troupe_messages::llm::{Failure, code};
-use troupe_messages::log::Draft;
-use troupe_messages::records::{ToolResult, UserMessage};
+use troupe_messages::log::{Draft, Record};
+use troupe_messages::records::{At, ToolResult, UserMessage};
 use troupe_messages::session::{Durability, State};
+
+const NOTE: &str = "[An image was removed here, because the request was refused:";
+
+/// Images were taken out after a refusal that did not name them. They go back if the step is still refused.
+#[derive(Serialize, Deserialize)]
+struct Suspected {
+    #[serde(flatten)]
+    at: At,
+    images: Vec<Taken>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Taken {
+    message_id: MessageId,
+    /// Among the message's blocks.
+    index: usize,
+    attachment: Image,
+}
+
+impl Record for Suspected {
+    const TYPE: &'static str = "compaction/images-suspected";
+}
 
 /// Takes refused images out of a conversation, and tries again.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -26,6 +50,10 @@ impl Plugin for ImageOffload {
         ctx.first().around(|error: RequestError, next: Next<RequestError>| async move {
             let session = error.agent.session();
             if suspects(&session.state().history, &error.failure).is_empty() {
+                // Refused without any image too, so the images were not the cause.
+                if is_vague(&error.failure) && !restore(&session.state()).is_empty() {
+                    session.update(Durability::Synced, Box::new(restore)).await?;
+                }
                 return next.run(error).await;
             }
             // Each retry has fewer images, so this ends.
@@ -36,6 +64,15 @@ impl Plugin for ImageOffload {
     }
 }
 
+fn names_images(failure: &Failure) -> bool {
+    failure.message.to_lowercase().contains("image")
+}
+
+/// Whether it is a refusal that may have any cause. Providers have no code for a bad image.
+fn is_vague(failure: &Failure) -> bool {
+    failure.code == code::INVALID_REQUEST && matches!(failure.status, Some(400 | 415 | 422)) && !names_images(failure)
+}
+
 /// Which of the history's images, counted from the oldest, may have caused `failure`.
 fn suspects(history: &[Node], failure: &Failure) -> Range<usize> {
     let count = |node: &Node| node.message.images().count();
@@ -43,13 +80,9 @@ fn suspects(history: &[Node], failure: &Failure) -> Range<usize> {
     if failure.code == TOO_MANY_IMAGES || failure.status == Some(413) {
         return 0..all.div_ceil(2);
     }
-    // Providers have no code for this. A server without vision may even answer 404 or 500.
-    let named = failure.message.to_lowercase().contains("image");
-    let refused = match failure.code.as_str() {
-        code::INVALID_REQUEST => named || matches!(failure.status, Some(400 | 415 | 422)),
-        code::SERVER => named,
-        _ => false,
-    };
+    // A server without vision may even answer 404 or 500.
+    let named = matches!(failure.code.as_str(), code::INVALID_REQUEST | code::SERVER) && names_images(failure);
+    let refused = named || is_vague(failure);
     let unseen = history.iter().rev().take_while(|node| node.message.role != Role::Assistant).map(count).sum();
     match (refused, unseen) {
         (false, _) => 0..0,
@@ -62,13 +95,37 @@ fn suspects(history: &[Node], failure: &Failure) -> Range<usize> {
 fn swap(state: &State, failure: &Failure) -> Vec<Draft> {
     let (suspects, mut ordinals) = (suspects(&state.history, failure), 0..);
     let cause: String = failure.message.chars().take(300).collect();
-    let note = Block::text(format!("[An image was removed here, because the request was refused: {cause}]"));
+    let mut images = Vec::new();
+    let mut drafts = rewrite(state, |message, index, block| {
+        let Block::Image { attachment } = block else { return None };
+        ordinals.next().filter(|at| suspects.contains(at))?;
+        images.push(Taken { message_id: message.id.clone(), index, attachment: (**attachment).clone() });
+        Some(Block::text(format!("{NOTE} {cause}]")))
+    });
+    drafts.extend(is_vague(failure).then(|| Suspected { at: state.at, images }.into()));
+    drafts
+}
+
+/// Puts back what this step took out on suspicion.
+fn restore(state: &State) -> Vec<Draft> {
+    let trials = state.own::<Suspected>().rev().take_while(|trial| trial.at == state.at);
+    let taken: Vec<_> = trials.flat_map(|trial| trial.images).collect();
+    rewrite(state, |message, index, block| {
+        let image = taken.iter().find(|image| image.message_id == message.id && image.index == index)?;
+        matches!(block, Block::Text { text } if text.starts_with(NOTE)).then(|| Block::image(image.attachment.clone()))
+    })
+}
+
+/// A replacement for each message in which `change` gives a block in the place of another.
+fn rewrite(state: &State, mut change: impl FnMut(&Message, usize, &Block) -> Option<Block>) -> Vec<Draft> {
     let replacement = |Node { seq, message, .. }: &Node| {
-        message.images().next()?;
-        let mut changed = Message::clone(message);
-        let images = changed.content.iter_mut().filter(|block| matches!(block, Block::Image { .. }));
-        images.zip(&mut ordinals).filter(|(_, at)| suspects.contains(at)).for_each(|(block, _)| *block = note.clone());
-        let changed = Arc::new(Some(changed).filter(|changed| *changed != **message)?);
+        let mut changed = None;
+        for (index, block) in message.content.iter().enumerate() {
+            if let Some(block) = change(message, index, block) {
+                changed.get_or_insert_with(|| Message::clone(message)).content[index] = block;
+            }
+        }
+        let changed = Arc::new(changed?);
         let draft: Draft = match message.role {
             Role::Tool => ToolResult::new(state.at.turn, state.at.step, changed).into(),
             _ => UserMessage(changed).into(),
@@ -80,7 +137,6 @@ fn swap(state: &State, failure: &Failure) -> Vec<Draft> {
 
 #[cfg(test)]
 mod tests {
-    use troupe_messages::attachments::Image;
     use troupe_messages::content::Source;
 
     use super::*;
