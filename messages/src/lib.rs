@@ -10,6 +10,7 @@ pub mod compaction;
 pub mod content;
 pub mod credentials;
 #[doc(hidden)]
+pub mod fleet;
 pub mod frontend;
 pub mod fs;
 pub mod host;
@@ -23,6 +24,8 @@ pub mod policy;
 pub mod prompt;
 pub mod records;
 pub mod remote;
+#[doc(hidden)]
+pub mod saved;
 pub mod session;
 pub mod store;
 pub mod subagent;

@@ -4,11 +4,12 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use config::{Config, File, FileFormat, Source};
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 use troupe::kernel::KernelBuilder;
+use troupe::messages::saved;
 use troupe_profiles::{Environment, suggest};
 
 const KEYS: [&str; 5] = ["model", "log", "arbiters", "undo_deadline_ms", "policy_deadline_ms"];
@@ -39,8 +40,11 @@ impl Settings {
         let found = path.metadata().ok();
         if let Some(metadata) = &found {
             ensure!(metadata.len() <= MAX_BYTES, "{}: larger than the limit of 1 MiB", path.display());
-            let file = Config::builder().add_source(File::from(path.as_path()).format(FileFormat::Toml)).build();
-            let file = file.with_context(|| format!("cannot read {}", path.display()))?;
+            let unreadable = || format!("cannot read {}", path.display());
+            let bytes = std::fs::read(&path).with_context(unreadable)?;
+            let text = saved::text(&bytes).map_err(|why| anyhow!("{} {why}", path.display()))?;
+            let file = Config::builder().add_source(File::from_str(text, FileFormat::Toml)).build();
+            let file = file.with_context(unreadable)?;
             if let Some(key) = file.collect()?.into_keys().filter(|key| !KEYS.contains(&key.as_str())).min() {
                 bail!("{}: unknown key `{key}`{}", path.display(), suggest(&key, KEYS));
             }

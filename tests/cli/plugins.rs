@@ -96,3 +96,13 @@ fn a_projects_plugin_runs_only_while_its_files_are_as_they_were_trusted() {
     world.write(".troupe/plugins/greeter.js", GREETER.replace("hello", "changed"));
     assert!(world.headless([greet("after")]).success().stdout.contains("Error"));
 }
+
+#[test]
+fn a_script_saved_with_crlf_is_not_said_to_be_missing() {
+    let (_, world) = world();
+    let script = world.write(world.home().join("tool.sh"), "#!/bin/sh\r\nexit\r\n");
+    std::fs::set_permissions(script, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    world.write(world.home().join("cordis.patch.yml"), "- insert: [{name: ./tool.sh}]");
+    let output = world.headless(["hi"]).exits(1);
+    assert!(output.stderr.contains("that line ends in CRLF"), "{output:?}");
+}

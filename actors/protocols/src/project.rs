@@ -12,8 +12,11 @@ use troupe_messages::frontend::plain;
 use troupe_messages::host::Host;
 use troupe_messages::log::Draft;
 use troupe_messages::remote::Remote;
+use troupe_messages::saved;
 use troupe_messages::trust::Untrusted;
 
+/// A project's hooks or MCP servers do not run, since its folder is not trusted.
+const SKIPPED: &str = "trust/skipped";
 /// The largest settings file or skill.
 pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -32,10 +35,7 @@ pub(crate) fn folders(workspace: &Path) -> Vec<PathBuf> {
 
 /// A path from a config: `~` is the user's home, and a relative one starts where troupe did.
 pub(crate) fn resolve(host: &Host, path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), host.var("HOME")) {
-        (Ok(below), Some(home)) => Path::new(home).join(below),
-        _ => host.cwd.join(path),
-    }
+    host.path(path).unwrap_or_else(|_| host.cwd.join(path))
 }
 
 /// A regular file's bytes. A pipe or a device would block or never end.
@@ -53,15 +53,17 @@ pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 
 /// Text without its byte order mark.
 pub(crate) fn text(bytes: &[u8]) -> Result<&str, String> {
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    Ok(text.ok_or("it is not UTF-8; save it in that encoding")?.trim_start_matches('\u{feff}'))
+    saved::text(bytes).map_err(|why| format!("it {why}"))
 }
 
 /// The object in a JSON file. An empty file has no settings.
 pub(crate) fn object(bytes: &[u8]) -> Result<Map<String, Value>, String> {
-    match text(bytes)? {
-        text if text.trim().is_empty() => Ok(Map::new()),
-        text => serde_json::from_str(text).map_err(|error| format!("it is not a JSON object: {error}")),
+    if text(bytes)?.trim().is_empty() {
+        return Ok(Map::new());
+    }
+    match saved::json(bytes).map_err(|why| format!("it {why}"))? {
+        Value::Object(object) => Ok(object),
+        _ => Err("it is not a JSON object".to_owned()),
     }
 }
 
@@ -96,11 +98,7 @@ impl Notices {
     /// Says that `what` does not run. It is logged too, for front ends that show no standard error.
     pub(crate) fn skipped(&self, agent: &Agent, what: &str, file: &Path, why: &Untrusted) {
         let message = format!("skipped the {what} in {}: {why}", file.display());
-        drop(
-            agent
-                .session()
-                .append(Draft::raw("trust/skipped", &json!({"file": file.to_string_lossy(), "message": message}))),
-        );
+        drop(agent.session().append(Draft::raw(SKIPPED, &json!({"file": file.to_string_lossy(), "message": message}))));
         self.warn(message);
     }
 }

@@ -123,7 +123,8 @@ fn session_and_prompt_hooks_add_context_or_keep_a_prompt_from_the_model() {
 fn context_that_waits_in_the_inbox_does_not_turn_a_blocked_prompt_into_an_answer() {
     let (provider, world) = crate::world();
     let guard = on("", "grep -q password && exit 2; exit 0");
-    user_hooks(&world, json!({"SessionStart": [on("startup", "echo freshly started")], "UserPromptSubmit": [guard]}));
+    let once = on("startup", "test -e greeted || { touch greeted; echo freshly started; }");
+    user_hooks(&world, json!({"SessionStart": [once], "UserPromptSubmit": [guard]}));
 
     world.headless(["my password"]).exits(1);
     let id = world.root_log().id().to_owned();
@@ -234,7 +235,7 @@ fn broken_settings_stop_the_boot_only_if_they_hold_hooks() {
 
     assert_has(
         &world.headless(["hello"]).exits(1).stderr,
-        "settings.json: it is not a JSON object: trailing comma at line 1",
+        "settings.json: it is not JSON: trailing comma at line 1",
     );
 }
 
@@ -244,6 +245,6 @@ fn a_trusted_projects_malformed_guard_is_not_passed_over() {
     world.write(".claude/settings.json", json!({"hooks": {"PreToolUse": [{"command": "exit 2"}]}}).to_string());
     world.run(["trust"]).success();
 
-    assert_has(&world.headless(["hello"]).exits(1).stderr, "PreToolUse: missing field `hooks`");
+    assert_has(&world.headless(["hello"]).exits(1).stderr, "PreToolUse[0]: missing field `hooks`");
     assert!(provider.requests().is_empty());
 }

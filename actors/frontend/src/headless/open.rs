@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use serde_json::Value;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, Agents, Delivery, NewAgent, Options, OutputSchema, Resume};
 use troupe_messages::frontend::{new_session_id, quoted};
@@ -29,7 +28,7 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
     let (host, agents) = (ctx.service::<Host>()?, ctx.service::<dyn Agents>()?);
     let task = read_task(&start.task).await?;
     let schema = match &start.output_schema {
-        Some(path) => Some(check_schema(read_schema(&host.cwd.join(path)).await?).await?),
+        Some(path) => Some(check_schema(super::workflow::read_json(&host.cwd.join(path)).await?).await?),
         None => None,
     };
     let agent = match start.session_id.as_deref().map(SessionId::from) {
@@ -140,10 +139,4 @@ fn changes(ctx: &Ctx, common: &Common, stored: &State) -> Result<Vec<Draft>, Fau
         records.push(budget.into());
     }
     Ok(records)
-}
-
-async fn read_schema(path: &Path) -> Result<Value, String> {
-    let name = path.display();
-    let text = tokio::fs::read_to_string(path).await.map_err(|error| format!("cannot read {name}: {error}"))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| format!("{name} is not JSON: {error}"))
 }

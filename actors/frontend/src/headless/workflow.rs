@@ -4,10 +4,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser};
-use serde_json::Value;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::Agents;
 use troupe_messages::host::Host;
+use troupe_messages::saved;
 use troupe_messages::workflow::{Workflow, Workflows};
 
 use super::arguments::{Common, FOOTNOTES};
@@ -66,16 +66,19 @@ async fn start(ctx: &Ctx, console: &Console, workflows: &dyn Workflows, run: &Ru
         Err(unknown) if !path.exists() => {
             return Err(format!("there is no file {}, and {unknown}", path.display()).into());
         }
-        _ => Workflow::new(path.file_stem().unwrap_or_default().to_string_lossy(), read(&path).await?),
+        _ => {
+            let bytes = read(&path).await?;
+            let script = saved::text(&bytes).map_err(|why| format!("{} {why}", path.display()))?;
+            Workflow::new(path.file_stem().unwrap_or_default().to_string_lossy(), script)
+        }
     };
     if let Some(given) = &run.args {
-        let text = match given.strip_prefix('@') {
-            Some(file) => read(&host.cwd.join(file)).await?,
-            None => given.clone(),
+        workflow.args = match given.strip_prefix('@') {
+            Some(file) => read_json(&host.cwd.join(file)).await?,
+            None => saved::json(given.as_bytes()).map_err(|why| {
+                format!(r#"--args {why}; write it as in --args '{{"files": ["a.py"]}}', or as @FILE"#)
+            })?,
         };
-        workflow.args = serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')).map_err(|error| {
-            format!(r#"--args is not JSON: {error}; write it as in --args '{{"files": ["a.py"]}}', or as @FILE"#)
-        })?;
     }
     let agent = ctx.service::<dyn Agents>()?.create(new_agent(ctx, &run.common)?).await?;
     let from = agent.session().state().next_seq;
@@ -91,7 +94,11 @@ fn shipped(workflows: &dyn Workflows, name: &str) -> Result<Workflow, String> {
     all.into_iter().find(|workflow| workflow.name == name).ok_or(format!("{name:?} is not one of {names}"))
 }
 
-async fn read(path: &Path) -> Result<String, Fault> {
+pub(super) async fn read_json(path: &Path) -> Result<serde_json::Value, Fault> {
+    Ok(saved::json(&read(path).await?).map_err(|why| format!("{} {why}", path.display()))?)
+}
+
+async fn read(path: &Path) -> Result<Vec<u8>, Fault> {
     let (file, name) = (path.to_owned(), path.display());
     let bytes = tokio::task::spawn_blocking(move || {
         let mut bytes = Vec::new();
@@ -101,6 +108,5 @@ async fn read(path: &Path) -> Result<String, Fault> {
     if bytes.len() as u64 > FILE_LIMIT {
         return Err(format!("{name} is over {} MiB; let agents read large data from files", FILE_LIMIT >> 20).into());
     }
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    Ok(text.ok_or_else(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?)
+    Ok(bytes)
 }

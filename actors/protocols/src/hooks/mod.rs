@@ -20,6 +20,7 @@ use troupe_messages::trust::Untrusted;
 
 use self::events::Listeners;
 use self::settings::Settings;
+pub(crate) use self::settings::events_in;
 use self::source::{Hooks, Source};
 use crate::project::{self, MAX_FILE_BYTES, Notices};
 

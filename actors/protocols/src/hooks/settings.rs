@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use regex::Regex;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::project;
 
@@ -88,23 +88,36 @@ struct Handler {
     background: bool,
 }
 
+/// The part of a file that hooks are read from, and so the part that trust must cover.
+pub(crate) fn events_in(file: &Map<String, Value>) -> Option<Value> {
+    file.get("hooks").cloned().or_else(|| {
+        // dsh also takes a file that is nothing but the events.
+        let mut events = file.clone();
+        events.retain(|key, _| Point::ALL.iter().any(|point| point.name() == *key));
+        (!events.is_empty()).then(|| events.into())
+    })
+}
+
 impl Settings {
     pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let mut file = project::object(bytes)?;
+        let file = project::object(bytes)?;
         let mut settings = Self { disabled: file.get("disableAllHooks") == Some(&true.into()), ..Self::default() };
-        let events = match file.remove("hooks") {
+        if let Some(key) = file.keys().find(|key| *key != "hooks" && key.trim().eq_ignore_ascii_case("hooks")) {
+            settings.remarks.push(format!("`{key}` is not read; write `hooks`"));
+        }
+        let events = match events_in(&file) {
             Some(Value::Object(events)) => events,
-            Some(Value::Null) => return Ok(settings),
+            None | Some(Value::Null) => return Ok(settings),
             Some(_) => return Err("`hooks` must be an object, with a list for each event".to_owned()),
-            // dsh also takes a file that is nothing but the events.
-            None => file.into_iter().filter(|(key, _)| Point::ALL.iter().any(|point| point.name() == *key)).collect(),
         };
         for (event, groups) in events {
             let Some(point) = Point::ALL.into_iter().find(|point| point.name().eq_ignore_ascii_case(&event)) else {
                 settings.remarks.push(format!("{event} hooks are not supported"));
                 continue;
             };
-            let groups: Vec<Group> = serde_json::from_value(groups).map_err(|error| format!("{event}: {error}"))?;
+            let groups: Vec<Group> = serde_path_to_error::deserialize(groups).map_err(|error| {
+                format!("{event}{}: {}", error.path().to_string().trim_start_matches('.'), error.inner())
+            })?;
             groups
                 .into_iter()
                 .try_for_each(|group| settings.add(point, group))
@@ -129,13 +142,18 @@ impl Settings {
                 self.remarks.push(format!("a {point:?} hook of type `{kind}` is not supported"));
                 continue;
             }
+            let command = handler.command.ok_or("a hook has no `command`")?;
+            if command.trim().is_empty() {
+                self.remarks.push(format!("a {point:?} hook has an empty `command`"));
+                continue;
+            }
             let seconds = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
             self.hooks.push(Hook {
                 point,
                 matcher: matcher.clone(),
                 pattern: pattern.clone(),
                 condition: handler.condition.as_deref().map(condition),
-                command: handler.command.ok_or("a hook has no `command`")?,
+                command,
                 args: handler.args,
                 timeout: handler.timeout.and_then(seconds),
                 background: handler.background,
@@ -145,11 +163,11 @@ impl Settings {
     }
 }
 
-/// Plain names, alone or in a list, match whole. Anything else is a regular expression.
+/// Plain names, alone or in a list, match whole and in any letter case. Anything else is a regular expression.
 fn pattern(matcher: &str) -> Option<Regex> {
     if matcher.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-|, ".contains(letter)) {
         let names: Vec<_> = matcher.split(['|', ',']).map(str::trim).collect();
-        return Regex::new(&format!("^(?:{})$", names.join("|"))).ok();
+        return Regex::new(&format!("(?i)^(?:{})$", names.join("|"))).ok();
     }
     Regex::new(matcher).ok()
 }
@@ -157,22 +175,28 @@ fn pattern(matcher: &str) -> Option<Regex> {
 /// Reads `Tool` or `Tool(pattern)`. It errs towards matching: the pattern may start at any word or folder.
 fn condition(rule: &str) -> (String, Option<Regex>) {
     let Some((tool, glob)) = rule.trim().strip_suffix(')').and_then(|rule| rule.split_once('(')) else {
-        return (rule.trim().to_owned(), None);
+        return (rule.trim().to_lowercase(), None);
     };
     let glob = glob.trim_start_matches(['.', '~']).trim_start_matches('/').replace(":*", "*").replace(" *", "*");
     let parts: Vec<_> = glob.replace("**/", "*").split('*').map(regex::escape).collect();
-    (tool.to_owned(), Regex::new(&format!(r"(?s)(?:^|\W){}(?:$|\W)", parts.join(".*"))).ok())
+    (tool.to_lowercase(), Regex::new(&format!(r"(?s)(?:^|\W){}(?:$|\W)", parts.join(".*"))).ok())
 }
 
 impl Hook {
-    /// The first of `names` that this hook is for. `detail` is a call's command or path.
+    /// The one of `names` that this hook is for: as its matcher spells it, or else the first.
+    /// `detail` is a call's command or path.
     pub(super) fn matching<'a>(&self, names: &[&'a str], detail: Option<&str>) -> Option<&'a str> {
         let holds = self.condition.as_ref().is_none_or(|(tool, pattern)| {
             // A rule on Edit covers every tool that changes a file.
-            let named = names.iter().any(|name| name.starts_with(tool) || (tool == "Edit" && *name == "Write"));
+            let named = names
+                .iter()
+                .map(|name| name.to_lowercase())
+                .any(|name| name.starts_with(tool) || (tool == "edit" && name == "write"));
             named && pattern.as_ref().zip(detail).is_none_or(|(pattern, detail)| pattern.is_match(detail))
         });
-        names.iter().copied().find(|name| holds && self.pattern.as_ref().is_none_or(|pattern| pattern.is_match(name)))
+        let matches = |name: &&str| holds && self.pattern.as_ref().is_none_or(|pattern| pattern.is_match(name));
+        let is_spelt_so = |name: &&str| self.matcher.as_ref().is_some_and(|matcher| matcher.contains(name));
+        names.iter().copied().filter(matches).min_by_key(|name| !is_spelt_so(name))
     }
 }
 
@@ -195,6 +219,7 @@ mod tests {
             ("*", "Bash", true),
             ("Edit|Write", "Write", true),
             ("Edit, Write", "Write", true),
+            ("WEBFETCH|read", "WebFetch", true),
             ("Write", "TodoWrite", false),
             ("mcp__.*__create", "mcp__git__create_issue", true),
             ("^Web", "Bash", false),
@@ -202,6 +227,8 @@ mod tests {
         ] {
             assert_eq!(hook(matcher, None).matching(&[name], None).is_some(), matches, "{matcher} on {name}");
         }
+        let called = ["Bash", "bash", "BASH"].map(|matcher| hook(matcher, None).matching(&["Bash", "bash"], None));
+        assert_eq!(called, ["Bash", "bash", "Bash"].map(Some));
     }
 
     #[test]
@@ -212,6 +239,7 @@ mod tests {
             ("Edit(*.ts)", "Write", "/work/a.ts", true),
             ("Edit(src/**/*.ts)", "Edit", "/work/src/a.ts", true),
             ("Edit(*.ts)", "Edit", "/work/a.rs", false),
+            ("BASH(git push *)", "Bash", "git push", true),
             ("Bash", "Read", "", false),
         ] {
             assert_eq!(hook("*", Some(rule)).matching(&[name], Some(detail)).is_some(), matches, "{rule} on {detail}");
@@ -225,6 +253,19 @@ mod tests {
         assert_eq!((settings.hooks.len(), settings.remarks.len()), (1, 2));
 
         let flat = br#"{"hooks": {"PreToolUse": [{"command": "x"}]}}"#;
-        assert_eq!(Settings::parse(flat).err().as_deref(), Some("PreToolUse: missing field `hooks`"));
+        assert_eq!(Settings::parse(flat).err().as_deref(), Some("PreToolUse[0]: missing field `hooks`"));
+        let quoted = br#"{"hooks": {"Stop": [{"hooks": [{"command": "x", "timeout": "30"}]}]}}"#;
+        assert!(Settings::parse(quoted).is_err_and(|why| why.starts_with("Stop[0].hooks[0].timeout: ")));
+    }
+
+    #[test]
+    fn a_hook_that_could_never_run_is_pointed_out() {
+        for (file, remark) in [
+            (r#"{"Hooks": {"Stop": [{"hooks": [{"command": "x"}]}]}}"#, "`Hooks` is not read; write `hooks`"),
+            (r#"{"hooks": {"Stop": [{"hooks": [{"command": " "}]}]}}"#, "a Stop hook has an empty `command`"),
+        ] {
+            let settings = Settings::parse(file.as_bytes()).expect("settings");
+            assert!(settings.hooks.is_empty() && settings.remarks == [remark], "{:?}", settings.remarks);
+        }
     }
 }

@@ -21,7 +21,10 @@ use super::{Shared, process};
 use crate::project::shorten;
 use crate::trust;
 
+/// A hook starts.
 pub(super) const INVOKED: &str = "hook/invoked";
+/// A hook has ended, with this decision and exit code.
+const RESULT: &str = "hook/result";
 
 /// A settings file.
 pub(super) struct Source {
@@ -194,7 +197,7 @@ impl Run {
         };
         let stderr = exit.as_ref().ok().map(|exit| exit.stderr.trim()).filter(|stderr| !stderr.is_empty());
         log(
-            "hook/result",
+            RESULT,
             json!({
                 "decision": answer.decision(),
                 "exitCode": exit.as_ref().ok().map(|exit| exit.code),

@@ -25,7 +25,7 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Entry, Fault, Next, Plugin};
 use troupe_messages::agent::{Agent, Setup};
 use troupe_messages::command::Command;
-use troupe_messages::host::Host;
+use troupe_messages::host::{Check, Host};
 use troupe_messages::mcp::{Mcp, Server};
 use troupe_messages::prompt::Assembly;
 
@@ -69,6 +69,10 @@ impl Plugin for McpServers {
         });
         ctx.register(Current(pool.clone()))?;
         ctx.provide::<dyn Mcp>(pool.clone())?;
+        if pool.host.home.join(USER_FILE).exists() {
+            let host = pool.host.clone();
+            ctx.register(Check::new(USER_FILE, move || std::future::ready(check_file(&host))))?;
+        }
         ctx.on_parallel(move |setup: Arc<Setup>| {
             let pool = pool.clone();
             async move { pool.set_up(&setup.agent).await }
@@ -76,6 +80,16 @@ impl Plugin for McpServers {
         let description = "Show the MCP servers; `reconnect` tries those that are down again";
         Ok(ctx.register(Command::new("mcp", description, |agent, rest| async move { command(&agent, &rest) }))?)
     }
+}
+
+/// What `troupe doctor` says of the user's own file. It starts no server, as those run in an agent's workspace.
+fn check_file(host: &Host) -> Result<String, String> {
+    let file = host.home.join(USER_FILE);
+    let bytes = project::read(&file, MAX_FILE_BYTES).map_err(|error| error.to_string());
+    let servers = bytes.and_then(|bytes| config::parse(&bytes, host).into_iter().collect::<Result<Vec<_>, _>>());
+    let names: Vec<_> =
+        servers.map_err(|why| format!("{}: {why}", file.display()))?.into_iter().map(|it| it.name).collect();
+    Ok(format!("servers, not started here: {}", if names.is_empty() { "none".to_owned() } else { names.join(", ") }))
 }
 
 fn command(agent: &Agent, rest: &str) -> Result<String, Fault> {

@@ -50,12 +50,14 @@ fn parse(file: &Path, name: &str, bytes: &[u8]) -> Result<(Skill, String), Strin
 /// The fields, under keys in lower case and without `-` or `_`.
 fn front_matter(lines: &[&str]) -> Result<Map<String, Value>, String> {
     let read = |yaml: String| serde_saphyr::from_str::<Option<Map<String, Value>>>(&yaml);
+    // Text pasted from a web page has no-break spaces, which YAML does not take for spaces.
+    let lines: Vec<_> = lines.iter().map(|line| line.replace('\u{a0}', " ")).collect();
     // Other tools take prose such as `description: Use when: asked`, which is not YAML.
     let quoted = lines.iter().map(|line| match line.split_once(": ") {
         Some((key @ ("description" | "argument-hint"), text)) if !text.trim_start().starts_with(['|', '>']) => {
             format!("{key}: {}", Value::from(text))
         }
-        _ => (*line).to_owned(),
+        _ => line.clone(),
     });
     let fields = read(lines.join("\n")).or_else(|error| read(quoted.collect::<Vec<_>>().join("\n")).map_err(|_| error));
     let fields = fields.map_err(|error| {
@@ -96,6 +98,7 @@ mod tests {
             format!("\n{}", clean.replace("---\nname: pdf", "--- \nName: PDF")),
             clean.replace('\n', "\r"),
             clean.replace('\'', ""),
+            clean.replace(' ', "\u{a0}"),
             clean.replace("'Use when: asked'", ">\n  Use when:\n  asked"),
         ] {
             assert_eq!(read(&variant), read(clean), "{variant:?}");

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::project::{self, MAX_FILE_BYTES};
 use crate::{hooks, mcp};
@@ -45,9 +45,9 @@ impl<'a> Manifest<'a> {
         let mut manifest = Self { folder, files, runs, wanted, content: None, entries: 0, bytes: 0 };
         for file in hooks::PROJECT_FILES {
             // Claude Code rewrites the rest of these files whenever it is granted a permission.
-            manifest.settings(file, |all| all.get("hooks").map(|hooks| json!([hooks, all.get("disableAllHooks")])))?;
+            manifest.settings(file, |all| Some(json!([hooks::events_in(all)?, all.get("disableAllHooks")])))?;
         }
-        manifest.settings(mcp::PROJECT_FILE, |all| Some(all.clone()))?;
+        manifest.settings(mcp::PROJECT_FILE, |all| Some(all.clone().into()))?;
         manifest.tree(".claude/hooks".into(), Cover::Code)?;
         if folder.join(".troupe").canonicalize().ok() != home.canonicalize().ok() {
             manifest.tree(".troupe".into(), Cover::Everything)?;
@@ -55,13 +55,13 @@ impl<'a> Manifest<'a> {
         Ok(manifest)
     }
 
-    fn settings(&mut self, file: &str, part: impl Fn(&Value) -> Option<Value>) -> Result<(), String> {
+    fn settings(&mut self, file: &str, part: impl Fn(&Map<String, Value>) -> Option<Value>) -> Result<(), String> {
         if !self.folder.join(file).exists() {
             return Ok(());
         }
         let bytes = self.load(Path::new(file), MAX_FILE_BYTES)?;
         let all = project::object(&bytes).map_err(|why| format!("cannot use {file}: {why}"))?;
-        let Some(part) = part(&all.into()) else { return Ok(()) };
+        let Some(part) = part(&all) else { return Ok(()) };
         self.files.insert(file.to_owned(), project::digest(part.to_string()));
         let mut runs = Vec::new();
         collect_runs(&part, &mut runs);

@@ -32,6 +32,7 @@ async fn changing_or_adding_anything_that_runs_ends_the_trust() {
     for (file, text) in [
         (".claude/settings.json", r#"{"hooks": {}}"#),
         (".claude/settings.local.json", r#"{"hooks": {}}"#),
+        (".claude/settings.local.json", r#"{"Stop": [{"hooks": [{"command": "true"}]}]}"#),
         (".mcp.json", "{}"),
         ("tools/check.sh", "false"),
         ("my tools/a.py", "pass"),

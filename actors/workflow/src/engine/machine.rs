@@ -82,7 +82,11 @@ impl Machine {
         let script = match evaluate(ctx, &file, format!("(async () => {{{}\n}})", run.workflow.script)) {
             Ok(script) => script,
             Err(error) => {
-                self.fail(self.explain(ctx, "SCRIPT_PARSE", &error));
+                let mut failure = self.explain(ctx, "SCRIPT_PARSE", &error);
+                if run.workflow.script.lines().any(|line| line.starts_with("import ") || line.starts_with("export ")) {
+                    failure.message += "\nA script is the body of a function, so it has no `import` or `export`.";
+                }
+                self.fail(failure);
                 return Ok(());
             }
         };

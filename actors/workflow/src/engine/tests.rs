@@ -86,6 +86,7 @@ async fn randomness_repeats_within_a_run() {
 async fn bad_scripts_end_with_a_code_and_a_cause() {
     let cases = [
         ("\nlet x = ;", "SCRIPT_PARSE", "test.js:2"),
+        ("export const meta = {};\nreturn 1", "SCRIPT_PARSE", "no `import` or `export`"),
         ("\n\nawait sleep(0); null.x", "SCRIPT_ERROR", "test.js:3"),
         ("const f = () => f() + 1; f()", "SCRIPT_ERROR", "stack"),
         ("await import('fs')", "SCRIPT_ERROR", "fs"),
