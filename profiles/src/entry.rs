@@ -93,10 +93,28 @@ impl Entry<'_> {
             Some(Node { kind: Kind::Scalar(Value::String(word)), .. }) => Some(word.as_str()),
             _ => None,
         };
-        let message = schema::misspelling(schema, &steps, word).unwrap_or_else(|| message.to_owned());
+        let message = schema::misspelling(schema, &steps, word).unwrap_or_else(|| in_plain_words(message));
         let dot = if steps.is_empty() { "" } else { "." };
         at.problem(format_args!("row `{}`, {key}{dot}{}: {message}", self.id, path.trim_start_matches('.')))
     }
+}
+
+/// The decoder names Rust's types, which mean nothing in a patch.
+fn in_plain_words(message: &str) -> String {
+    let Some((found, expected)) = message.rsplit_once(", expected ") else { return message.to_owned() };
+    let expected = match expected.trim_start_matches("a nonzero ") {
+        "f32" | "f64" => "a number",
+        "u8" | "u16" | "u32" | "u64" | "usize" if expected.starts_with("a nonzero") => "a whole number above 0",
+        "u8" | "u16" | "u32" | "u64" | "usize" => "a whole number, not negative",
+        "i32" | "i64" => "a whole number",
+        "a sequence" => "a list",
+        "a boolean" => "true or false",
+        other if other.starts_with("struct ") => "a mapping of keys to values",
+        _ => expected,
+    };
+    let remedy =
+        if found.contains("type: string") && expected.contains("number") { ", without quotes or a unit" } else { "" };
+    format!("{found}, expected {expected}{remedy}")
 }
 
 /// Keys such as `gpt-4.1` hold dots themselves, so the keys that are really there decide where a step ends.

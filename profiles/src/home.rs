@@ -15,6 +15,7 @@ const PATCH: &str = "cordis.patch.yml";
 pub const BUNDLE_PATCH: &str = PATCH;
 const ROWS: &str = "cordis.yml";
 const MANIFEST: &str = "package.json";
+const ENDINGS: [&str; 2] = [".yml", ".yaml"];
 
 /// What a profile consists of before any patch of the user's.
 pub(crate) struct Foundation {
@@ -32,6 +33,15 @@ impl Environment {
     /// The patches that exist, in the order that they apply: installed bundles, then dsh's, then ours.
     pub(crate) fn patches(&self, profile: &str) -> Result<Vec<Node>, Problem> {
         self.patch_paths(profile).iter().filter_map(|path| Node::read_if_present(path).transpose()).collect()
+    }
+
+    /// Files that were meant as patches, and may hold policy, but have the other ending.
+    pub(crate) fn misnamed_patches(&self, profile: &str) -> impl Iterator<Item = Problem> {
+        let near = self.patch_paths(profile).into_iter().map(|path| path.with_extension("yaml"));
+        let problem = |path: PathBuf| {
+            Place::whole(path.display().to_string()).problem(format_args!("not read; rename it to {PATCH}"))
+        };
+        near.filter(|path| path.is_file()).map(problem)
     }
 
     fn patch_paths(&self, profile: &str) -> Vec<PathBuf> {
@@ -88,8 +98,10 @@ impl Environment {
     /// The rows of a preset, and whether it is shipped. The user's own file wins.
     pub(crate) fn preset(&self, name: &str) -> Result<(Node, bool), Problem> {
         check_name("preset", name)?;
-        if let Some(own) = Node::read_if_present(&self.home().join("presets").join(format!("{name}.yml")))? {
-            return Ok((own, false));
+        for ending in ENDINGS {
+            if let Some(own) = Node::read_if_present(&self.home().join("presets").join(format!("{name}{ending}")))? {
+                return Ok((own, false));
+            }
         }
         let file = shipped::PRESETS.iter().find(|(preset, _)| *preset == name).and_then(|(_, files)| files.first());
         file.map(parse_shipped).unwrap_or_else(|| {
@@ -116,7 +128,8 @@ impl Environment {
 
     /// The names of the presets, sorted: the user's own and the shipped ones.
     pub fn presets(&self) -> Vec<String> {
-        let own = list(&self.home().join("presets")).filter_map(|file| file.strip_suffix(".yml").map(str::to_owned));
+        let stem = |file: String| ENDINGS.iter().find_map(|ending| file.strip_suffix(ending)).map(str::to_owned);
+        let own = list(&self.home().join("presets")).filter_map(stem);
         sorted(own.chain(shipped::PRESETS.iter().map(|(name, _)| (*name).to_owned())))
     }
 
@@ -169,7 +182,7 @@ fn read_bundle(listed: &Node, directory: &Path) -> Result<Vec<(Node, bool)>, Pro
     if let Some(files) = shipped::bundle(dsh::short_name(name)) {
         return files.iter().map(parse_shipped).collect();
     }
-    if name.ends_with(".yml") || name.ends_with(".yaml") {
+    if ENDINGS.iter().any(|ending| name.ends_with(ending)) {
         return Ok(vec![(Node::read(&directory.join(name))?, false)]);
     }
     let package = directory.join("node_modules").join(name);

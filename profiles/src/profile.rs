@@ -25,6 +25,7 @@ impl Profile {
         for file in environment.patches(name)? {
             profile.patch_from(&file)?;
         }
+        profile.tree.warnings.extend(environment.misnamed_patches(name));
         Ok(profile)
     }
 
@@ -84,7 +85,7 @@ impl Profile {
         &self.files
     }
 
-    /// Patch items that were skipped.
+    /// Patch items and files that were skipped.
     pub fn warnings(&self) -> &[Problem] {
         &self.tree.warnings
     }

@@ -3,8 +3,9 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser};
+use troupe::messages::frontend::{plain, quoted};
 
 use super::Command;
 
@@ -88,6 +89,12 @@ pub(super) fn grammar() -> clap::Command {
     Arguments::command()
 }
 
+/// What `troupe help` prints: the launcher's help, and where to find that of a topic.
+pub(super) fn help(topic: &[String]) -> String {
+    let pointer = topic.first().map(|topic| format!("\nFor more, run: troupe {} --help\n", quoted(&plain(topic))));
+    format!("{}{}", Arguments::command().render_help(), pointer.unwrap_or_default())
+}
+
 /// The words that name a command, and so no profile.
 pub(super) fn commands() -> Vec<String> {
     Arguments::command().get_subcommands().map(|command| command.get_name().to_owned()).collect()
@@ -96,7 +103,8 @@ pub(super) fn commands() -> Vec<String> {
 pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Invocation), clap::Error> {
     let mut grammar = Arguments::command();
     let (launcher, app) = split(&grammar, words.collect());
-    let matches = grammar.try_get_matches_from_mut(std::iter::once("troupe".into()).chain(launcher))?;
+    let matches = grammar.try_get_matches_from_mut(std::iter::once("troupe".into()).chain(launcher.clone()));
+    let matches = matches.map_err(|error| with_tip(error, &grammar, &launcher))?;
     let Arguments { mut flags, boot, command } = Arguments::from_arg_matches(&matches)?;
     if command.is_none() {
         flags.profile.get_or_insert_with(|| TERMINAL.to_owned());
@@ -114,7 +122,13 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
         (Some(Command::Workflow { .. }), _) => Invocation::Command(Command::Workflow { arguments: app }),
         (Some(command), _) => Invocation::Command(command),
         (None, Some(word)) if RESERVED.contains(&word) => {
-            return refuse(format!("this version has no `{word}` command"));
+            let how = format!("cargo install --locked --path . --features {word}");
+            return refuse(format!(
+                "this build has no `{word}` command; to get one that has, run in troupe's source: {how}"
+            ));
+        }
+        (None, Some(words)) if words.contains(' ') => {
+            return refuse(format!("to do a task, run: troupe headless {}", quoted(&plain(words))));
         }
         (None, _) if !app.is_empty() && (boot.dump_config || boot.dump_config_schema || boot.dump_default_config) => {
             return refuse(format!("a dump runs no app, so it cannot take {:?}", app[0]));
@@ -122,6 +136,16 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
         (None, _) => Invocation::Profile(Boot { app_arguments: app, ..boot }),
     };
     Ok((flags, invocation))
+}
+
+/// An unknown flag before any profile or command is most likely one of a profile's.
+fn with_tip(mut error: clap::Error, grammar: &clap::Command, words: &[OsString]) -> clap::Error {
+    let has_command = words.iter().any(|word| grammar.find_subcommand(word).is_some());
+    if error.kind() == ErrorKind::UnknownArgument && !has_command && error.get(ContextKind::SuggestedArg).is_none() {
+        let tip = "a profile's own flags follow its name, as in `troupe headless --json \"the task\"`";
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 /// The launcher's words and the app's. The launcher's end at the first that it does not know.
@@ -133,8 +157,9 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
         let text = word.to_string_lossy().into_owned();
         let name = text.strip_prefix("--").and_then(|flag| flag.split('=').next());
         let flag = grammar.get_arguments().find(|flag| name.is_some() && flag.get_long() == name);
-        // `--model` is ours wherever it stands, so that it can follow the task or `--json`.
-        match flag.filter(|_| app.is_empty() || app_command.is_some() || bare || name == Some("model")) {
+        // These are ours wherever they stand, so that they can follow the task or `--json`.
+        let anywhere = matches!(name, Some("model" | "patch"));
+        match flag.filter(|_| app.is_empty() || app_command.is_some() || bare || anywhere) {
             Some(flag) => {
                 has_profile |= name == Some("profile");
                 launcher.push(word);

@@ -15,7 +15,11 @@ pub(super) async fn run(boot: Boot, launch: &Launch) -> anyhow::Result<u8> {
     {
         tracing::warn!("the old files of `{profile}` are now in {}", backup.display());
     }
-    launch.environment.check_profile(profile, arguments::commands)?;
+    match launch.environment.check_profile(profile, arguments::commands) {
+        // It is no command, so that a profile may have the name.
+        Err(_) if profile == "help" => return print(arguments::help(&boot.app_arguments)).map(|()| 0),
+        checked => checked?,
+    }
     if boot.dump_default_config {
         print(Profile::unpatched(profile, &launch.environment)?.dump())?;
     } else if boot.dump_config {

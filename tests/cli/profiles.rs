@@ -37,6 +37,7 @@ fn both_spellings_of_a_profile_run_it_and_model_may_stand_anywhere() {
 fn help_goes_to_the_launcher_or_the_app_by_its_place() {
     let (_, world) = world();
     assert!(world.run(["--help"]).success().stdout.contains("--dump-config"));
+    assert!(world.run(["help"]).success().stdout.contains("--dump-config"));
     assert!(world.run(["headless", "--help"]).success().stdout.contains("--session-id"));
     assert!(world.run(["resume", "--help"]).success().stdout.contains("--last"));
     assert_eq!(world.run(["headless", "-V"]).success().stdout, format!("{}\n", env!("CARGO_PKG_VERSION")));
@@ -45,11 +46,14 @@ fn help_goes_to_the_launcher_or_the_app_by_its_place() {
 #[test]
 fn a_wrong_command_line_exits_1_and_says_why() {
     let (provider, world) = world();
-    let cases: [(&[&str], &str); 8] = [
+    let cases: [(&[&str], &str); _] = [
         (&[], "needs a terminal"),
         (&["headles", "hi"], "did you mean `headless`?"),
         (&["docter"], "did you mean `doctor`?"),
         (&["--pach", "x"], "--patch"),
+        (&["fix the tests"], "run: troupe headless 'fix the tests'"),
+        (&["--json", "headless", "hi"], "a profile's own flags follow its name"),
+        (&["headless", "hi", "--patch", "absent.yml"], "absent.yml: cannot read"),
         (&["headless", "--patch", "absent.yml", "hi"], "absent.yml: cannot read"),
         (&["headless", "--dump-config", "hi"], "a dump runs no app"),
         (&["plugin", "add", "x"], "neither a folder nor a git URL"),
@@ -114,7 +118,7 @@ fn a_wrong_row_fails_the_boot_before_any_request() {
         ),
         (
             "- id: agent-instructions\n  config:\n    maxBytes: lots",
-            ":3: row `agent-instructions`, config.maxBytes: invalid type",
+            ":3: row `agent-instructions`, config.maxBytes: invalid type: string \"lots\", expected a whole number",
         ),
         ("- id: sandbox-policy\n  config:\n    mode: readonly", "did you mean `read-only`?"),
         ("- id: tools\n  supervision:\n    restart: permanant", ":3: row `tools`, supervision.restart: unknown value"),
@@ -212,4 +216,26 @@ fn doctor_passes_a_ready_machine_and_names_each_fault() {
     assert!(failure(world.unset_env("DEEPSEEK_API_KEY")).contains("DEEPSEEK_API_KEY"));
     let file = world.write("not-a-directory", "");
     assert!(failure(world.set_env("TROUPE_HOME", file)).contains("not a directory"));
+}
+
+#[test]
+fn a_preset_may_end_in_yaml_and_a_home_patch_that_does_is_pointed_out() {
+    let (provider, world) = world();
+    world.write(world.home().join("presets/reader.yaml"), "- {name: restrict-tools, config: {allow: [read]}}");
+    world.write(world.home().join("cordis.patch.yaml"), "- {id: tool-fs, disabled: true}");
+    let output = world.headless(["--preset", "reader", &task()]).success();
+    assert!(offers(&provider, "read") && !offers(&provider, "bash"));
+    assert!(output.stderr.contains("cordis.patch.yaml: not read; rename it to cordis.patch.yml"), "{output:?}");
+}
+
+#[test]
+fn doctor_names_what_is_wrong_in_the_homes_files() {
+    let (_, world) = world();
+    let servers = world.home().join("mcp.json");
+    world.write(&servers, r#"{"mcpServers": {"db": {"command": "db-server"}}}"#);
+    assert!(world.run(["doctor"]).success().stdout.contains("not started here: db"));
+    world.write(&servers, "// mine\n{}");
+    assert!(world.run(["doctor"]).exits(1).stdout.contains("JSON has no comments"));
+    world.write(world.home().join("settings.toml"), b"\xff\xfel\0o\0g\0");
+    assert!(world.run(["doctor"]).exits(1).stderr.contains("settings.toml is not UTF-8"));
 }

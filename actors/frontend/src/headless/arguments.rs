@@ -11,7 +11,7 @@ use troupe_messages::subagent::Budget;
 /// Several times what the largest context window holds.
 const TASK_LIMIT: u64 = 32 << 20;
 
-pub(super) const FOOTNOTES: &str = "Before these, --patch <FILE> applies a patch and --model <PROVIDER/MODEL> picks the model.\n\n\
+pub(super) const FOOTNOTES: &str = "Also, --patch <FILE> applies a patch and --model <PROVIDER/MODEL> picks the model.\n\n\
      Exit codes: 0 done, 1 failed, 3 a budget ran out, 130 Ctrl-C, 143 SIGTERM";
 
 /// Do one task and exit. The answer goes to stdout, and everything else to stderr.
