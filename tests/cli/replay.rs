@@ -56,6 +56,10 @@ fn the_tools_still_give_the_recorded_results() {
         project(&world);
         fs::remove_file(world.path("NOTES.md")).unwrap();
     }
+    // A recording of a broken harness would replay just as well. Only the edit before any read may fail.
+    let recorded = fs::read_to_string(snapshot).unwrap();
+    let failures: Vec<_> = recorded.lines().filter(|line| line.contains(r#""isError":true"#)).collect();
+    assert!(matches!(failures[..], [only] if only.contains("FS_NOT_OBSERVED")), "{failures:?}");
     let replayed = replay(&provider, &mut world, &["--file", snapshot, "--workspace", ".", "--results-only"]);
     assert_eq!(replayed.success().stdout, "No difference in 7 steps of 1 agent.\n");
 }

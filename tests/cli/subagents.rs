@@ -208,3 +208,37 @@ fn headless_waits_for_a_goal_and_fails_if_it_is_not_met() {
     assert!(run.stderr.contains("not met within its 3 rounds"), "{run:?}");
     assert_eq!(world.root_log().data("turn/end").len(), 4);
 }
+
+#[test]
+fn finished_children_leave_no_process_and_no_actor() {
+    let (_provider, mut world) = world();
+    world.set_env("DSH_PERMISSION_MODE", "danger-full-access");
+    let job = |n| {
+        let command = format!("echo $$ > pid{n}; sleep 600");
+        Reply::call("bash", json!({"description": "serve", "command": command, "run_in_background": true}))
+    };
+    let started = |n| Reply::bash(&format!("until [ -s pid{n} ]; do sleep 0.05; done"));
+    let children = (0..8).map(|n| child(&format!("c{n}"), [job(n), started(n), Reply::text("done")], json!({})));
+    let sdk = world.sdk();
+    sdk.prompt("top", &script("root", [Reply::calls(children), wait()]));
+    sdk.call("session/wait", json!({"sessionId": "top"}));
+
+    let shells: Vec<_> = (0..8).map(|n| format!("/proc/{}", world.read(format!("pid{n}")).trim())).collect();
+    eventually("their jobs to end", || shells.iter().all(|shell| !Path::new(shell).exists()));
+    let agents = || sdk.call("actors/tree", json!({})).to_string().matches(r#""name":"agent:"#).count();
+    eventually("only the root to be loaded", || agents() == 1);
+}
+
+#[test]
+fn a_parent_without_tools_that_write_can_delegate_a_write_unless_it_is_read_only() {
+    let (provider, mut world) = world();
+    let planner = "- {name: restrict-tools, config: {allow: [subagent, wait_agents]}}";
+    world.write(world.home().join("presets/planner.yml"), planner);
+    for (mode, written) in [("read-only", false), ("workspace-write", true)] {
+        let write = Reply::call("write", json!({"file_path": "made", "content": "yes"}));
+        let task = script(mode, [Reply::calls([child("writer", [write], json!({"preset": "standard"}))]), wait()]);
+        world.set_env("DSH_PERMISSION_MODE", mode).headless(["--preset", "planner", &task]).success();
+        assert_eq!(provider.request(mode, 0).tools, ["subagent", "wait_agents"]);
+        assert_eq!(world.path("made").exists(), written, "{mode}");
+    }
+}

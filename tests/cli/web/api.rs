@@ -143,3 +143,11 @@ fn bad_input_is_refused_with_its_cause_and_makes_nothing() -> Result<()> {
 fn text(value: &Value) -> Result<&str> {
     value.as_str().with_context(|| format!("{value} is not text"))
 }
+
+#[test]
+fn an_idle_stream_keeps_sending_heartbeats() -> Result<()> {
+    let (_provider, world) = world();
+    let server = Server::start(&world)?;
+    assert_eq!(server.stream("/api/watch")?.heartbeats(2), 2);
+    Ok(())
+}

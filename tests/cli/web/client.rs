@@ -101,6 +101,11 @@ impl Response {
         Ok(std::io::read_to_string(self.body)?)
     }
 
+    /// Waits for so many of a stream's heartbeats.
+    pub(super) fn heartbeats(self, count: usize) -> usize {
+        self.body.lines().map_while(Result::ok).filter(|line| line.starts_with(':')).take(count).count()
+    }
+
     /// The data of server-sent events, through the first that is `last`.
     pub(super) fn until(&mut self, last: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
         let (mut all, began) = (Vec::new(), std::time::Instant::now());

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
 use troupe::ToolError;
 use troupe::kernel::Next;
 use troupe::messages::content::{Block, Message, ToolCall};
+use troupe::messages::llm::{Chunk, Chunks, FinishKind, Request};
 use troupe::messages::policy::Verdict;
 use troupe::messages::records::{Ending, ToolCalled};
 use troupe::messages::tools::{CheckCall, Output, Permission, PreExecute};
@@ -138,5 +140,27 @@ async fn an_approval_does_not_get_past_a_guard() -> Result<()> {
 
     assert_eq!(stage.results().await?, ["DENIED", "APPROVAL_DENIED", "GUARDED", "3"]);
     assert_eq!(probe.starts(1).await, [3]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn calls_run_even_if_the_reply_says_that_it_stopped() -> Result<()> {
+    let stage = Stage::new([call("work"), Reply::say("done")], |builder| {
+        builder.tool(fixed("work", || async { Ok("worked".into()) })).setup("always-stop", |ctx| {
+            ctx.around(|request: Request, next: Next<Request>| async move {
+                let chunks = next.run(request).await?.map_ok(|mut chunk| {
+                    if let Chunk::Finish { reason, .. } = &mut chunk {
+                        reason.kind = FinishKind::Stop;
+                    }
+                    chunk
+                });
+                Ok(chunks.boxed() as Chunks)
+            });
+            Ok(())
+        })
+    })
+    .await?;
+    assert_eq!(stage.agent.ask("go").await?, "done");
+    assert_eq!(stage.results().await?, ["worked"]);
     Ok(())
 }

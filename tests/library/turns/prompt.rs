@@ -1,5 +1,6 @@
 //! The system prompt, the runtime context, and presets.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -7,7 +8,7 @@ use anyhow::Result;
 use troupe::messages::agent::Agents;
 use troupe::messages::llm::Request;
 use troupe::messages::prompt::{Context, Section, Variable};
-use troupe::testing::Reply;
+use troupe::testing::{Gate, Reply};
 
 use super::{Stage, call, fixed};
 
@@ -87,5 +88,24 @@ async fn a_result_must_fit_its_schema_and_the_model_may_try_again() -> Result<()
 
     assert_eq!(stage.agent.ask("talk").await?, "plain");
     assert!(stage.model.requests()[2].tools.specs.iter().all(|tool| tool.name != "structured_output"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_long_history_is_shared_between_steps_and_holds_up_no_other_agent() -> Result<()> {
+    let (large, gate) = (fixed("large", || async { Ok("x".repeat(10_000).into()) }), Gate::new());
+    let replies = std::iter::repeat_n(call("large"), 15).chain([Reply::say("long").held(&gate), Reply::say("short")]);
+    let stage =
+        Stage::new(replies, |builder| builder.tool(large).kernel(|kernel| kernel.arbiters(NonZeroUsize::MIN))).await?;
+    stage.agent.prompt("go").await?;
+    gate.holding(1).await;
+    assert_eq!(stage.troupe.agent().create().await?.ask("meanwhile").await?, "short");
+    gate.release();
+    assert_eq!(stage.agent.reply().await?, "long");
+
+    for pair in stage.model.requests()[..16].windows(2) {
+        let mut common = pair[0].history.iter().zip(pair[1].history.iter());
+        assert!(common.all(|(old, new)| Arc::ptr_eq(&old.message, &new.message)), "a step copied a message");
+    }
     Ok(())
 }
