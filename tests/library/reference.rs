@@ -1,6 +1,6 @@
 //! Generates docs/reference/ from the code, and fails if the committed pages differ.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
@@ -15,6 +15,7 @@ use crate::support::Scratch;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const COMMAND: &str = "TROUPE_WRITE_REFERENCE=1 cargo test --workspace --test library reference";
+const RAW: &str = "Draft::raw(";
 const MODES: [&str; 4] = ["Emit", "Parallel", "Serial", "Waterfall"];
 
 fn publish(name: &str, title: &str, body: &str) -> Result<()> {
@@ -75,12 +76,17 @@ fn keys(root: &Value, schema: &Value, prefix: &str, rows: &mut String) {
     }
     for (key, property) in schema["properties"].as_object().into_iter().flatten() {
         let required = schema["required"].as_array().is_some_and(|names| names.iter().any(|name| name == key));
+        let about = cell(annotation(root, property, "description").as_str().unwrap_or_default());
+        // A default that is no plain value is stated in the comment's last sentence.
+        let (about, stated) =
+            about.split_once("Default: ").filter(|(_, rest)| !rest.contains(". ")).unwrap_or((&about, ""));
         let default = match annotation(root, property, "default") {
             _ if required => "required".to_owned(),
+            _ if !stated.is_empty() => stated.trim_end_matches('.').to_owned(),
             Value::Null | Value::Object(_) => String::new(),
             value => format!("`{}`", cell(&value.to_string())),
         };
-        let about = cell(annotation(root, property, "description").as_str().unwrap_or_default());
+        let about = about.trim_end();
         let _ = writeln!(rows, "| `{prefix}{key}` | {} | {default} | {about} |", kind(root, property));
         keys(root, property, &format!("{prefix}{key}."), rows);
     }
@@ -97,18 +103,35 @@ fn table(root: &Value, schema: &Value) -> String {
     if rows.is_empty() { rows } else { format!("| Key | Type | Default | Meaning |\n|---|---|---|---|\n{rows}\n") }
 }
 
+/// The ids under which the shipped profiles run each plugin. A patch needs those.
+fn shipped_rows() -> Result<BTreeMap<String, BTreeSet<String>>> {
+    let mut rows = BTreeMap::<_, BTreeSet<_>>::new();
+    for profile in ["terminal", "acp", "headless", "sdk", "web"] {
+        let dump = Scratch::new().builder().profile(profile).dump_config()?;
+        for (id, rest) in dump.split("- id: ").filter_map(|row| row.split_once("\n  name: ")) {
+            rows.entry(rest.lines().next().unwrap_or_default().to_owned()).or_default().insert(id.to_owned());
+        }
+    }
+    Ok(rows)
+}
+
 #[test]
 fn the_config_reference_is_current() -> Result<()> {
     let root = Scratch::new().builder().config_schema()?;
-    let mut plugins = BTreeMap::new();
+    let (mut plugins, rows) = (BTreeMap::new(), shipped_rows()?);
     for rule in root["$defs"]["entry"]["allOf"].as_array().into_iter().flatten().skip(1) {
         let name = rule["if"]["properties"]["name"]["enum"][0].as_str().unwrap_or_default();
         let config = resolve(&root, &rule["then"]["properties"]["config"]);
-        let about = cell(config["description"].as_str().unwrap_or_default());
+        let mut about = cell(config["description"].as_str().unwrap_or_default());
+        if let Some(ids) = rows.get(name) {
+            write!(about, " Shipped as `{}`.", Vec::from_iter(ids.clone()).join("`, `"))?;
+        }
+        let about = about.trim_start();
         plugins.insert(name, format!("## {name}\n\n{about}\n\n{}", table(&root, config)).replace("\n\n\n\n", "\n\n"));
     }
     ensure!(plugins["sandbox-policy"].contains("`read-only`"));
-    let intro = "Each plugin that a [row](../profiles.md#rows) can name, with the keys of its `config`.\n\n";
+    let intro = "Each plugin that a [row](../profiles.md#rows) can name, with the ids of its shipped rows and the keys of its `config`. A key with no \
+                 default is unset. A shipped row may set other values, which `--dump-default-config` shows.\n\n";
     publish("config.md", "Config", &plugins.into_values().fold(intro.to_owned(), |page, plugin| page + &plugin))
 }
 
@@ -163,7 +186,7 @@ fn sources(folder: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
 }
 
 /// Each event that `text` declares, as its name, its trait and its type. Traits cannot be listed at run time.
-fn declared(text: &str) -> Vec<(&str, &str, &str)> {
+fn declared(text: &str) -> Vec<(String, &str, &str)> {
     let implemented = text.split("\nimpl ").skip(1).filter_map(|block| {
         let (head, body) = block.split_once(" {\n")?;
         let (path, kind) = head.split_once(" for ")?;
@@ -172,19 +195,39 @@ fn declared(text: &str) -> Vec<(&str, &str, &str)> {
     });
     let required = text.split("\nrequired!(").skip(1);
     let required = required.filter_map(|call| Some((call.split('"').nth(1)?, "Record", call.split(',').next()?)));
-    implemented.chain(required).collect()
+    let journal = text
+        .split_once("\njournal! {\n")
+        .into_iter()
+        .flat_map(|(_, rest)| rest.lines().map_while(|line| line.split_once(" => ")));
+    let journal =
+        journal.map(|(kind, name)| (format!("tool-workflow/{}", name.trim_matches(['"', ','])), "Record", kind.trim()));
+    // Events without a type of their own are named by a constant beside the call that logs them.
+    let raw = text.lines().filter(|_| text.contains(RAW)).filter_map(|line| {
+        let (constant, name) = line.split_once("const ")?.1.split_once(": &str = \"")?;
+        Some((
+            name.strip_suffix("\";")
+                .filter(|name| name.split_once('/').is_some_and(|(family, _)| !family.is_empty()))?,
+            "Record",
+            constant,
+        ))
+    });
+    let named = implemented.chain(required).chain(raw).map(|(name, mode, kind)| (name.to_owned(), mode, kind));
+    named.chain(journal).collect()
 }
 
 /// The first paragraph of a type's doc comment.
 fn summary(text: &str, kind: &str) -> String {
     let declares = |line: &&str| {
-        line.split([' ', '(', ';'])
+        line.split([' ', '(', ';', ':'])
             .collect::<Vec<_>>()
             .windows(2)
-            .any(|words| matches!(words[0], "struct" | "enum") && words[1] == kind)
+            .any(|words| matches!(words[0], "struct" | "enum" | "const") && words[1] == kind)
     };
     let above: Vec<_> = text.lines().take_while(|line| !declares(line)).collect();
-    let item = above.rsplit(|line| line.is_empty()).next().unwrap_or_default();
+    let item = above
+        .rsplit(|line| line.is_empty() || (line.ends_with(';') && !line.starts_with("///")))
+        .next()
+        .unwrap_or_default();
     let comment = item.iter().filter_map(|line| line.strip_prefix("///")).take_while(|line| !line.is_empty());
     cell(&comment.collect::<String>())
 }
@@ -199,25 +242,27 @@ fn the_event_reference_is_current() -> Result<()> {
     let bridged = troupe_extension::bridged_events();
     for file in files {
         let (text, path) = (std::fs::read_to_string(&file)?, file.strip_prefix(ROOT)?);
+        ensure!(!text.contains(&format!("{RAW}\"")), "{} must name its event with a constant", path.display());
         for (name, mode, kind) in declared(&text) {
             let (about, link) = (summary(&text, kind), format!("[`{kind}`](../../{})", path.display()));
             if mode == "Record" {
-                logged.insert(name.to_owned(), format!("| `{name}` | {link} | {about} |\n"));
+                logged.insert(name.clone(), format!("| `{name}` | {link} | {about} |\n"));
             } else if !path.starts_with("actors") {
                 let wire = bridged.iter().find(|event| event.name == name);
                 let (data, answer) = wire.map_or(("(Rust only)", ""), |event| (event.data, event.answer));
                 let mode = mode.to_lowercase();
-                live.insert(name.to_owned(), format!("| `{name}` | {mode} | {link} | {about} | {data} | {answer} |\n"));
+                live.insert(name.clone(), format!("| `{name}` | {mode} | {link} | {about} | {data} | {answer} |\n"));
             }
         }
     }
-    ensure!(bridged.iter().all(|event| live.contains_key(event.name)) && logged.contains_key("turn/end"));
+    ensure!(bridged.iter().all(|event| live.contains_key(event.name)));
+    ensure!(["turn/end", "hook/result", "tool-workflow/run-end"].iter().all(|name| logged.contains_key(*name)));
     let (live, logged): (String, String) = (live.into_values().collect(), logged.into_values().collect());
     let body = format!(
         "## Live events\n\n*Data* and *answer* are as [process and script plugins](../plugins.md#listeners) see them.\n\n\
          | Event | Mode | Rust type | Meaning | Data | Answer |\n|---|---|---|---|---|---|\n{live}\n\
          ## Log events\n\n[The log format](../log-format.md) describes the envelope.\n\n\
-         | Type | Rust type | Meaning |\n|---|---|---|\n{logged}"
+         | Type | In Rust | Meaning |\n|---|---|---|\n{logged}"
     );
     publish("events.md", "Events", &body)
 }

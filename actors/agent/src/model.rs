@@ -12,7 +12,9 @@ use troupe_messages::llm::{CallConfig, DefaultModel};
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct AgentDefaultModel {
+    /// Such as `anthropic`.
     provider: String,
+    /// One of that provider's.
     model: String,
     /// Default: the provider's.
     reasoning_effort: Option<String>,

@@ -14,6 +14,11 @@ use troupe_messages::llm::{CallConfig, Llm};
 use troupe_messages::log::Draft;
 use troupe_messages::session::{Durability, State};
 
+/// A slash command starts.
+const RUN: &str = "command/run";
+/// A slash command has ended, with this text.
+const DONE: &str = "command/done";
+
 /// Runs the slash commands that plugins register, and logs each run. The model sees none of it.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -39,14 +44,14 @@ impl Commands for CommandRunner {
 
 async fn logged(agent: &Agent, command: &Command, rest: &str) -> Result<String, Fault> {
     let (session, id, _loaded) = (agent.session(), MessageId::random(), agent.pin());
-    session.append(Draft::raw("command/run", &json!({"commandId": id, "name": command.name, "args": rest}))).await?;
+    session.append(Draft::raw(RUN, &json!({"commandId": id, "name": command.name, "args": rest}))).await?;
     let outcome = command.run(agent.clone(), rest.to_owned()).await;
     let (kind, text) = match &outcome {
         Ok(text) => ("success", text.clone()),
         Err(fault) => ("error", troupe_kernel::describe(&**fault)),
     };
     // The command has run, and may have closed the agent; its outcome matters more than this record.
-    let _ = session.append(Draft::raw("command/done", &json!({"commandId": id, "kind": kind, "text": text}))).await;
+    let _ = session.append(Draft::raw(DONE, &json!({"commandId": id, "kind": kind, "text": text}))).await;
     outcome
 }
 

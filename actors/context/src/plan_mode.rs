@@ -53,6 +53,7 @@ pub(crate) struct PlanMode {
     allow_tools: Vec<String>,
 }
 
+/// Plan mode starts or ends.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Switched {

@@ -21,6 +21,7 @@ pub(crate) struct ToolTodo {
     allow_parallel_in_progress: Option<bool>,
 }
 
+/// The agent's list of todos, from here on.
 #[derive(Serialize, Deserialize, JsonSchema)]
 struct Todos {
     /// The whole list.

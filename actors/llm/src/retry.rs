@@ -60,11 +60,13 @@ impl Default for Retry {
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct Policy {
+    /// `always` retries with no count and no deadline.
     mode: Mode,
     /// Retries in one step. Unset, it is 5, and outages do not count.
     max_retries: Option<usize>,
     /// Unset, it is every transient code.
     retryable_codes: Option<Vec<String>>,
+    /// The pauses between attempts.
     backoff: Backoff,
 }
 
@@ -80,8 +82,11 @@ enum Mode {
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 struct Backoff {
+    /// The first pause, which doubles each time.
     initial_delay_ms: f64,
+    /// The longest pause.
     max_delay_ms: f64,
+    /// The share by which a pause varies at random.
     jitter_ratio: f64,
 }
 

@@ -15,11 +15,11 @@ use troupe_messages::store::Title;
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Titles {
-    /// The most words in a title.
+    /// The most words in a title. Default: 8.
     fallback_max_words: Option<NonZeroUsize>,
-    /// The most bytes in a title made from a prompt.
+    /// The most bytes in a title made from a prompt. Default: 60.
     fallback_max_bytes: Option<NonZeroUsize>,
-    /// The most bytes in any title.
+    /// The most bytes in any title. Default: 80.
     max_title_bytes: Option<NonZeroUsize>,
 }
 

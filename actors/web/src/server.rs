@@ -38,7 +38,7 @@ pub(crate) struct WebServer {
     trusted_hosts: Vec<String>,
     /// Whether to open the page in a browser. Default: true.
     open_browser: Option<bool>,
-    /// Whose unfinished work goes on at start.
+    /// Whose unfinished work goes on at start. Default: `own`.
     continue_unfinished: Unfinished,
     /// The largest body of a request. Default: 8 MiB.
     max_body_bytes: Option<NonZeroUsize>,

@@ -25,11 +25,12 @@ pub(crate) struct AcpAgent {
     provider_name: Option<String>,
     /// A path, or a name on `PATH`.
     command: PathBuf,
+    /// Its arguments.
     #[serde(default)]
     args: Vec<String>,
     /// Where it works. Default: where the child would.
     cwd: Option<PathBuf>,
-    /// The answer to each of its requests for permission.
+    /// The answer to each of its requests for permission. Default: `reject`.
     #[serde(default)]
     permission: Permission,
     /// Variables for it. It inherits no key.
@@ -58,10 +59,7 @@ impl Plugin for AcpAgent {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let host = ctx.service::<Host>()?;
-        let absolute = |path: PathBuf| match path.strip_prefix("~").ok().zip(host.var("HOME")) {
-            Some((rest, home)) => PathBuf::from(home).join(rest),
-            None => host.cwd.join(path),
-        };
+        let absolute = |path: PathBuf| host.path(&path).unwrap_or_else(|_| host.cwd.join(path));
         Program {
             name: self.provider_name.unwrap_or_else(|| "acp".into()),
             command: self.command,

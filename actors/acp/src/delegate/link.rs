@@ -17,6 +17,8 @@ use troupe_messages::log::Draft;
 use troupe_messages::session::Session;
 use troupe_messages::subprocess::{Child, ProcessTree};
 
+/// The other program uses a tool, with this title.
+const ACTIVITY: &str = "delegate/activity";
 const MAX_LINE_BYTES: usize = 64 << 20;
 /// How much of its error output, and of its last words, a failure quotes.
 const QUOTED_BYTES: usize = 2000;
@@ -129,7 +131,7 @@ impl Link {
     pub(super) async fn did(&mut self, title: &str) -> Result<(), Fault> {
         self.paused = true;
         let title = &title[..title.floor_char_boundary(MAX_TITLE_BYTES)];
-        self.session.append(Draft::raw("delegate/activity", &json!({ "title": title }))).await?;
+        self.session.append(Draft::raw(ACTIVITY, &json!({ "title": title }))).await?;
         Ok(())
     }
 

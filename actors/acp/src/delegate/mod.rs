@@ -84,7 +84,7 @@ pub(crate) struct Product<Mode> {
     /// Variables for it. It inherits no key.
     #[serde(default)]
     env: BTreeMap<String, String>,
-    /// What it may do without asking.
+    /// What it may do without asking. Default: `never` for Codex, `dontAsk` for Claude Code.
     permission_mode: Option<Mode>,
     /// How long it gets between SIGTERM and SIGKILL. Default: 3000.
     dispose_grace_ms: Option<u64>,

@@ -20,10 +20,15 @@ pub(super) struct StartupAgent {
     session_id: Option<String>,
     /// A session that must exist.
     resume_session_id: Option<String>,
+    /// Its provider. Default: the profile's.
     provider: Option<String>,
+    /// Its model. Default: the profile's.
     model: Option<String>,
+    /// Its effort. Default: the profile's.
     reasoning_effort: Option<String>,
+    /// Its longest reply. Default: the profile's.
     max_tokens: Option<u64>,
+    /// Its workspace. Default: where troupe started.
     cwd: Option<PathBuf>,
 }
 

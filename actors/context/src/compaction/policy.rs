@@ -15,7 +15,7 @@ macro_rules! with_settings {
         $visibility struct $name {
             /// Compact when this share of the window is used. Default: 0.8.
             threshold_ratio: Option<f64>,
-            /// Also compact when fewer tokens than this are free.
+            /// Also compact when fewer tokens than this are free. Default: 0.
             headroom_tokens: Option<u64>,
             /// The share of the window that stays word for word. Default: 0.16.
             retain_ratio: Option<f64>,
@@ -68,7 +68,9 @@ with_settings! {
 
 with_settings! {
     struct ModelPolicy {
+        /// The provider that these settings are for.
         provider: String,
+        /// The model that they are for.
         model: String,
     }
 }

@@ -22,6 +22,7 @@ impl Record for Start {
     const TYPE: &'static str = "compaction/start";
 }
 
+/// A summary has been written, or has failed.
 #[derive(Serialize, Deserialize)]
 pub(super) struct End {
     #[serde(flatten)]
@@ -67,6 +68,7 @@ impl Shadowed {
     }
 }
 
+/// The `tool/result` after this replaces a larger one.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Prune(pub(super) Shadowed);
 
@@ -74,6 +76,7 @@ impl Record for Prune {
     const TYPE: &'static str = "compaction/prune";
 }
 
+/// A summary. The `user/message` after this is the replacement.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Summary {

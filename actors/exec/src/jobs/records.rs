@@ -48,6 +48,7 @@ impl fmt::Display for Outcome {
     }
 }
 
+/// A command or another job starts.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Registered {
@@ -73,6 +74,7 @@ pub(super) struct Detached {
     pub(super) job_id: String,
 }
 
+/// A job has ended.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Settled {

@@ -32,11 +32,13 @@ impl Asking {
     }
 }
 
+/// The permission preset, from here on.
 #[derive(Serialize, Deserialize)]
 pub(super) struct PresetChosen {
     pub(super) preset: String,
 }
 
+/// The sandbox's mode, from here on.
 #[derive(Serialize, Deserialize)]
 pub(super) struct ModeSet {
     pub(super) mode: Mode,
@@ -44,6 +46,7 @@ pub(super) struct ModeSet {
     pub(super) source: Option<Origin>,
 }
 
+/// Whether approvals are asked for, from here on.
 #[derive(Serialize, Deserialize)]
 pub(super) struct AskingSet {
     pub(super) policy: Asking,
@@ -51,6 +54,7 @@ pub(super) struct AskingSet {
     pub(super) source: Option<Origin>,
 }
 
+/// A call waits for approval.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Asked {
@@ -60,6 +64,7 @@ pub(super) struct Asked {
     pub(super) reason: String,
 }
 
+/// The outcome of a request for approval.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Decided {
     pub(super) id: String,

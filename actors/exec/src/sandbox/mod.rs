@@ -36,7 +36,7 @@ const LAUNCH_LIMIT: Duration = Duration::from_secs(60);
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", default)]
 pub(crate) struct SandboxLocal {
-    /// Which backend to use. By default, the first that starts.
+    /// Which backend to use; `auto` takes the first that starts. Default: `auto`.
     backend: Choice,
     /// A program, with arguments, that takes bubblewrap's arguments. It replaces every backend.
     runner_command: Vec<String>,

@@ -20,6 +20,11 @@ use troupe_messages::tools::{Call, Effects, INNER_CALL, Output, Tool, ToolError,
 use super::engine::{Answer, Event, InnerCall, Script};
 use super::{Limits, RUN_CODE};
 
+/// A script of `run_code` is about to call a tool.
+const DISPATCH_START: &str = "tool/ptc-dispatch-start";
+/// The result of a call that a script made.
+const DISPATCH: &str = "tool/ptc-dispatch";
+
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Arguments {
@@ -128,7 +133,7 @@ async fn dispatch(outer: &Call, inner: InnerCall, tool: Option<Arc<Tool>>) -> Re
     let session = outer.agent.session();
     let harmless = tool.as_ref().is_none_or(|tool| tool.effects == Effects::None);
     let durability = if harmless { Durability::Buffered } else { Durability::Synced };
-    session.append_all(durability, vec![Draft::raw("tool/ptc-dispatch-start", &record)]).await?;
+    session.append_all(durability, vec![Draft::raw(DISPATCH_START, &record)]).await?;
 
     let output = match tool {
         Some(tool) => {
@@ -142,7 +147,7 @@ async fn dispatch(outer: &Call, inner: InnerCall, tool: Option<Arc<Tool>>) -> Re
     if let Some(meta) = &output.meta {
         record["meta"] = meta.clone();
     }
-    session.append(Draft::raw("tool/ptc-dispatch", &record)).await?;
+    session.append(Draft::raw(DISPATCH, &record)).await?;
     Ok((number, output))
 }
 

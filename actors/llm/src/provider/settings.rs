@@ -32,29 +32,30 @@ macro_rules! config {
 config! {
     /// How to reach one provider.
     struct Settings {
-        /// The wire format.
+        /// The wire format. Default: a shipped provider's own, else `openai-completions`.
         pub(super) api: Option<Wire>,
         /// Wins over the provider's `_BASE_URL` variable.
         #[serde(rename = "baseURL")]
         pub(super) base_url: Option<String>,
-        /// The name of the variable, or of the entry in the credentials file, that holds the key.
+        /// The name of the variable, or of the entry in the credentials file, that holds the key. Default: a shipped provider's `_API_KEY` variable.
         pub(super) api_key_env: Option<String>,
         /// More headers for each request.
         headers: BTreeMap<String, String>,
         /// `disabled` is the effort `off`, and refuses any other.
         pub(super) thinking: Option<Thinking>,
-        /// The effort of a request that names none.
+        /// The effort of a request that names none. Default: `high` on DeepSeek, else the model's own.
         #[serde(alias = "reasoning")]
         pub(super) reasoning_effort: Option<String>,
-        /// The output cap of a request that names none.
+        /// The output cap of a request that names none. Default: from the built-in table.
         #[serde(alias = "defaultMaxTokens")]
         pub(super) max_tokens: Option<NonZeroU64>,
-        /// The window of every model that has none under `models`.
+        /// The window of every model that has none under `models`. Default: `TROUPE_CONTEXT_WINDOW`, else the built-in table.
         pub(super) default_context_window: Option<NonZeroU64>,
         /// Facts about models, over the built-in table.
         models: Vec<Model>,
         /// The same as `models`, by id.
         model_overrides: BTreeMap<String, Model>,
+        /// How long a provider that must be asked to should cache a prompt. Default: `short`.
         pub(super) cache_retention: CacheRetention,
         pub(super) compat: Compat,
         /// How long the server may send nothing at all. Default: 300,000.
@@ -74,7 +75,9 @@ config! {
 config! {
     /// Facts about one model.
     struct Model {
+        /// Its name at the provider. Under `modelOverrides`, the key gives it.
         id: String,
+        /// In tokens. Default: `defaultContextWindow`.
         pub(super) context_window: Option<NonZeroU64>,
         /// The output cap of a request that names none.
         pub(super) max_tokens: Option<NonZeroU64>,

@@ -64,9 +64,13 @@ pub(crate) enum CacheRetention {
 #[derive(Debug, Clone, Copy, Default, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub(crate) struct Compat {
+    /// The name of the output cap. Default: `max_completion_tokens` for OpenAI's models, else `max_tokens`.
     max_tokens_field: Option<CapField>,
+    /// Whether to ask for token counts in the stream. Default: true.
     supports_usage_in_streaming: Option<bool>,
+    /// Whether to send the effort. Default: true.
     supports_reasoning_effort: Option<bool>,
+    /// Whether each earlier reply needs `reasoning_content`, if only an empty one. Default: true for DeepSeek's models.
     requires_reasoning_content_on_assistant_messages: Option<bool>,
 }
 

@@ -42,9 +42,13 @@ pub(crate) struct SubagentTool {
 #[derive(Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct ModelChanges {
+    /// The child's provider. Default: the parent's.
     provider: Option<String>,
+    /// Its model. Default: the parent's.
     model: Option<String>,
+    /// Its effort. Default: the parent's.
     reasoning_effort: Option<String>,
+    /// Its longest reply. Default: the parent's.
     max_tokens: Option<u64>,
 }
 

@@ -39,14 +39,19 @@ pub(crate) struct SkillFolders {
     /// No effect, like the other `watch` keys: folders are read at the start of each turn.
     #[serde(rename = "watch")]
     _watch: Option<bool>,
+    /// No effect.
     #[serde(rename = "watchUsePolling")]
     _watch_use_polling: Option<bool>,
+    /// No effect.
     #[serde(rename = "watchStabilityThresholdMs")]
     _watch_stability_threshold_ms: Option<u64>,
+    /// No effect.
     #[serde(rename = "watchPollIntervalMs")]
     _watch_poll_interval_ms: Option<u64>,
+    /// No effect.
     #[serde(rename = "watchMaxProjects")]
     _watch_max_projects: Option<u64>,
+    /// No effect.
     #[serde(rename = "watchFollowSymlinks")]
     _watch_follow_symlinks: Option<bool>,
 }

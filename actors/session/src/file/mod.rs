@@ -46,7 +46,7 @@ const AT_ONCE: usize = 4;
 pub(crate) struct FileStorePlugin {
     /// The folder for logs. Default: `sessions` in troupe's home.
     root: Option<PathBuf>,
-    /// How new logs are stored: `zstd` (the default) or `none`. Both kinds are always read.
+    /// How new logs are stored. Both kinds are always read. Default: `zstd`.
     compression: Option<Compression>,
     /// Accepted for dsh's sake. It has no effect, since listing reads an index.
     #[expect(dead_code, reason = "only parsed")]

@@ -45,12 +45,15 @@ pub(crate) struct LspStdio {
 struct Settings {
     /// A path, or a name on `PATH`.
     command: PathBuf,
+    /// Its arguments.
     #[serde(default)]
     args: Vec<String>,
+    /// Variables for it.
     #[serde(default)]
     env: BTreeMap<String, String>,
     /// The files that it serves, such as `{.py: python}`.
     extension_to_language: BTreeMap<String, String>,
+    /// Sent with `initialize`.
     #[serde(default)]
     initialization_options: Value,
     /// The answer to each of its requests for settings.

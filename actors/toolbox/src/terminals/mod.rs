@@ -49,9 +49,13 @@ const VARIABLES: [(&str, &str); 8] = [
 pub(crate) struct TerminalBash {
     /// The `type` that `terminal_open` must name.
     backend_type: String,
+    /// The shell.
     shell_path: PathBuf,
+    /// Its arguments.
     shell_args: Vec<String>,
+    /// The terminal's height.
     rows: NonZeroU16,
+    /// The terminal's width.
     cols: NonZeroU16,
     /// The most lines kept of one terminal.
     scrollback_lines: NonZeroUsize,
@@ -72,11 +76,17 @@ pub(crate) struct TerminalBash {
 #[serde(rename_all = "camelCase")]
 #[expect(dead_code, reason = "only the names matter")]
 struct Tuning {
+    /// Only `bash`.
     shell_dialect: Option<Dialect>,
+    /// No effect.
     max_read_bytes: Option<u64>,
+    /// No effect.
     poll_interval_ms: Option<u64>,
+    /// No effect.
     exact_probe_after_ms: Option<u64>,
+    /// No effect.
     handoff_grace_ms: Option<u64>,
+    /// No effect.
     dispose_grace_ms: Option<u64>,
 }
 
