@@ -1,5 +1,6 @@
 //! Tests through the library, in this process. Only the model is scripted.
 
+mod docs;
 mod embedding;
 mod exec;
 mod layout;
