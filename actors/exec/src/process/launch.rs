@@ -139,6 +139,10 @@ impl Launch {
     fn await_start(&self, ready: Option<OwnedFd>, stderr: &OwnedFd) -> Result<(), Failure> {
         match self.report() {
             Some(Report::Started) => {}
+            // What could not be run was the wrapper, and not the program inside it.
+            Some(Report::Failed(Stage::Program, errno @ (Errno::NOENT | Errno::ACCESS))) if ready.is_some() => {
+                return Err(Failure(Stage::Sandbox, errno.into()));
+            }
             Some(Report::Failed(stage, errno)) => return Err(Failure(stage, errno.into())),
             _ => return Err(io::Error::other("its keeper process was killed").into()),
         }

@@ -231,6 +231,6 @@ impl Subprocess for Local {
             |secret: &Arc<SecretVariable>| secret.variable == name || host.var(&secret.variable) == Some(value);
         environment::is_secret(name, value)
             || self.ctx.entries::<SecretVariable>().iter().any(is_declared)
-            || environment::keys(&host.env).any(|key| value.split_whitespace().any(|word| word == key))
+            || environment::keys(&host.env).any(|key| environment::holds(value, key))
     }
 }

@@ -28,7 +28,8 @@ const GUIDANCE: &str = "A bash result that ends with an exit code is a failure: 
     Never look for another way around it.";
 /// Linux takes no argument of 128 KiB, so a longer command goes through a pipe.
 const LONGEST_ARGUMENT: usize = 100_000;
-const READ_FROM_PIPE: &str = r#"eval "$(cat)" </dev/null"#;
+/// The command ends with a NUL, so that one which is cut short on its way does not run at all.
+const READ_FROM_PIPE: &str = r#"IFS= read -r -d '' && eval "$REPLY" </dev/null"#;
 
 /// Gives the model a fresh shell for each call.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -135,7 +136,8 @@ impl Bash {
         let launch = async {
             let mut child = self.subprocess.spawn(command.env(JOB_VARIABLE, job.id())).await.map_err(launch_error)?;
             if let Some(mut stdin) = child.stdin.take() {
-                stdin.write_all(arguments.command.as_bytes()).await?;
+                // A shell that cannot be written to has ended, which its status shows.
+                let _ = stdin.write_all(&[arguments.command.as_bytes(), b"\0"].concat()).await;
             }
             Ok(child)
         };
