@@ -20,6 +20,8 @@ use troupe_messages::remote::Remote;
 use troupe_messages::tools::ToolError;
 
 const SOURCE: &str = "agent-instructions";
+/// The source of the notice that the files could not be looked for.
+const UNCHECKED: &str = "agent-instructions-unchecked";
 
 /// Tells the model what the user's and the project's instruction files say.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -81,7 +83,14 @@ impl Plugin for AgentInstructions {
                     && !(first && messages.is_empty())
                     && let Some(due) = loader.due(&agent, first)
                 {
-                    let news = Box::pin(loader.news(&agent, due)).await.map_err(|error| error.message)?;
+                    let news = match Box::pin(loader.news(&agent, due)).await {
+                        // Failing the step would cost the user their prompt, for as little as a lost link.
+                        Err(error) if loader.personal_fs.is_some() => {
+                            let text = format!("The instruction files could not be checked: {}", error.message);
+                            vec![Message::notice(Source::new(UNCHECKED), text)]
+                        }
+                        news => news.map_err(|error| error.message)?,
+                    };
                     messages.extend(news.into_iter().map(Arc::new));
                 }
                 Ok(decision)
@@ -140,7 +149,10 @@ impl Loader {
         let state = session.state();
         let since = state.history.iter().rfind(|node| node.message.role == Role::Assistant).map_or(0, |node| node.seq);
         let moved = state.events::<WorkingDirectory>().last().is_some_and(|event| event.seq > since);
-        let mut due = Due { everything: first || moved, nested: BTreeSet::new() };
+        let before = state.history.iter().rev().skip_while(|node| node.seq >= since);
+        let mut last_input = before.take_while(|node| node.message.role != Role::Assistant);
+        let unchecked = self.personal_fs.is_some() && last_input.any(|node| node.message.source.kind == UNCHECKED);
+        let mut due = Due { everything: first || moved || unchecked, nested: BTreeSet::new() };
         let recent = state.events::<Observed>().iter().rev().take_while(|event| event.seq > since);
         for seen in recent.filter_map(|event| event.parse::<Observed>()) {
             let path = Path::new(&seen.path);
