@@ -13,7 +13,7 @@ use troupe_messages::ids::MessageId;
 use troupe_messages::llm::{Failure, code};
 use troupe_messages::log::Draft;
 use troupe_messages::records::{At, Cause, Ending, InputSetAside, TurnStart};
-use troupe_messages::session::{Durability, State};
+use troupe_messages::session::{Durability, SessionError, State};
 
 use crate::closing::close_turn;
 use crate::inbox;
@@ -47,6 +47,12 @@ pub(crate) fn spawn(owner: &Ctx, live: Arc<Live>, limits: Limits) {
         let driver = Driver { ctx, agent: live.agent(), live: live.clone() };
         let strikes = strikes.clone();
         async move {
+            // No restart mends a log that has failed for good, as one that was taken over has.
+            if driver.ctx.cell().status().restarts > 0 && driver.has_lost_its_log().await {
+                driver.live.activity.close();
+                driver.live.cell().request_stop();
+                return std::future::pending().await;
+            }
             if let Some(cause) = driver.struck_out(&strikes, limits) {
                 driver.give_up(cause).await?;
             }
@@ -141,6 +147,10 @@ impl Driver {
         };
         session.update(Durability::Synced, Box::new(close)).await?;
         Ok(())
+    }
+
+    async fn has_lost_its_log(&self) -> bool {
+        matches!(self.live.session().append_all(Durability::Buffered, Vec::new()).await, Err(SessionError::Store(_)))
     }
 
     /// Tells whether that was a change.
