@@ -16,6 +16,8 @@ CREATE TABLE sessions (
     -- The advisory lock that the writer's process holds for as long as it lives.
     holder      bigint,
     holder_name text,
+    -- The holder that it was taken from, who may not open it again before another has.
+    ousted      bigint,
     -- Chosen by the call that made or opened the session, which so knows its own work if it must ask again.
     claim       bigint
 ) WITH (fillfactor = 70);

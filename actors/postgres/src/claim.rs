@@ -32,8 +32,10 @@ const CREATE: &str = "
 /// A holder's lock can be had only if its process is gone.
 const OPEN: &str = "
     UPDATE sessions
-    SET epoch = epoch + 1, claim = $2, holder = $3, holder_name = concat($4::text, ' at ' || host(inet_client_addr()))
-    WHERE key = sha256($1) AND (holder IS NULL OR claim = $2 OR (holder <> $3 AND pg_try_advisory_xact_lock(holder)))
+    SET epoch = epoch + 1, claim = $2, ousted = NULL,
+        holder = $3, holder_name = concat($4::text, ' at ' || host(inet_client_addr()))
+    WHERE key = sha256($1) AND ousted IS DISTINCT FROM $3
+        AND (holder IS NULL OR claim = $2 OR (holder <> $3 AND pg_try_advisory_xact_lock(holder)))
     RETURNING log, epoch";
 
 const RELEASE: &str = "UPDATE sessions SET holder = NULL, holder_name = NULL WHERE key = sha256($1) AND claim = $2";
@@ -46,7 +48,9 @@ const TAKE_OVER: &str = "
         SELECT child.log, child.key, child.holder
         FROM taken JOIN sessions child ON child.owner = taken.key AND child.holder = taken.holder
     )
-    UPDATE sessions SET epoch = epoch + 1, claim = NULL, holder = NULL, holder_name = NULL
+    UPDATE sessions
+    SET epoch = epoch + 1, claim = NULL, ousted = nullif(coalesce(holder, ousted), $2),
+        holder = NULL, holder_name = 'a worker that has taken it over'
     WHERE log IN (SELECT log FROM taken)
     RETURNING log";
 
@@ -131,16 +135,16 @@ impl Drop for Ticket {
     }
 }
 
-pub(crate) async fn take_over(database: &Database, id: &SessionId) -> Result<(), SessionError> {
-    let taken = database.row::<(i64,)>(|| query(TAKE_OVER).bind(key(id))).await?;
+pub(crate) async fn take_over(presence: &Presence, id: &SessionId) -> Result<(), SessionError> {
+    let taken = presence.database.row::<(i64,)>(|| query(TAKE_OVER).bind(key(id)).bind(presence.holder)).await?;
     taken.map(drop).ok_or_else(|| SessionError::NotFound(id.clone()))
 }
 
-/// Whether the session is this process's at this moment.
-pub(crate) async fn is_held(presence: &Presence, id: &SessionId) -> Result<bool, SessionError> {
+/// Whether one look shows the session to be this process's.
+pub(crate) async fn is_held(presence: &Presence, id: &SessionId) -> bool {
     let ask =
         || query("SELECT FROM sessions WHERE key = sha256($1) AND holder = $2").bind(key(id)).bind(presence.holder);
-    Ok(presence.database.row::<()>(ask).await?.is_some())
+    presence.database.attempt::<()>(ask).await.is_ok_and(|rows| !rows.is_empty())
 }
 
 fn process() -> String {

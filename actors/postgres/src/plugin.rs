@@ -1,18 +1,20 @@
-//! The plugin: its config, the guard that keeps a stale worker from running tools, and its line in `troupe doctor`.
+//! The plugin: its config, the check that keeps a stale worker from running tools, and its line in `troupe doctor`.
 
+use std::iter::successors;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_kernel::{Ctx, Fault, Plugin, Service};
-use troupe_messages::fleet::Notes;
+use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
+use troupe_messages::agent::Agent;
+use troupe_messages::fleet::{Fleet, Notes};
 use troupe_messages::host::{Check, Host};
 use troupe_messages::log::Record;
-use troupe_messages::session::{Session, SessionError};
+use troupe_messages::session::SessionError;
 use troupe_messages::store::Store;
-use troupe_messages::tools::{CheckCall, ToolError};
+use troupe_messages::tools::{Call, Execute, ToolError};
 
 use crate::database::Database;
 use crate::presence::Presence;
@@ -45,7 +47,7 @@ impl Default for PostgresPlugin {
     }
 }
 
-/// The session was still this writer's as a tool was about to start. Only logged after its store was reloaded.
+/// Proves, before a tool starts, that the session is still this writer's. Only logged when a look did not show that.
 #[derive(Serialize, Deserialize)]
 struct Confirmed {}
 
@@ -56,7 +58,6 @@ impl Record for Confirmed {
 impl Plugin for PostgresPlugin {
     const NAME: &'static str = "session-persistence-postgres";
     const INJECT: &'static [&'static str] = &[Host::KEY];
-    const POLICY: bool = true;
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         if !migrations::is_schema_name(&self.schema) {
@@ -70,22 +71,39 @@ impl Plugin for PostgresPlugin {
         ctx.provide::<dyn Store>(store.clone())?;
         ctx.provide::<dyn Notes>(store)?;
 
-        // An append does not suffice: a harmless call is not synced, and an approval may take any time.
-        ctx.last().on_serial(move |check: Arc<CheckCall>| {
-            let (presence, session) = (presence.clone(), check.call.agent.session());
+        // The call's own event does not suffice: a harmless one is not synced, and an approval or a hook
+        // may take any time. So this is the innermost wrapper, and not a guard.
+        ctx.last().around(move |execute: Execute, next: Next<Execute>| {
+            let presence = presence.clone();
             async move {
-                let lost = |error| ToolError::new("SESSION_LOST", format!("the call was not run: {error}"));
-                Ok(confirm(&presence, &session).await.err().map(lost))
+                let refusal = match execute.call.cancel.run_until_cancelled(confirm(&presence, &execute.call)).await {
+                    Some(Err(error)) => ToolError::new("SESSION_LOST", format!("the call was not run: {error}")),
+                    None => ToolError::new("ABORTED_BEFORE_DISPATCH", "the call was cancelled, and had no effect"),
+                    Some(Ok(())) => return next.run(execute).await,
+                };
+                Ok(refusal.into())
             }
         });
         Ok(ctx.register(Check::new("sessions", move || probe(database.clone())))?)
     }
 }
 
-async fn confirm(presence: &Presence, session: &Session) -> Result<(), SessionError> {
-    if !claim::is_held(presence, session.id()).await? {
-        // An earlier life of this plugin may have opened it. Its writer knows, and if it is stale the session fails now.
-        session.commit(Confirmed {}).await?;
+/// Checks that this process still has the caller's session, and those of the agents above it that run here.
+async fn confirm(presence: &Presence, call: &Call) -> Result<(), SessionError> {
+    let fleet = call.ctx.service::<dyn Fleet>().ok();
+    let runs_here = |agent: &&Agent| fleet.as_ref().is_none_or(|fleet| !fleet.is_stand_in(agent));
+    let agents: Vec<_> = successors(Some(&call.agent), |agent| agent.parent()).take_while(runs_here).collect();
+    for agent in agents {
+        // Its own writer has the last word: that outwaits an outage, and may be from an earlier life of this plugin.
+        if !claim::is_held(presence, agent.id()).await
+            && let Err(error) = agent.session().commit(Confirmed {}).await
+        {
+            if matches!(error, SessionError::Store(_)) {
+                let lost = agent.clone();
+                presence.database.home.spawn(async move { lost.close().await });
+            }
+            return Err(error);
+        }
     }
     Ok(())
 }

@@ -147,7 +147,7 @@ impl Store for PostgresStore {
     }
 
     async fn take_over(&self, id: &SessionId) -> Result<(), SessionError> {
-        claim::take_over(&self.database, id).await
+        claim::take_over(&self.presence, id).await
     }
 
     async fn keep_attachment(&self, id: &str, file: Arc<[u8]>) -> Result<(), SessionError> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 use troupe_conformance::Place;
-use troupe_lab::{Call, Output, Process, Provider, Reply, Sdk, World, script};
+use troupe_lab::{Call, Output, Process, Provider, Reply, World, script};
 
 use crate::assert_has;
 use crate::client::Server;
@@ -123,43 +123,59 @@ fn a_living_writer_keeps_its_session_and_a_killed_one_does_not() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn a_worker_that_lost_its_session_starts_no_tool_though_it_is_approved() {
+fn a_worker_that_loses_its_session_after_a_call_is_logged_does_not_run_it() {
     let (provider, schema) = (Provider::start(), Schema::shared());
     let world = machine(&provider, &schema);
-    let sdk = Sdk::spawn(&mut world.profile("sdk"));
-    let setup = json!({"cwd": world.workspace(), "provider": "anthropic", "model": "mock", "capabilities": {"approvals": true}});
-    sdk.call("initialize", setup);
-    for (id, lost) in [("kept", false), ("lost", true)] {
-        let leave = json!({
-            "description": "Leave", "command": format!("touch ../{id}"),
-            "sandbox_permissions": "danger-full-access", "justification": id,
-        });
-        sdk.prompt(id, &script(id, [Reply::call("bash", leave)]));
-        let request = sdk.server_request();
-        if lost {
-            sdk.wait_event(id, "approval/asked");
-            take_over(&schema, id);
-        }
-        sdk.respond(&request, json!({"outcome": "allowed-once"}));
-        let waited = sdk.try_call("session/wait", json!({"sessionId": id}));
-        assert_eq!(world.root().join(id).exists(), !lost, "{waited:?}");
-    }
-    assert_has(sdk.stderr(), "taken over");
+    let wait = json!({"type": "command", "command": "echo yes > waiting; until [ -e go ]; do sleep 0.05; done"});
+    world.write(
+        world.root().join(".claude/settings.json"),
+        json!({"hooks": {"PreToolUse": [{"hooks": [wait]}]}}).to_string(),
+    );
+    let running =
+        world.spawn_headless([script("t", [Reply::call("write", json!({"file_path": "effect", "content": "x"}))])]);
+    world.wait_file("waiting");
+    take_over(&schema, &schema.sql("SELECT header::json->>'id' FROM sessions"));
+    let events = schema.sql("SELECT count(*) FROM events");
+    world.write("go", "");
+
+    assert_has(running.wait().exits(1).stderr, "taken over");
+    assert!(!world.path("effect").exists());
+    assert_eq!((provider.requests().len(), schema.sql("SELECT count(*) FROM events")), (1, events));
 }
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn a_headless_run_that_lost_its_session_fails_and_reads_no_file() {
+fn an_agent_that_lost_its_session_in_a_request_stops_and_its_client_is_told() {
     let (provider, schema) = (Provider::start(), Schema::shared());
     let world = machine(&provider, &schema);
-    let running = world.spawn_headless([script("t", [Reply::call("read", json!({"file_path": "a"})).held("go")])]);
+    let sdk = world.sdk();
+    sdk.prompt("s", &script("t", [Reply::bash("touch effect").held("go")]));
     provider.wait_held(1);
-    take_over(&schema, &schema.sql("SELECT header::json->>'id' FROM sessions"));
-    let events = schema.sql("SELECT count(*) FROM events");
+    take_over(&schema, "s");
+    provider.open("go");
+
+    // Refused as stopped if the agent was still loaded, and else as in use.
+    sdk.try_call("session/wait", json!({"sessionId": "s"})).unwrap_err();
+    assert!(!world.path("effect").exists());
+    sdk.shutdown();
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_subagent_starts_no_tool_once_its_parent_is_lost() {
+    let (provider, schema) = (Provider::start(), Schema::shared());
+    let world = machine(&provider, &schema);
+    let task = script("child", [Reply::bash("touch effect").held("go")]);
+    let start = Reply::call("subagent", json!({"description": "scout", "prompt": task}));
+    let running = world.spawn_headless([script("root", [start, Reply::text("waiting").held("never")])]);
+    provider.wait_held(2);
+    // As if the child had been made just after a takeover, which then could not reach it.
+    schema
+        .sql("UPDATE sessions SET epoch = epoch + 1, claim = NULL, ousted = holder, holder = NULL WHERE owner IS NULL");
     provider.open("go");
 
     assert_has(running.wait().exits(1).stderr, "taken over");
-    assert_eq!((provider.requests().len(), schema.sql("SELECT count(*) FROM events")), (1, events));
+    assert!(!world.path("effect").exists());
 }
 
 #[test]

@@ -34,6 +34,7 @@ async fn a_stale_writer_writes_nothing_and_learns_so_even_from_an_empty_batch() 
     let stale = old.raw().create(header("s")).await.unwrap();
     stale.append(batch(0..2, "before")).await.unwrap();
     new.raw().take_over(&"s".into()).await.unwrap();
+    assert_has(old.try_open("s").await.err().unwrap(), "in use by a worker that has taken it over");
     let (_, fresh) = new.raw().open(&"s".into()).await.unwrap();
 
     for late in [batch(0..0, ""), batch(2..3, "stale"), batch(0..2, "before")] {
@@ -42,7 +43,9 @@ async fn a_stale_writer_writes_nothing_and_learns_so_even_from_an_empty_batch() 
     }
     drop(stale);
     fresh.append(batch(2..3, "fresh")).await.unwrap();
-    assert!(matches!(old.try_open("s").await, Err(SessionError::InUse { .. })), "the stale one cannot take it back");
+    assert_has(old.try_open("s").await.err().unwrap(), "in use by process");
+    drop(fresh);
+    assert_eq!(old.open("s").await.state().next_seq, 3);
     assert_eq!(
         schema.sql("SELECT string_agg(event::json->>'data', ' ' ORDER BY seq) FROM events"),
         "before before fresh"
