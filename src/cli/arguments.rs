@@ -15,6 +15,7 @@ const RESERVED: &[&str] = &["cluster"];
 /// The profile of a command line that names none.
 pub(super) const TERMINAL: &str = "terminal";
 
+const OWN_FLAGS: &str = "a profile's own flags follow its name, as in `troupe headless --json \"the task\"`";
 const USAGE: &str = "troupe [OPTIONS] [--resume [ID] | --preset NAME]\n       \
                      troupe [--profile] <PROFILE> [OPTIONS] [APP ARGUMENTS]...\n       troupe <COMMAND> [OPTIONS]";
 const EXAMPLES: &str = "\
@@ -127,6 +128,10 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
                 "this build has no `{word}` command; to get one that has, run in troupe's source: {how}"
             ));
         }
+        (None, Some(TERMINAL)) if matches!(&app[..], [flag, _, next, ..] if flag == "--preset" && next == "headless") =>
+        {
+            return refuse(OWN_FLAGS.into());
+        }
         (None, Some(words)) if words.contains(' ') => {
             return refuse(format!("to do a task, run: troupe headless {}", quoted(&plain(words))));
         }
@@ -142,8 +147,7 @@ pub(super) fn parse(words: impl Iterator<Item = OsString>) -> Result<(Flags, Inv
 fn with_tip(mut error: clap::Error, grammar: &clap::Command, words: &[OsString]) -> clap::Error {
     let has_command = words.iter().any(|word| grammar.find_subcommand(word).is_some());
     if error.kind() == ErrorKind::UnknownArgument && !has_command && error.get(ContextKind::SuggestedArg).is_none() {
-        let tip = "a profile's own flags follow its name, as in `troupe headless --json \"the task\"`";
-        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![OWN_FLAGS.into()]));
     }
     error
 }

@@ -52,6 +52,7 @@ fn a_wrong_command_line_exits_1_and_says_why() {
         (&["docter"], "did you mean `doctor`?"),
         (&["--pach", "x"], "--patch"),
         (&["fix the tests"], "run: troupe headless 'fix the tests'"),
+        (&["--preset", "minimal", "headless", "hi"], "a profile's own flags follow its name"),
         (&["--json", "headless", "hi"], "a profile's own flags follow its name"),
         (&["headless", "hi", "--patch", "absent.yml"], "absent.yml: cannot read"),
         (&["headless", "--patch", "absent.yml", "hi"], "absent.yml: cannot read"),
