@@ -15,6 +15,9 @@ pub(crate) const COMPLETE: bool = cfg!(all(
     feature = "workflow",
 ));
 
+/// The plugins that a user may name, and that a default build leaves out.
+pub(crate) const OF_THE_CLUSTER: [&str; 2] = ["remote", "session-persistence-postgres"];
+
 pub(crate) fn plugins() -> Vec<Definition> {
     [
         troupe_session::plugins(),

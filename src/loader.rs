@@ -75,6 +75,9 @@ impl ProfileLoader {
                 tracing::warn!("{}", entry.problem("skipped: troupe has no counterpart of this plugin of dsh's"));
                 return Ok(None);
             }
+            (None, None) if catalogue::OF_THE_CLUSTER.contains(&hosted.plugin) => {
+                return Err(entry.problem("this build lacks that plugin; install one with `--features cluster`"));
+            }
             (None, None) => return Err(entry.unknown_plugin(self.plugins.iter().map(Definition::name))),
         };
         if !entry.supervision.is_null() {
