@@ -279,11 +279,13 @@ class Link(Case):
             ({"binary": "chatty"}, '"Welcome to far".*login banner'),
             ({"binary": "older"}, "it has troupe 0.0.1"),
             ({"workspace": "nowhere"}, "nowhere is no directory there"),
-            ({"command": [*ssh, "-tt", "far"]}, "opens a terminal"),
             ({"command": [*ssh, "-o", "PubkeyAuthentication=no", "far"]}, "Permission denied"),
             ({"command": ["no-such-ssh"]}, "cannot run `no-such-ssh`"),
             ({"sandbox": {"backend": "moat"}}, "unknown variant `moat`"),
         ]
+        # Only root's sshd can hand out a terminal.
+        if os.geteuid() == 0:
+            mistakes.append(({"command": [*ssh, "-tt", "far"]}, "opens a terminal"))
         for config, cause in mistakes:
             outcome = self.harness.run("headless", "--patch", hosts.patch([], **config), "work")
             self.assertEqual(outcome.returncode, 1)

@@ -9,9 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::client::SendRequest;
 use serde::de::DeserializeOwned;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::time::timeout;
-use troupe_kernel::{Ctx, Restart, Spec};
+use troupe_kernel::Ctx;
 use troupe_messages::remote::UNREACHABLE;
 use troupe_messages::subprocess::ProcessError;
 use troupe_messages::tools::ToolError;
@@ -79,12 +79,11 @@ pub(super) struct Link(mpsc::UnboundedSender<Caller>);
 impl Link {
     pub(super) fn start(ctx: &Ctx, dialer: Dialer) -> Self {
         let (callers, queue) = mpsc::unbounded_channel();
-        let parts = Arc::new((dialer, tokio::sync::Mutex::new((queue, None))));
-        ctx.task(Spec::new("link").restart(Restart::Transient), move |_| {
-            let parts = parts.clone();
+        let keeper = Arc::new(Mutex::new(Keeper { dialer, callers: queue, first: None }));
+        ctx.task("link", move |_| {
+            let keeper = keeper.clone();
             async move {
-                let (queue, first) = &mut *parts.1.lock().await;
-                keep(&parts.0, queue, first).await;
+                keep(&mut *keeper.lock().await).await;
                 Ok(())
             }
         });
@@ -113,8 +112,16 @@ impl Link {
     }
 }
 
+/// What the link's actor keeps through a restart.
+struct Keeper {
+    dialer: Dialer,
+    callers: mpsc::UnboundedReceiver<Caller>,
+    /// What the far end said at boot.
+    first: Option<Welcome>,
+}
+
 /// Makes connections as they are wanted, and hands them out for as long as they last.
-async fn keep(dialer: &Dialer, callers: &mut mpsc::UnboundedReceiver<Caller>, first: &mut Option<Welcome>) {
+async fn keep(Keeper { dialer, callers, first }: &mut Keeper) {
     while let Some(caller) = callers.recv().await {
         if !caller.dials {
             continue;
