@@ -55,7 +55,7 @@ pub(crate) struct Control {
 }
 
 impl Live {
-    pub(crate) fn new(parent: Option<Arc<Live>>, parts: Parts, reason: Reason) -> Arc<Self> {
+    pub(crate) fn new(parent: Option<Arc<Live>>, stand_in: Option<Agent>, parts: Parts, reason: Reason) -> Arc<Self> {
         let cancel = CancellationToken::new();
         let control = Control {
             pending: false,
@@ -70,7 +70,7 @@ impl Live {
         Arc::new(Self {
             header: parts.session.header().clone(),
             activity: Activity::new(parent.as_ref().map(|parent| parent.activity.clone())),
-            parent: parent.as_ref().map(Live::agent),
+            parent: parent.as_ref().map(Live::agent).or(stand_in),
             parts: RwLock::new(parts),
             children: Mutex::default(),
             control: Mutex::new(control),

@@ -112,7 +112,7 @@ impl Tenancy {
                 session.append_all(Durability::Buffered, crash.into_iter().map(Draft::from).collect()).await?;
                 live
             }
-            None => Live::new(self.parent.clone(), parts, reason),
+            None => Live::new(self.parent.clone(), self.registry.stand_in(session.header()), parts, reason),
         };
         *self.live.lock() = Some(live.clone());
         if let Some(parent) = &self.parent {

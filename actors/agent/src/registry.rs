@@ -14,9 +14,10 @@ use tokio::sync::OwnedMutexGuard;
 use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restarted, Spec, State, Stopping, Strategy};
 use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, NewAgent, Resume};
 use troupe_messages::content::Message;
+use troupe_messages::fleet::Fleet;
 use troupe_messages::host::Reloaded;
 use troupe_messages::ids::{MessageId, SessionId};
-use troupe_messages::log::Draft;
+use troupe_messages::log::{Draft, Header};
 use troupe_messages::records::ActorRestarted;
 use troupe_messages::session::{Durability, SessionError, Sessions};
 
@@ -193,6 +194,7 @@ impl Registry {
         let sessions = self.ctx.await_service::<dyn Sessions>().await.map_err(Fault::from)?;
         let header = sessions.header(exclusive.id()).await?;
         let parent = match header.owner() {
+            _ if self.stand_in(&header).is_some() => None,
             // Depths fall towards the root, so a log cannot lead this round in a circle.
             Some(owner) if sessions.header(owner).await?.delegation_depth < header.delegation_depth => {
                 Some(self.wake(owner).await?)
@@ -204,6 +206,12 @@ impl Registry {
         };
         let _parent_stays = parent.as_ref().map(|parent| parent.activity.hold(Kind::Pin));
         load(self, exclusive, parent, how).await
+    }
+
+    /// What takes the place of a parent that is on another worker, and so must not be loaded here.
+    pub(crate) fn stand_in(&self, child: &Header) -> Option<Agent> {
+        child.owner()?;
+        self.ctx.service::<dyn Fleet>().ok()?.stand_in(&child.id)
     }
 
     /// Logs a restart in the agent whose actor it was, or for a shared actor in all that are at work.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use troupe_kernel::Entry;
 use troupe_messages::agent::Agent;
+use troupe_messages::fleet::Fleet;
 use troupe_messages::log::{Draft, Event, Record};
 use troupe_messages::session::{Durability, Session, State};
 use troupe_messages::tools::ToolError;
@@ -31,6 +32,11 @@ pub(crate) fn get_or<T: Send + Sync + 'static>(agent: &Agent, make: impl FnOnce(
             Err(_) => get(agent).unwrap_or(made),
         }
     })
+}
+
+/// The fleet that this process is a worker of, if any.
+pub(crate) fn fleet(agent: &Agent) -> Option<Arc<dyn Fleet>> {
+    agent.ctx().service().ok()
 }
 
 /// The agent, then each one above it.

@@ -9,14 +9,18 @@ use tokio::sync::Notify;
 use troupe_messages::agent::Agent;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::Failure;
+use troupe_messages::log::now;
 use troupe_messages::session::Durability;
 use troupe_messages::subagent::{BUDGET_EXHAUSTED, Budget, TREE_BUDGET_EXHAUSTED};
 
 use super::book::{Amount, Answer, Book, Need, Spent};
-use crate::local::{self, and_above};
+use super::ledger::{Claim, Ledger};
+use crate::local::{self, and_above, own_events};
 
 /// How often the time spent is logged while nothing else is. A kill loses no more of it.
 const HEARTBEAT: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Finds an account again after its holder's scope has restarted, while requests still hold part of it.
 #[derive(Default)]
@@ -41,13 +45,20 @@ pub(super) struct Payer {
     holder: Agent,
     account: Arc<Account>,
     own: bool,
+    /// On a fleet, reservations are kept here and not in the account.
+    ledger: Option<Ledger>,
 }
 
 /// Part of a budget, set aside for one request. Dropping it charges `used` and gives back the rest.
 pub(super) struct Hold {
     payer: Payer,
-    held: Amount,
+    held: Held,
     pub(super) used: Amount,
+}
+
+enum Held {
+    Here(Amount),
+    InLedger(Ledger, Claim),
 }
 
 impl Bank {
@@ -55,8 +66,13 @@ impl Bank {
     pub(super) fn payers(&self, agent: &Agent) -> Vec<Payer> {
         let holders = and_above(agent).filter(|holder| limit_of(holder).is_some());
         let payer = |holder: &Agent| {
-            let account = local::get_or(holder, || self.account(holder));
-            let payer = Payer { holder: holder.clone(), account, own: holder.id() == agent.id() };
+            let fleet = local::fleet(agent);
+            let account = local::get_or(holder, || match &fleet {
+                Some(fleet) if fleet.is_stand_in(holder) => Account::of_stand_in(holder),
+                _ => self.account(holder),
+            });
+            let ledger = fleet.map(|fleet| Ledger::new(fleet, holder, agent));
+            let payer = Payer { holder: holder.clone(), account, own: holder.id() == agent.id(), ledger };
             payer.start_clock();
             payer
         };
@@ -71,15 +87,65 @@ impl Bank {
         if accounts.len() == accounts.capacity() {
             accounts.retain(|_, account| account.strong_count() > 0);
         }
-        let spent: Spent = holder.session().state().own().next_back().unwrap_or_default();
-        let account = Arc::new(Account {
+        let account = Account::new(holder.session().state().own().next_back().unwrap_or_default());
+        accounts.insert(holder.id().clone(), Arc::downgrade(&account));
+        account
+    }
+}
+
+impl Account {
+    fn new(spent: Spent) -> Arc<Self> {
+        Arc::new(Self {
             book: Mutex::new(Book::new(spent.amount)),
             clock: Mutex::new(Clock { elapsed: Duration::from_millis(spent.time_ms), running_since: None }),
             line: tokio::sync::Mutex::default(),
             room: Notify::new(),
-        });
-        accounts.insert(holder.id().clone(), Arc::downgrade(&account));
-        account
+        })
+    }
+
+    /// The real holder has been waiting for this worker since the stand-in's record, so its clock ran on.
+    fn of_stand_in(holder: &Agent) -> Arc<Self> {
+        let last = own_events::<Spent>(&holder.session().state()).last().cloned();
+        let mut spent: Spent = last.as_ref().and_then(|event| event.parse()).unwrap_or_default();
+        spent.time_ms += last.map_or(0, |event| now().saturating_sub(event.time));
+        Self::new(spent)
+    }
+
+    /// The totals are read as they are appended, so a later record never holds less than an earlier one.
+    fn log(self: &Arc<Self>, holder: &Agent) {
+        let account = self.clone();
+        let totals = move |_: &_| {
+            let time_ms = account.clock.lock().read().as_millis().try_into().unwrap_or(u64::MAX);
+            vec![Spent { amount: account.book.lock().spent, time_ms }.into()]
+        };
+        drop(holder.session().update(Durability::Synced, Box::new(totals)));
+    }
+
+    /// Takes over the fleet's totals, so that the holder's log has them for a resume on one machine.
+    fn learn(self: &Arc<Self>, holder: &Agent, totals: Amount) {
+        let changed = {
+            let spent = &mut self.book.lock().spent;
+            std::mem::replace(spent, spent.at_least(totals)) != *spent
+        };
+        if changed {
+            self.log(holder);
+        }
+    }
+}
+
+/// Logs what has been spent of the agent's own budget on other workers.
+pub(crate) async fn catch_up(agent: &Agent) {
+    let Some((fleet, account)) = local::fleet(agent).zip(local::get::<Account>(agent)) else { return };
+    if let Ok(totals) = Ledger::new(fleet, agent, agent).spent().await {
+        account.learn(agent, totals);
+    }
+}
+
+/// Charges what the agent had reserved on a worker that has lost it.
+pub(super) fn write_off_earlier_lives(agent: &Agent) {
+    let Some(fleet) = local::fleet(agent).filter(|fleet| !fleet.is_stand_in(agent)) else { return };
+    for holder in and_above(agent).filter(|holder| limit_of(holder).is_some()) {
+        Ledger::new(fleet.clone(), holder, agent).write_off();
     }
 }
 
@@ -101,6 +167,9 @@ impl Payer {
 
     /// Reserves for a request, waiting for room if need be. Also gives the longest reply allowed.
     pub(super) async fn reserve(&self, need: Need) -> Result<(Hold, u64), Failure> {
+        if let Some(ledger) = &self.ledger {
+            return Box::pin(self.reserve_in(ledger, need)).await;
+        }
         let _first_in_line = self.account.line.lock().await;
         loop {
             let room = self.account.room.notified();
@@ -111,11 +180,37 @@ impl Payer {
             let answer = self.account.book.lock().reserve(&limit, need);
             match answer {
                 Answer::Granted { amount, output } => {
-                    return Ok((Hold { payer: self.clone(), held: amount, used: Amount::default() }, output));
+                    return Ok((
+                        Hold { payer: self.clone(), held: Held::Here(amount), used: Amount::default() },
+                        output,
+                    ));
                 }
                 Answer::Refused(reason) => return Err(self.exhausted(&reason)),
                 Answer::Wait => room.await,
             }
+        }
+    }
+
+    /// No worker hears when another settles, so a request that must wait asks again, ever more seldom.
+    async fn reserve_in(&self, ledger: &Ledger, need: Need) -> Result<(Hold, u64), Failure> {
+        // Made first, so that a caller who hangs up in mid-question leaves nothing reserved.
+        let claim = Claim::random();
+        let hold =
+            Hold { payer: self.clone(), held: Held::InLedger(ledger.clone(), claim.clone()), used: Amount::default() };
+        let (mut pause, mut aside) = (FIRST_PAUSE, None);
+        loop {
+            if self.time_left().is_some_and(|left| left.is_zero()) {
+                return Err(self.out_of_time());
+            }
+            let logged = self.account.book.lock().spent;
+            match ledger.reserve(&claim, self.limit(), need, logged).await? {
+                Answer::Granted { output, .. } => return Ok((hold, output)),
+                Answer::Refused(reason) => return Err(self.exhausted(&reason)),
+                // The room may be held for an agent that needs a slot to give it back.
+                Answer::Wait => _ = aside.get_or_insert_with(|| ledger.step_aside()),
+            }
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
 
@@ -169,6 +264,10 @@ impl Payer {
             Some(_) => return,
             stopped => *stopped = Some(Instant::now()),
         }
+        // Stand-ins on other workers set their clocks by the newest record.
+        if self.ledger.is_some() {
+            self.log();
+        }
         let running = Running(self.clone());
         self.holder.ctx().detach(async move {
             while tokio::time::timeout(HEARTBEAT, running.0.holder.quiet()).await.is_err() {
@@ -177,23 +276,26 @@ impl Payer {
         });
     }
 
-    /// The totals are read as they are appended, so a later record never holds less than an earlier one.
     fn log(&self) {
-        let account = self.account.clone();
-        let totals = move |_: &_| {
-            let time_ms = account.clock.lock().read().as_millis().try_into().unwrap_or(u64::MAX);
-            vec![Spent { amount: account.book.lock().spent, time_ms }.into()]
-        };
-        drop(self.holder.session().update(Durability::Synced, Box::new(totals)));
+        self.account.log(&self.holder);
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.payer.account.book.lock().settle(self.held, self.used);
-        self.payer.account.room.notify_waiters();
-        if self.used != Amount::default() {
-            self.payer.log();
+        let Payer { holder, account, .. } = &self.payer;
+        match &self.held {
+            Held::InLedger(ledger, claim) => {
+                let (holder, account) = (holder.clone(), account.clone());
+                ledger.settle(claim, self.used, move |totals| account.learn(&holder, totals));
+            }
+            Held::Here(amount) => {
+                account.book.lock().settle(*amount, self.used);
+                account.room.notify_waiters();
+                if self.used != Amount::default() {
+                    account.log(holder);
+                }
+            }
         }
     }
 }

@@ -57,7 +57,16 @@ pub(super) struct Book {
 }
 
 impl Amount {
-    fn plus(self, more: Self) -> Self {
+    /// The larger of each count.
+    pub(super) fn at_least(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.max(other.tokens),
+            cost: self.cost.max(other.cost),
+            steps: self.steps.max(other.steps),
+        }
+    }
+
+    pub(super) fn plus(self, more: Self) -> Self {
         let (tokens, steps) = (self.tokens.saturating_add(more.tokens), self.steps.saturating_add(more.steps));
         Self { tokens, cost: self.cost + more.cost, steps }
     }
@@ -79,6 +88,11 @@ impl Need {
 impl Book {
     pub(super) fn new(spent: Amount) -> Self {
         Self { spent, ..Self::default() }
+    }
+
+    /// A book in which `held` are reserved.
+    pub(super) fn with_holds(spent: Amount, held: impl ExactSizeIterator<Item = Amount>) -> Self {
+        Self { spent, holds: held.len(), reserved: held.fold(Amount::default(), Amount::plus) }
     }
 
     /// Only what is spent shortens a reply. What others have reserved makes it wait, since most of a

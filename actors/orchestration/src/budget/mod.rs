@@ -4,6 +4,7 @@
 mod account;
 mod book;
 mod estimate;
+mod ledger;
 mod reservation;
 
 use std::num::NonZeroU64;
@@ -15,12 +16,13 @@ use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
-use troupe_messages::agent::{Agent, ChooseModel, Idle, Recovery, RequestError};
+use troupe_messages::agent::{Agent, ChooseModel, Idle, Reason, Recovery, RequestError, Setup};
 use troupe_messages::llm::{CallConfig, Chunks, Failure, Llm, Price, Purpose, Request};
 use troupe_messages::records::Ending;
 use troupe_messages::subagent::{BUDGET_EXHAUSTED, Budget, Budgets, TREE_BUDGET_EXHAUSTED};
 use troupe_messages::tools::{Execute, Output, Tool, ToolError};
 
+pub(crate) use self::account::catch_up;
 use self::account::{Bank, Payer};
 use self::book::Need;
 use self::reservation::{Reservation, deadline};
@@ -77,6 +79,12 @@ impl Plugin for Enforcer {
         ctx.last().around(move |request, next| this.clone().stream(request, next));
         ctx.on_parallel(|idle: Arc<Idle>| async move {
             drop(Booked::take(&idle.agent));
+            Ok(())
+        });
+        ctx.on_parallel(|setup: Arc<Setup>| async move {
+            if setup.reason != Reason::Created {
+                account::write_off_earlier_lives(&setup.agent);
+            }
             Ok(())
         });
         Ok(ctx.provide::<dyn Budgets>(enforcer)?)

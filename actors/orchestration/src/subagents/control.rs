@@ -114,7 +114,7 @@ async fn wait(Wait { agent_ids, any, timeout_ms }: Wait, call: Call) -> Result<S
     if children.is_empty() {
         return Ok("no subagent is queued or running".into());
     }
-    let _holds_no_slot = Roster::seat_of(&call.agent).map(|seat| seat.wait());
+    let _holds_no_slot = Roster::step_aside(&call.agent);
     let ends = children.iter().map(|child| Box::pin(child.inactive()));
     let ended = async {
         match any {

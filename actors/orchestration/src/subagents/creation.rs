@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use troupe_kernel::describe;
 use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, OutputSchema, Resume, WorkingDirectory};
+use troupe_messages::content::{Message, Source};
+use troupe_messages::fleet::Site;
 use troupe_messages::host::Loader;
 use troupe_messages::llm::Llm;
 use troupe_messages::log::Draft;
@@ -16,7 +18,7 @@ use troupe_messages::tools::ToolError;
 use super::child::Child;
 use super::records::{CONTINUABLE, Descriptor, Terms};
 use super::worktree::Worktree;
-use crate::local::{closed_turns, own_events};
+use crate::local::{closed_turns, fleet, own_events};
 
 /// Checks all that can be checked now, so that a mistake fails the call and not the child much later.
 pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, ToolError> {
@@ -45,7 +47,12 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
         workspace.clone_from(&directory);
     }
     let mut worktree = None;
-    if child.worktree {
+    let site = fleet(parent).map_or(Site::Beside, |fleet| fleet.site(parent, &child.id, child.worktree));
+    if let Site::Checkout(path) = &site {
+        let inside = directory.strip_prefix(&parent.header().cwd).map(|inside| path.join(inside));
+        let inside = inside.map_err(|_| invalid(format!("{} is outside the repository", directory.display())))?;
+        (workspace, directory) = (path.clone(), inside.components().collect());
+    } else if child.worktree {
         let (planned, inside) = Worktree::plan(parent, &child.id, &directory).await?;
         (workspace, directory, worktree) = (planned.path.clone(), inside, Some(planned));
     }
@@ -61,6 +68,7 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
         budget: child.budget,
         timeout_ms: child.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
         worktree,
+        placed: site != Site::Beside,
     })
 }
 
@@ -102,6 +110,12 @@ pub(super) async fn load(agents: &dyn Agents, parent: &Agent, child: &Child) -> 
     options.label = new.options.label;
     agent.close().await;
     agents.resume(&child.id, Resume::Continue, std::iter::once(options.into()).chain(new.records).collect()).await
+}
+
+/// The child's first message. Its id is derived, so it is delivered once.
+pub(super) fn prompt(parent: &Agent, child: &Child) -> Message {
+    let source = Source::new("user").with("senderSessionId", parent.id().as_str());
+    Message::notice(source, &child.terms.prompt).with_id(format!("prompt-{}", child.id))
 }
 
 fn new_agent(parent: &Agent, child: &Child) -> NewAgent {

@@ -8,6 +8,7 @@ mod control;
 mod creation;
 mod listing;
 mod notice;
+mod placed;
 mod providers;
 mod records;
 mod roster;
@@ -26,6 +27,7 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Next, Plugin, Service, State};
 use troupe_messages::agent::{Agent, Agents, Cancelled, ChooseModel, Idle, Reason, Setup, StatusChanged};
 use troupe_messages::compaction::Restore;
+use troupe_messages::fleet::NoteKey;
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::now;
 use troupe_messages::prompt::Context;
@@ -177,8 +179,19 @@ impl Delegation {
     /// Takes a place in the tree. The root's session decides, so that no two callers take the last one.
     async fn count(self, root: &Agent, member: Member) -> Result<(), ToolError> {
         let limit = self.max_total_subagents;
+        // A root's log does not hear of the agents that are started on other workers.
+        let mut fleet_has_room = true;
+        if let Some(fleet) = local::fleet(root) {
+            let logged = own_events::<Member>(&root.session().state()).len();
+            let take = move |taken: &mut usize| {
+                let before = logged.max(*taken);
+                *taken = before + usize::from(before < limit);
+                before < limit
+            };
+            fleet_has_room = fleet.amend(NoteKey::new(Some(root.id().clone()), "members"), take).await?;
+        }
         decide(&root.session(), Durability::Buffered, move |state| {
-            if own_events::<Member>(state).len() < limit {
+            if fleet_has_room && own_events::<Member>(state).len() < limit {
                 return Ok(vec![member.into()]);
             }
             let reason = format!(
@@ -203,7 +216,7 @@ impl Subagents for Delegation {
     }
 
     async fn run(&self, parent: &Agent, new: NewChild) -> Result<Outcome, ToolError> {
-        let _holds_no_slot = Roster::seat_of(parent).map(|seat| seat.wait());
+        let _holds_no_slot = Roster::step_aside(parent);
         let new = &new;
         self.across_restarts(parent, |roster| async move {
             let child = self.enlist(&roster, new.clone(), false).await?;

@@ -78,6 +78,9 @@ pub(super) fn report(child: &Child, end: &Settled) -> String {
             path.display(),
             worktree.diff
         )),
+        Some((worktree, None)) if !worktree.diff.is_empty() => {
+            parts.push(format!("Its changes are on the branch {}:\n{}", worktree.branch, worktree.diff));
+        }
         Some((_, None)) => parts.push("It changed nothing in its worktree, which has been removed.".into()),
         None => {}
     }

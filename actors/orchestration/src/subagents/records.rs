@@ -55,6 +55,9 @@ pub(super) struct Terms {
     pub(super) timeout_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) worktree: Option<Worktree>,
+    /// Any worker of a fleet may run it. Without a fleet it runs beside its parent all the same.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) placed: bool,
 }
 
 /// In the parent: a child has something to do. It is owed until a [`Settled`] counts it.

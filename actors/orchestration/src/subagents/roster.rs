@@ -76,6 +76,11 @@ impl Roster {
         (child.phase() != Phase::Inactive).then(|| child.seat.clone())
     }
 
+    /// While the result lives, the agent holds neither a slot of its tree nor one of its worker.
+    pub(super) fn step_aside(agent: &Agent) -> impl Send + use<> {
+        (Self::seat_of(agent).map(|seat| seat.wait()), local::fleet(agent).map(|fleet| fleet.step_aside(agent)))
+    }
+
     pub(super) fn get(&self, id: &SessionId) -> Option<Arc<Child>> {
         self.children.lock().by_id.get(id).cloned()
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use troupe_kernel::{Ctx, Fault, OnLimit, Spec, describe};
 use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, Resume, StructuredOutput};
-use troupe_messages::content::{Block, Message, Source};
+use troupe_messages::content::{Block, Message};
 use troupe_messages::llm::{Failure, code};
 use troupe_messages::log::now;
 use troupe_messages::records::{Cause, Ending};
@@ -15,6 +15,7 @@ use troupe_messages::session::{SessionError, State};
 use troupe_messages::subagent::{ChildFinished, ChildStarted, Outcome};
 
 use super::child::{Child, Phase, Stop};
+use super::placed::{Back, Placed};
 use super::records::{Settled, Work};
 use super::roster::Roster;
 use super::{creation, notice};
@@ -25,7 +26,7 @@ const MAX_RESTARTS: u32 = 5;
 /// How long a child goes on without a caller, so that one that crashed can come back to it.
 const UNWANTED_GRACE: Duration = Duration::from_secs(2);
 /// How long a cancelled subtree has to wind down before it is unloaded as it stands.
-const STOP_DEADLINE: Duration = Duration::from_secs(30);
+pub(super) const STOP_DEADLINE: Duration = Duration::from_secs(30);
 /// An agent is also closed at shutdown, and then this actor is about to be stopped too.
 const CLOSED_PAUSE: Duration = Duration::from_millis(200);
 
@@ -39,6 +40,8 @@ struct Runner {
 enum Exit {
     /// It did so many of the pieces of work that it owed.
     Quiet(Agent, usize),
+    /// Likewise, on another worker.
+    Returned(Box<Back>, usize),
     Stopped(Stop),
     Failed(Failure),
     Unwanted,
@@ -79,7 +82,7 @@ impl Runner {
         }
         let admitted = async {
             // A child that outlived its last runner is past the queue.
-            if agents.get(&self.child.id).is_none() {
+            if self.placed().is_some() || agents.get(&self.child.id).is_none() {
                 self.child.seat.take().await;
             }
             self.child.until(|progress| progress.wanted()).await;
@@ -101,6 +104,19 @@ impl Runner {
             && let Err(error) = worktree.check_out(parent).await
         {
             return Ok(Exit::Failed(Failure::new(error.code, error.message)));
+        }
+        if let Some(placed) = self.placed() {
+            return Ok(tokio::select! {
+                biased;
+                exit = self.called_off() => exit,
+                served = Box::pin(placed.serve(agents)) => match served {
+                    Ok((back, done)) => Exit::Returned(back.into(), done),
+                    Err(error @ (AgentError::Closed(_) | AgentError::Session(SessionError::Gone(_)))) => {
+                        return Err(error.into());
+                    }
+                    Err(lasting) => Exit::Failed(Failure::new("SUBAGENT_NOT_PLACED", describe(&lasting))),
+                },
+            });
         }
         let timeout = child.terms.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
         let error = tokio::select! {
@@ -124,6 +140,10 @@ impl Runner {
         }
     }
 
+    fn placed(&self) -> Option<Placed<'_>> {
+        Placed::of(&self.roster.parent, &self.child)
+    }
+
     /// Waits for an order to stop, or until nobody has wanted the child for a while.
     async fn called_off(&self) -> Exit {
         loop {
@@ -144,9 +164,7 @@ impl Runner {
         let mut _stays = agent.pin();
         // Whatever is owed, since the child may have been stopped in the queue before it had its prompt.
         if !child.terms.prompt.is_empty() {
-            let source = Source::new("user").with("senderSessionId", self.roster.parent.id().as_str());
-            let prompt = Message::notice(source, &child.terms.prompt).with_id(format!("prompt-{}", child.id));
-            send_once(&agent, Delivery::Followup, prompt).await?;
+            send_once(&agent, Delivery::Followup, creation::prompt(&self.roster.parent, child)).await?;
         }
         let mut delivered = 0;
         loop {
@@ -180,16 +198,25 @@ impl Runner {
     async fn conclude(&self, agents: &dyn Agents, exit: Exit) -> Result<bool, Fault> {
         let (parent, child) = (&self.roster.parent, &self.child);
         let owed = child.progress.borrow().owed.len();
+        // A placed child is its own worker's to close, even if that is this one.
+        let (placed, mut back) = (self.placed(), None);
+        let loaded = || agents.get(&child.id).filter(|_| placed.is_none());
         let (agent, ending, done) = match exit {
             Exit::Quiet(agent, done) => {
                 let ending = agent.session().state().ending.clone().unwrap_or(Ending::Interrupted);
                 (Some(agent), Some(ending), done)
             }
+            Exit::Returned(returned, done) => (None, Some(back.insert(*returned).ending()), done),
             Exit::Stopped(Stop { cause, owed }) => {
-                (self.halt(agents, &cause).await, Some(Ending::Aborted { reason: cause }), owed)
+                let mut agent = None;
+                match &placed {
+                    Some(placed) => back = placed.halt(&cause, owed).await?,
+                    None => agent = self.halt(agents, &cause).await,
+                }
+                (agent, Some(Ending::Aborted { reason: cause }), owed)
             }
-            Exit::Failed(error) => (agents.get(&child.id), Some(Ending::Error { error }), owed),
-            Exit::Unwanted => (agents.get(&child.id), None, 0),
+            Exit::Failed(error) => (loaded(), Some(Ending::Error { error }), owed),
+            Exit::Unwanted => (loaded(), None, 0),
         };
         if let Some(agent) = &agent {
             agent.close().await;
@@ -200,6 +227,10 @@ impl Runner {
         let mut outcome = Outcome::new(ending, Vec::new());
         if let Some(agent) = agent {
             self.read_result(&agent.session().state(), &mut outcome);
+        }
+        if let Some(Back { state, returned }) = back {
+            self.read_result(&state, &mut outcome);
+            outcome.worktree = returned.worktree;
         }
         if let Some(worktree) = &child.terms.worktree {
             outcome.worktree = worktree.collect(parent, &child.label).await;
