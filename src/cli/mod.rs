@@ -5,6 +5,8 @@
 
 mod arguments;
 mod boot;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod completions;
 mod demo;
 mod doctor;
@@ -37,6 +39,9 @@ enum Command {
     Plugin(plugin::Args),
     /// Let a project's hooks, MCP servers and plugins run
     Trust(trust::Args),
+    /// Run agents and workflows on a fleet of workers
+    #[cfg(feature = "cluster")]
+    Cluster(cluster::Args),
     /// Print a script of shell completions
     Completions(completions::Args),
     /// Continue work that was cut short
@@ -58,6 +63,8 @@ impl Command {
             Self::Workflow { arguments } => {
                 boot::run_app(launch, "headless", [vec!["--workflow".to_owned()], arguments].concat()).await
             }
+            #[cfg(feature = "cluster")]
+            Self::Cluster(args) => cluster::run(args, launch).await,
             Self::Completions(args) => completions::run(args),
             Self::Trust(args) => trust::run(&args, launch),
             Self::Doctor => doctor::run(launch).await,

@@ -1,0 +1,263 @@
+//! A workspace that comes from a git URL, and goes back to it as a branch after every change.
+//!
+//! ```text
+//! <checkouts>/<session>/
+//! ├─ work        the agent's workspace, with a clone of `store.git` that is the agent's to use
+//! ├─ store.git   ours: what was fetched, and the commits that are pushed
+//! └─ index       ours too, but written from within the sandbox
+//! ```
+//!
+//! Git runs what a repository's settings name, and agents write repositories. So whatever reads
+//! `work` runs in the agent's sandbox, and whatever has the worker's credentials reads `store.git` alone.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use troupe_kernel::{Ctx, Fault, describe};
+use troupe_messages::agent::Agent;
+use troupe_messages::ids::SessionId;
+use troupe_messages::policy::{Mode, SandboxPolicy};
+use troupe_messages::subagent::WorktreeResult;
+use troupe_messages::subprocess::{Command, Subprocess};
+
+use crate::Lasting;
+
+const DEADLINE: Duration = Duration::from_secs(1800);
+const FETCH_TRIES: usize = 3;
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_DIFF_CHARS: usize = 20_000;
+const SETTINGS: [&str; 7] = [
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "commit.gpgSign=false",
+    "gc.auto=0",
+    "maintenance.auto=false",
+    "user.name=troupe",
+    "user.email=troupe@localhost",
+];
+
+/// Where a session's files come from, and where they go.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Source {
+    pub(crate) url: String,
+    /// What to fetch while `branch` does not exist.
+    pub(crate) from: String,
+    /// The commit in there to start at. Default: its tip.
+    pub(crate) base: Option<String>,
+    pub(crate) branch: String,
+}
+
+/// The workspace of `session` under `checkouts`.
+pub(crate) fn workspace(checkouts: &Path, session: &SessionId) -> PathBuf {
+    checkouts.join(session.as_str().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-")).join("work")
+}
+
+pub(crate) struct Checkout {
+    ctx: Ctx,
+    source: Source,
+    folder: PathBuf,
+    /// The newest commit that the branch is known to have.
+    pushed: Mutex<String>,
+    /// One git at a time writes the index or the store's refs.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Checkout {
+    /// Makes the workspace anew from the branch, which is made first if need be. Whatever an earlier
+    /// attempt left there goes, so that a failover keeps the same on any worker.
+    pub(crate) async fn make(ctx: &Ctx, source: Source, workspace: &Path) -> Result<Self, Fault> {
+        let folder = workspace.parent().filter(|_| workspace.ends_with("work")).ok_or("this is no checkout's path")?;
+        let (pushed, turn) = Default::default();
+        let checkout = Self { ctx: ctx.clone(), source, folder: folder.to_owned(), pushed, turn };
+        let mut outcome = checkout.fill().await;
+        for _ in 1..FETCH_TRIES {
+            if outcome.is_err() {
+                tokio::time::sleep(FIRST_PAUSE).await;
+                outcome = checkout.fill().await;
+            }
+        }
+        let Source { url, from, .. } = &checkout.source;
+        outcome.map_err(|fault| Lasting(format!("cannot check out {from} of {url}: {}", describe(&*fault))))?;
+        Ok(checkout)
+    }
+
+    async fn fill(&self) -> Result<(), Fault> {
+        let Source { url, from, base, branch } = &self.source;
+        let checkouts = self.checkouts();
+        tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(checkouts).await?;
+        // It is usually in a folder that every user may write to.
+        if tokio::fs::symlink_metadata(checkouts).await?.uid() != rustix::process::geteuid().as_raw() {
+            return Err(format!("{} belongs to another user; submit with --checkouts", checkouts.display()).into());
+        }
+        self.remove().await;
+        tokio::fs::create_dir(&self.folder).await?;
+        tokio::fs::create_dir(self.folder.join("index")).await?;
+        self.run(self.git(&["init", "--quiet", "--bare", "store.git"])).await?;
+        // With the branches of its children, which are named after it.
+        self.in_store(&["fetch", "--quiet", url, &format!("+refs/heads/{branch}*:refs/heads/{branch}*")]).await?;
+        let head = match self.resolve(&format!("refs/heads/{branch}")).await {
+            Ok(head) => head,
+            Err(_) => {
+                self.in_store(&["fetch", "--quiet", url, from]).await?;
+                let start = self.resolve(base.as_deref().unwrap_or("FETCH_HEAD")).await?;
+                self.push(&start).await?;
+                start
+            }
+        };
+        self.run(self.git(&["clone", "--quiet", "--no-hardlinks", "--branch", branch, "store.git", "work"])).await?;
+        self.run(self.git(&["-C", "work", "fetch", "--quiet", "origin", &children_of(branch)])).await?;
+        self.run(self.over_work(&["read-tree", &head])).await?;
+        *self.pushed.lock() = head;
+        Ok(())
+    }
+
+    /// Commits the workspace as it is, and returns once the branch has that, however long it takes.
+    pub(crate) async fn save(&self, agent: &Agent, after: &str) -> Result<(), Fault> {
+        let (_turn, mut pause) = (self.turn.lock().await, FIRST_PAUSE);
+        let ours = [self.folder.join("index"), self.folder.join("store.git/objects")];
+        // It goes on past a file that it cannot add, such as an empty repository, and then fails.
+        if let Err(fault) = self.confined(agent, self.over_work(&["add", "--all", "--ignore-errors"]), &ours).await {
+            tracing::warn!("branch {} may lack some files: {}", self.source.branch, describe(&*fault));
+        }
+        let tree = self.confined(agent, self.over_work(&["write-tree"]), &ours).await?;
+        loop {
+            let parent = self.pushed.lock().clone();
+            if self.in_store(&["rev-parse", &format!("{parent}^{{tree}}")]).await? == tree {
+                return Ok(());
+            }
+            let message = format!("Work of agent {} after {after}", agent.id());
+            let commit = self.in_store(&["commit-tree", "-p", &parent, "-m", &message, &tree]).await?;
+            // An append checks the epoch, so a worker that has lost the session stops here.
+            agent.session().commit(Saving { branch: self.source.branch.clone(), commit: commit.clone() }).await?;
+            match self.push(&commit).await {
+                Ok(()) => *self.pushed.lock() = commit,
+                Err(fault) => {
+                    tracing::warn!("agent {} waits until its work is pushed: {}", agent.id(), describe(&*fault));
+                    tokio::time::sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(pause * 2);
+                    // Nothing is ever forced: if the branch has moved, the commit goes on top of it.
+                    if let Ok(tip) = self.fetch(&self.source.branch).await {
+                        *self.pushed.lock() = tip;
+                    }
+                }
+            }
+        }
+    }
+
+    pub(crate) async fn remove(&self) {
+        // What stays behind is found when the folder is next made, and is no loss otherwise.
+        let _ = tokio::fs::remove_dir_all(&self.folder).await;
+    }
+
+    /// The workspace of a child with a checkout of its own.
+    pub(crate) fn place_for(&self, child: &SessionId) -> PathBuf {
+        workspace(self.checkouts(), child)
+    }
+
+    /// That child starts from what this checkout has saved.
+    pub(crate) fn source_for(&self, child: &SessionId) -> Source {
+        let Source { url, branch, .. } = &self.source;
+        let name = child.as_str().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+        let (from, base) = (format!("refs/heads/{branch}"), Some(self.pushed.lock().clone()));
+        Source { url: url.clone(), from, base, branch: format!("{branch}.{name}") }
+    }
+
+    /// Brings that child's branch into the agent's clone. A branch with no change is deleted.
+    pub(crate) async fn collect(&self, agent: &Agent, child: &Source) -> WorktreeResult {
+        let collect = async {
+            let (_turn, base) = (self.turn.lock().await, child.base.as_deref().unwrap_or_default());
+            let name = format!("refs/heads/{}", child.branch);
+            // An earlier life of this agent may have deleted it.
+            if self.in_store(&["ls-remote", &child.url, &name]).await?.is_empty() {
+                return Ok(String::new());
+            }
+            let tip = self.fetch(&child.branch).await?;
+            if tip == base {
+                self.in_store(&["push", "--quiet", &child.url, &format!(":{name}")]).await?;
+                return self.in_store(&["update-ref", "-d", &name]).await;
+            }
+            let fetch =
+                self.git(&["-C", "work", "fetch", "--quiet", "../store.git", &children_of(&self.source.branch)]);
+            self.confined(agent, fetch, &[self.folder.join("work")]).await?;
+            self.in_store(&["diff", "--no-color", "--no-ext-diff", "--no-textconv", base, &tip, "--"]).await
+        };
+        let mut diff = collect.await.unwrap_or_else(|fault: Fault| format!("[no diff: {}]", describe(&*fault)));
+        if let Some((end, _)) = diff.char_indices().nth(MAX_DIFF_CHARS) {
+            diff.replace_range(end.., "\n[the rest was cut]");
+        }
+        WorktreeResult::new(child.branch.clone(), diff, None)
+    }
+
+    async fn push(&self, commit: &str) -> Result<(), Fault> {
+        let name = format!("refs/heads/{}", self.source.branch);
+        self.in_store(&["push", "--quiet", &self.source.url, &format!("{commit}:{name}")]).await?;
+        self.in_store(&["update-ref", &name, commit]).await.map(drop)
+    }
+
+    async fn fetch(&self, branch: &str) -> Result<String, Fault> {
+        let name = format!("refs/heads/{branch}");
+        self.in_store(&["fetch", "--quiet", &self.source.url, &format!("+{name}:{name}")]).await?;
+        self.resolve(&name).await
+    }
+
+    async fn resolve(&self, name: &str) -> Result<String, Fault> {
+        self.in_store(&["rev-parse", "--verify", &format!("{name}^{{commit}}")]).await
+    }
+
+    fn checkouts(&self) -> &Path {
+        self.folder.parent().unwrap_or(&self.folder)
+    }
+
+    fn git(&self, arguments: &[&str]) -> Command {
+        let settings = SETTINGS.into_iter().flat_map(|setting| ["-c", setting]);
+        Command::new("git", &self.folder).env("GIT_TERMINAL_PROMPT", "0").args(settings).args(arguments)
+    }
+
+    /// A command on the agent's files with our repository and index.
+    fn over_work(&self, arguments: &[&str]) -> Command {
+        let command = self.git(&[&["--git-dir=store.git", "--work-tree=work"], arguments].concat());
+        command.env("GIT_INDEX_FILE", self.folder.join("index/index"))
+    }
+
+    async fn in_store(&self, arguments: &[&str]) -> Result<String, Fault> {
+        self.run(self.git(&[&["--git-dir=store.git"], arguments].concat())).await
+    }
+
+    /// Runs within the agent's limits, except that `writable` is all that it may change.
+    async fn confined(&self, agent: &Agent, command: Command, writable: &[PathBuf]) -> Result<String, Fault> {
+        let policy = self.ctx.await_service::<dyn SandboxPolicy>().await?;
+        let mut limits = policy.limits(agent).await.map_err(|error| error.message)?;
+        limits.mode = limits.mode.max(Mode::WorkspaceWrite);
+        limits.writable = writable.iter().map(std::fs::canonicalize).collect::<Result<_, _>>()?;
+        limits.temp = None;
+        self.run(command.confined(limits)).await
+    }
+
+    async fn run(&self, command: Command) -> Result<String, Fault> {
+        let output = self.ctx.await_service::<dyn Subprocess>().await?.output(command, DEADLINE).await?;
+        match output.status.success() {
+            true => Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned()),
+            false => Err(format!("git said: {}", String::from_utf8_lossy(&output.stderr).trim()).into()),
+        }
+    }
+}
+
+/// The refspec of the branches of a session's children.
+fn children_of(branch: &str) -> String {
+    format!("+refs/heads/{branch}.*:refs/heads/{branch}.*")
+}
+
+/// The workspace is about to be pushed as this commit.
+#[derive(Serialize, Deserialize)]
+struct Saving {
+    branch: String,
+    commit: String,
+}
+
+impl troupe_messages::log::Record for Saving {
+    const TYPE: &'static str = "cluster/commit";
+}

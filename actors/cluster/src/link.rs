@@ -1,0 +1,225 @@
+//! The connection to Temporal, and what clients and workers ask of it.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use temporalio_client::errors::{WorkflowGetResultError, WorkflowInteractionError, WorkflowStartError};
+use temporalio_client::tonic::{Code, Status};
+use temporalio_client::{
+    Client, ClientOptions, Connection, ConnectionOptions, UntypedWorkflow, WorkflowExecutionInfo,
+    WorkflowExecutionStatus, WorkflowFetchHistoryOptions, WorkflowIdConflictPolicy, WorkflowStartOptions,
+};
+use temporalio_common::WorkflowDefinition;
+use temporalio_common::envconfig::load_client_config_profile;
+use temporalio_common::protos::temporal::api::history::v1::HistoryEvent;
+use temporalio_common::protos::temporal::api::history::v1::history_event::Attributes;
+use troupe_kernel::{Fault, describe};
+use troupe_messages::host::Host;
+use troupe_messages::ids::SessionId;
+use troupe_messages::log::Header;
+
+use crate::brief::Brief;
+use crate::task::{Letter, Ran, Task, TaskWorkflow};
+
+const TASK_PREFIX: &str = "task:";
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+/// The client has retried by itself for 10 s before it reports a failure.
+pub(crate) const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
+/// A step of our workflow takes no time, so one that lasts this long went to a worker that has died.
+const WORKFLOW_STEP_DEADLINE: Duration = Duration::from_secs(5);
+/// At least a page of a history.
+const EVENTS_AT_ONCE: usize = 1024;
+
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub(crate) client: Client,
+    /// For people: the server and the namespace.
+    pub(crate) place: String,
+}
+
+/// The id of a session's workflow. Tasks are told from children so that they can be listed.
+#[derive(Clone)]
+pub(crate) struct Address {
+    workflow: String,
+    session: SessionId,
+}
+
+impl Address {
+    pub(crate) fn of(header: &Header) -> Self {
+        match header.owner() {
+            Some(_) => Self::of_child(&header.id),
+            None => Self { workflow: format!("{TASK_PREFIX}{}", header.id), session: header.id.clone() },
+        }
+    }
+
+    pub(crate) fn of_child(id: &SessionId) -> Self {
+        Self { workflow: format!("agent:{id}"), session: id.clone() }
+    }
+
+    pub(crate) fn session(&self) -> &SessionId {
+        &self.session
+    }
+}
+
+/// A workflow that is running.
+#[derive(Default)]
+pub(crate) struct Progress {
+    /// Who has it, unless it waits for a worker.
+    pub(crate) worker: Option<String>,
+    pub(crate) attempt: i32,
+    pub(crate) last_failure: Option<String>,
+}
+
+/// Why Temporal did not do as asked.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LinkError {
+    #[error("cannot reach Temporal: {0}")]
+    Outage(String),
+    #[error("Temporal refused: {0}")]
+    Refused(String),
+}
+
+impl From<Status> for LinkError {
+    fn from(status: Status) -> Self {
+        use Code::{FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unauthenticated, Unimplemented};
+        match status.code() {
+            FailedPrecondition | InvalidArgument | NotFound | PermissionDenied | Unauthenticated | Unimplemented => {
+                Self::Refused(status.message().to_owned())
+            }
+            _ => Self::Outage(status.message().to_owned()),
+        }
+    }
+}
+
+/// Repeats `call` for as long as Temporal is out of reach.
+pub(crate) async fn outwait<T, F>(call: impl Fn() -> F) -> Result<T, LinkError>
+where
+    F: Future<Output = Result<T, LinkError>>,
+{
+    loop {
+        match call().await {
+            Err(LinkError::Outage(_)) => tokio::time::sleep(OUTAGE_PAUSE).await,
+            answer => return answer,
+        }
+    }
+}
+
+impl Link {
+    /// Connects as Temporal's own tools do: by `TEMPORAL_*` variables over `temporal.toml`.
+    pub(crate) async fn connect(host: &Host, identity: &str) -> Result<Self, Fault> {
+        let variables: HashMap<_, _> = host.env.clone().into_iter().collect();
+        let unusable = |error| format!("the settings for Temporal are wrong: {error}");
+        let profile = load_client_config_profile(Default::default(), Some(&variables)).map_err(unusable)?;
+        let namespace = profile.namespace.clone().unwrap_or_else(|| "default".to_owned());
+        let mut options = ConnectionOptions::try_from(profile).map_err(unusable)?;
+        (options.identity, options.connect_timeout) = (identity.to_owned(), Some(CONNECT_DEADLINE));
+        let server = options.target.origin().ascii_serialization();
+        let connection = Connection::connect(options).await.map_err(|error| {
+            format!(
+                "cannot reach Temporal at {server}: {}; set TEMPORAL_ADDRESS, or start one with `temporal server start-dev`",
+                describe(&error)
+            )
+        })?;
+        let place = format!("{server}, namespace {namespace}");
+        Ok(Self { client: Client::new(connection, ClientOptions::new(namespace).build())?, place })
+    }
+
+    /// Sees to it that the session has a running workflow, and that this has the letter.
+    pub(crate) async fn post(&self, to: &Address, brief: &Brief, letter: Option<Letter>) -> Result<(), LinkError> {
+        let task = Task { session: to.session.clone(), failover_ms: brief.failover_ms, letters: Vec::new() };
+        let options = WorkflowStartOptions::new(&brief.queue, &to.workflow)
+            .id_conflict_policy(WorkflowIdConflictPolicy::UseExisting)
+            .task_timeout(WORKFLOW_STEP_DEADLINE)
+            .build();
+        let (client, run) = (&self.client, TaskWorkflow::run);
+        let started = match letter {
+            Some(letter) => client.signal_with_start_workflow(run, task, TaskWorkflow::letter, letter, options).await,
+            None => client.start_workflow(run, task, options).await,
+        };
+        match started {
+            Ok(_) | Err(WorkflowStartError::AlreadyStarted { .. }) => Ok(()),
+            Err(WorkflowStartError::Rpc(status)) => Err(status.into()),
+            Err(error) => Err(LinkError::Refused(describe(&error))),
+        }
+    }
+
+    /// Waits for the session's workflow to end, through any outage. Gives nothing if Temporal has none.
+    pub(crate) async fn result(&self, of: &Address) -> Result<Option<Ran>, Fault> {
+        let handle = self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow);
+        let ended = || async {
+            match handle.get_result(Default::default()).await {
+                Err(WorkflowGetResultError::Rpc(status)) => Err(status.into()),
+                ended => Ok(ended),
+            }
+        };
+        match outwait(ended).await? {
+            Ok(ran) => Ok(Some(ran)),
+            Err(WorkflowGetResultError::NotFound(_)) => Ok(None),
+            Err(WorkflowGetResultError::Failed(failure)) => {
+                let causes = std::iter::successors(Some(failure.failure()), |failure| failure.cause.as_deref());
+                Err(format!("the fleet gave it up: {}", causes.last().map_or("", |cause| &cause.message)).into())
+            }
+            Err(other) => Err(format!("Temporal says: {other}").into()),
+        }
+    }
+
+    /// How far the session's workflow is, if it is running.
+    pub(crate) async fn progress(&self, of: &Address) -> Result<Option<Progress>, LinkError> {
+        let described =
+            match self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow).describe(Default::default()).await {
+                Ok(described) if described.status() == WorkflowExecutionStatus::Running => described,
+                Ok(_) | Err(WorkflowInteractionError::NotFound(_)) => return Ok(None),
+                Err(WorkflowInteractionError::Rpc(status)) => return Err(status.into()),
+                Err(error) => return Err(LinkError::Refused(describe(&error))),
+            };
+        let progress = described.into_raw().pending_activities.pop().map(|activity| Progress {
+            worker: activity.last_started_time.map(|_| activity.last_worker_identity),
+            attempt: activity.attempt,
+            last_failure: activity.last_failure.map(|failure| failure.message),
+        });
+        Ok(Some(progress.unwrap_or_default()))
+    }
+
+    /// The tasks that are running or waiting for a worker, newest first.
+    pub(crate) async fn running_tasks(&self, limit: usize) -> Result<Vec<SessionId>, Fault> {
+        let kind = TaskWorkflow::run.name().to_owned();
+        let query =
+            format!("WorkflowType='{kind}' AND ExecutionStatus='Running' AND WorkflowId STARTS_WITH '{TASK_PREFIX}'");
+        let found = self.client.list_workflows(query, Default::default()).take(limit);
+        Ok(found.map_ok(|workflow| workflow.id().trim_start_matches(TASK_PREFIX).into()).try_collect().await?)
+    }
+
+    /// The letters of one run as they come, through any outage. The first item has those that are
+    /// there already, if any.
+    pub(crate) fn letters(&self, run: WorkflowExecutionInfo) -> BoxStream<'static, Vec<Letter>> {
+        let handle = temporalio_client::WorkflowHandle::<_, UntypedWorkflow>::new(self.client.clone(), run);
+        let from_the_start = move |pause: Duration| {
+            let history = handle.fetch_history(WorkflowFetchHistoryOptions::builder().wait_new_event(true).build());
+            let pages = history.take_while(|event| std::future::ready(event.is_ok())).ready_chunks(EVENTS_AT_ONCE);
+            stream::once(async move {
+                tokio::time::sleep(pause).await;
+                pages
+            })
+            .flatten()
+        };
+        let pauses = std::iter::once(Duration::ZERO).chain(std::iter::repeat(OUTAGE_PAUSE));
+        let mut seen = 0;
+        let fresh = stream::iter(pauses).flat_map(from_the_start).map(move |events| {
+            let is_fresh = |event: &HistoryEvent| {
+                let before = seen;
+                seen = seen.max(event.event_id);
+                seen > before
+            };
+            events.into_iter().flatten().filter(is_fresh).filter_map(letter_in).collect()
+        });
+        fresh.boxed()
+    }
+}
+
+fn letter_in(event: HistoryEvent) -> Option<Letter> {
+    let Attributes::WorkflowExecutionSignaledEventAttributes(signal) = event.attributes? else { return None };
+    let payload = signal.input.filter(|_| signal.signal_name == "letter")?.payloads.pop()?;
+    serde_json::from_slice(&payload.data).ok()
+}

@@ -1,0 +1,116 @@
+//! The Temporal workflow of a session, and all that passes through Temporal.
+//!
+//! A run is one activity, and whatever is left over continues as new. Children are workflows of their
+//! own that the parent's *activity* starts and awaits, so a history does not grow with their number.
+//! Running workflows are replayed against this code, so any change to its steps needs `ctx.patched`.
+
+#![allow(unreachable_pub, reason = "Temporal's macros make public items")]
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use temporalio_client::RetryPolicy;
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_sdk::{
+    ActivityCancellationType, ActivityOptions, ContinueAsNewOptions, SyncWorkflowContext, WorkflowContext,
+    WorkflowResult,
+};
+use troupe_messages::ids::SessionId;
+use troupe_messages::policy::Verdict;
+use troupe_messages::records::Cause;
+
+use crate::worker::Intake;
+
+/// Temporal wants a limit on an activity. Heartbeats are what notices a dead worker.
+const LONGEST_ATTEMPT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// So that a session which kills each worker that takes it is given up in the end.
+const MAX_ATTEMPTS: u32 = 100;
+const FIRST_RETRY: Duration = Duration::from_millis(200);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// The input of both the workflow and its activity.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Task {
+    pub session: SessionId,
+    /// How long a silent worker keeps the session.
+    pub failover_ms: u64,
+    /// What the run before this one left unread.
+    #[serde(default)]
+    pub letters: Vec<Letter>,
+}
+
+/// A signal. An activity cannot be signalled, so it reads these from its workflow's history.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Letter {
+    /// The session's log has the ids that were acted on, and a note by this name has any text.
+    pub id: String,
+    #[serde(flatten)]
+    pub kind: Kind,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Kind {
+    /// The note is a message, for a turn of its own.
+    Prompt,
+    /// The note is a message, for the next step.
+    Steer,
+    /// Go on with what a budget or an error cut short. A note, if there is one, is the new budget.
+    Continue,
+    Cancel {
+        cause: Cause,
+    },
+    Answer {
+        ask: String,
+        verdict: Verdict,
+    },
+}
+
+/// The result of both the activity and the workflow. What the agent said is in its log.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ran {
+    /// How many of the run's letters were acted on.
+    pub read: usize,
+    /// The worker gave the session up with work left.
+    pub moved: bool,
+    /// Why the work was cancelled, if it was.
+    pub stopped: Option<Cause>,
+}
+
+#[workflow]
+#[derive(Default)]
+pub struct TaskWorkflow {
+    signalled: Vec<Letter>,
+}
+
+#[workflow_methods]
+impl TaskWorkflow {
+    #[run(name = "troupe.task")]
+    pub async fn run(ctx: &mut WorkflowContext<Self>, mut task: Task) -> WorkflowResult<Ran> {
+        let retries = RetryPolicy::builder()
+            .initial_interval(FIRST_RETRY)
+            .maximum_interval(LONGEST_RETRY)
+            .maximum_attempts(MAX_ATTEMPTS)
+            .build();
+        let options = ActivityOptions::with_start_to_close_timeout(LONGEST_ATTEMPT)
+            .heartbeat_timeout(Duration::from_millis(task.failover_ms))
+            .retry_policy(retries)
+            .cancellation_type(ActivityCancellationType::WaitCancellationCompleted)
+            .do_not_eagerly_execute(true)
+            .build();
+        let ran: Ran = ctx.execute_activity(Intake::attend, task.clone(), options).await?;
+        task.letters.extend(ctx.state(|workflow| workflow.signalled.clone()));
+        task.letters.drain(..ran.read.min(task.letters.len()));
+        if ran.moved || !task.letters.is_empty() {
+            ctx.continue_as_new(task, ContinueAsNewOptions::default())?;
+        }
+        Ok(ran)
+    }
+
+    #[signal]
+    pub fn letter(&mut self, _: &mut SyncWorkflowContext<Self>, letter: Letter) {
+        self.signalled.push(letter);
+    }
+}

@@ -1,0 +1,168 @@
+//! Workers and servers that die, freeze or leave.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+use troupe_lab::{Reply, Signal, eventually, script};
+
+use crate::fleet::{Fleet, Servers, sender};
+
+fn numbers(count: usize) -> String {
+    (0..count).map(|number| number.to_string()).collect::<Vec<_>>().join(" ")
+}
+
+/// The children of a workflow whose results are in its journal, by number.
+fn finished(fleet: &Fleet) -> Vec<String> {
+    fleet.sql("SELECT event::json #>> '{data,value}' FROM events WHERE type = 'tool-workflow/agent-end'")
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn three_hundred_agents_on_three_workers_finish_after_one_is_killed() {
+    const SLOTS: usize = 8;
+    let mut fleet = Fleet::start(&["a", "b", "c"], SLOTS);
+    let reply = |number: usize| match Reply::text(number.to_string()) {
+        reply if number < 150 => reply,
+        reply => reply.held("kill"),
+    };
+    let task = fleet.fan_out((0..300).map(|number| script(&number.to_string(), [reply(number)])), &[]);
+    fleet.wait_for_requests(150);
+    // Every slot of the fleet is at work, so the workflow that waits for them holds none.
+    fleet.provider.wait_held(3 * SLOTS);
+    let answered = fleet.provider.requests().len() - 3 * SLOTS;
+    eventually("all that were answered are in the journal", || finished(&fleet).len() == answered);
+    let (done, victim) = (finished(&fleet), fleet.holder(&task));
+
+    fleet.remove(&victim).kill();
+    fleet.provider.open("kill");
+
+    fleet.wait_for_requests(300);
+    assert_eq!(fleet.answer(&task), numbers(300));
+    let (traffic, requests) = (fleet.provider.traffic(), fleet.provider.requests());
+    assert!(done.len() >= 100, "only {} had finished", done.len());
+    let repeated: Vec<_> = done.iter().filter(|child| traffic.attempts(child, 0) != 1).collect();
+    assert_eq!(repeated, [""; 0]);
+    assert_eq!(requests.len(), 300 + SLOTS, "only the victim's open requests are made again");
+    assert_eq!(requests.iter().map(|request| sender(request)).collect::<BTreeSet<_>>().len(), 3);
+    assert_eq!(traffic.peak_streaming, 3 * SLOTS);
+
+    let history: Value = serde_json::from_str(&fleet.temporal("show", &task)).expect("it is JSON");
+    let events = history["events"].as_array().expect("a history has events").len();
+    assert!(events < 20 && history.to_string().len() < 20_000, "a history does not grow with the children: {history}");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn a_worker_that_is_thawed_after_the_takeover_writes_nothing_and_starts_no_tool() {
+    let mut fleet = Fleet::start(&["a", "b", "c"], 2);
+    let replies = [Reply::bash("echo ran >> effects").held("freeze"), Reply::text("done").held("thaw")];
+    let task = fleet.submit(&[&script("task", replies)]);
+    let frozen = sender(&fleet.provider.request("task", 0));
+    fleet.provider.wait_held(1);
+
+    fleet.workers[&frozen].signal(Signal::STOP);
+    // The rest of the reply, with its call, now waits in the frozen worker's socket.
+    fleet.provider.open("freeze");
+    assert_ne!(sender(&fleet.provider.request("task", 1)), frozen);
+    // All but the new worker's present reply, whose chunks are still arriving.
+    let stored = || {
+        let rows =
+            "SELECT event FROM events WHERE type <> 'assistant/chunk' OR event LIKE '%\"step\":1,%' ORDER BY seq";
+        [rows, "SELECT epoch, holder FROM sessions", "SELECT version FROM notes ORDER BY key"]
+            .map(|query| fleet.sql(query))
+    };
+    let before = stored();
+    fleet.workers[&frozen].signal(Signal::CONT);
+    fleet.workers[&frozen].wait_stderr("leaves this worker");
+
+    assert_eq!(stored(), before);
+    fleet.provider.open("thaw");
+    assert_eq!(fleet.answer(&task), "done");
+    assert_eq!(fleet.world.read("effects"), "ran\n");
+    assert_eq!(fleet.provider.attempts("task", 1), 1);
+
+    // It has lost one session, and is still a worker.
+    for other in ["a", "b", "c"].into_iter().filter(|other| *other != frozen) {
+        fleet.remove(other).kill();
+    }
+    assert_eq!(fleet.answer(&fleet.submit(&[&script("next", [Reply::text("again")])])), "again");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn restarting_postgresql_and_then_temporal_in_mid_run_loses_nothing() {
+    let fleet = Fleet::on(Servers::own(), &["a", "b", "c"], 4);
+    let child = |number: usize| {
+        let gate = ["open", "postgres", "temporal"][number / 12];
+        let replies = [Reply::bash(&format!("echo {number} >> effects")), Reply::text(number.to_string()).held(gate)];
+        script(&number.to_string(), replies)
+    };
+    fleet.provider.open("open");
+    let stages = "const all = [];\n\
+                  for (let at = 0; at < args.length; at += 12) all.push(...await pipeline(args.slice(at, at + 12), (p) => agent(p)));\n\
+                  return all.join(' ');";
+    fleet.world.write("stages.js", stages);
+    let prompts = Value::from_iter((0..36).map(child)).to_string();
+    let task = fleet.submit(&["--workflow", "stages.js", "--args", &prompts, "--max-steps", "500"]);
+    let watch = troupe_lab::Process::spawn(&mut fleet.command(&["watch", &task]));
+
+    // In each outage twelve replies end, with nowhere to be stored or reported.
+    fleet.wait_for_requests(48);
+    fleet.provider.wait_held(12);
+    fleet.servers.postgres("crash", &[]);
+    fleet.provider.open("postgres");
+    fleet.workers["a"].wait_stderr("is paused until its log can be written");
+    fleet.servers.postgres("start", &[]);
+
+    fleet.wait_for_requests(72);
+    fleet.provider.wait_held(12);
+    fleet.servers.temporal("stop", &[]);
+    fleet.provider.open("temporal");
+    eventually("all turns have ended", || fleet.sql("SELECT count(*) FROM events WHERE type = 'turn/end'") == ["36"]);
+    fleet.servers.temporal("start", &[]);
+
+    assert_eq!(watch.wait().success().stdout.trim(), numbers(36));
+    let mut effects: Vec<usize> = fleet.world.read("effects").lines().flat_map(str::parse).collect();
+    effects.sort_unstable();
+    assert_eq!(effects, Vec::from_iter(0..36), "each command ran once");
+    assert_eq!(fleet.provider.requests().len(), 72, "no reply was asked for twice");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn a_draining_worker_ends_the_step_and_hands_the_agent_on() {
+    let mut fleet = Fleet::start(&["a"], 2);
+    let wait = "echo started > started; until [ -e go ]; do sleep 0.05; done; echo finished";
+    let prompt = script("task", [Reply::bash(wait), Reply::text("$RESULT")]);
+    // With an hour to notice a death, only a handover can move it.
+    let task = fleet.run(&["submit", "--queue", &fleet.name, "--failover-after", "1h", &prompt]).success().stdout;
+    fleet.world.wait_file("started");
+    fleet.add("b", 2, |_| {});
+
+    let leaving = fleet.remove("a");
+    leaving.signal(Signal::TERM);
+    leaving.wait_stderr("draining");
+    fleet.world.write("go", "");
+
+    leaving.wait().success();
+    assert_eq!(fleet.answer(task.trim()), "finished");
+    assert_eq!(fleet.provider.requests().iter().map(|request| sender(request)).collect::<Vec<_>>(), ["a", "b"]);
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn a_command_that_outlasts_the_drain_is_not_run_again() {
+    let mut fleet = Fleet::start(&[], 1);
+    fleet.add("a", 1, |worker| _ = worker.args(["--drain-timeout", "100ms"]));
+    let task =
+        fleet.submit(&[&script("task", [Reply::bash("echo ran >> effects; sleep 600"), Reply::text("$RESULT")])]);
+    fleet.world.wait_file("effects");
+
+    let leaving = fleet.remove("a");
+    leaving.signal(Signal::TERM);
+    leaving.wait().success();
+    fleet.add("b", 1, |_| {});
+
+    assert!(fleet.answer(&task).contains("its outcome is unknown"));
+    assert_eq!(fleet.world.read("effects"), "ran\n");
+}
