@@ -54,7 +54,7 @@ async fn version(connection: &mut PgConnection, schema: &str) -> Result<usize, F
     let (found, known): (i32, _) = (newest.fetch_one(connection).await?, MIGRATIONS.len());
     usize::try_from(found).ok().filter(|found| *found <= known).ok_or_else(|| {
         Failure::Unfit(format!(
-            "a newer troupe has taken the schema `{schema}` to version {found}, and this one knows {known}; update troupe"
+            "a newer troupe took the schema `{schema}` to version {found}, and this one knows {known}; update troupe"
         ))
     })
 }

@@ -41,7 +41,8 @@ const REMOVE: &str = "
     WITH removed AS (DELETE FROM sessions WHERE log = $1 AND epoch = $2 RETURNING log)
     INSERT INTO unswept SELECT source FROM removed JOIN parts ON session = log";
 
-/// A statement of its own, so that it sees the forks that the removal waited for. If it never runs, the next does its work.
+/// A statement of its own, so that it sees the forks that the removal waited for. If it never runs, the
+/// next one does its work.
 const SWEEP: &str = "
     WITH swept AS (DELETE FROM unswept RETURNING source)
     DELETE FROM events USING swept

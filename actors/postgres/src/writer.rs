@@ -16,7 +16,8 @@ const APPEND: &str = "
     WITH advanced AS (
         UPDATE sessions
         SET next_seq = next_seq + cardinality($2::text[]), title = $3, unfinished = $4,
-            updated_at = CASE WHEN (title, unfinished) IS DISTINCT FROM ($3, $4) THEN clock_timestamp() ELSE updated_at END
+            updated_at = CASE WHEN (title, unfinished) IS DISTINCT FROM ($3, $4) THEN clock_timestamp()
+                              ELSE updated_at END
         WHERE log = $5 AND epoch = $6 AND next_seq = $7
         RETURNING log
     ), added AS (

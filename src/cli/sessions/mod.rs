@@ -211,7 +211,11 @@ impl Archive {
     async fn check(&self, id: &SessionId) -> anyhow::Result<String> {
         let stored = self.store.read(id, Detail::All).await?;
         if let Some(damage) = stored.damage {
-            anyhow::bail!("damaged: {damage}. Resuming it keeps the original aside and continues from the rest");
+            let remedy = match self.store.is_shared() {
+                true => "A fork keeps the turns before",
+                false => "Resuming it keeps the original aside and continues from the rest",
+            };
+            anyhow::bail!("damaged: {damage}. {remedy}");
         }
         let state = self.sessions.inspect(id, None).await?;
         Ok(format!("{} events{}", stored.next_seq, if state.has_work() { ", unfinished" } else { "" }))
