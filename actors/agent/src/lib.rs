@@ -16,6 +16,7 @@ mod pipeline;
 mod presets;
 mod prompt;
 mod registry;
+mod startup;
 mod structured;
 mod turn;
 

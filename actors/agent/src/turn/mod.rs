@@ -4,7 +4,6 @@
 mod calls;
 mod reply;
 mod request;
-mod startup;
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -21,7 +20,7 @@ use troupe_messages::prompt::{Assembly, SystemPrompt};
 use troupe_messages::records::{AssistantAttempt, At, Ending, StepEnd, StepStart, UserMessage};
 use troupe_messages::session::{Durability, OpenTurn, Session};
 
-use crate::inbox;
+use crate::{inbox, startup};
 
 /// Runs turns as steps: a model request, then the tools that it calls.
 #[derive(Clone, Deserialize, JsonSchema)]

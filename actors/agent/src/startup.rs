@@ -1,4 +1,4 @@
-//! Agents that a profile starts at boot.
+//! Agents that a profile starts at boot. They are no part of the loop, but dsh lists them in its row.
 
 use std::path::PathBuf;
 
@@ -13,7 +13,7 @@ use troupe_messages::session::SessionError;
 
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct StartupAgent {
+pub(crate) struct StartupAgent {
     /// Its label.
     id: String,
     /// A session to create at the first boot and continue at later ones. Default: a new one each time.
@@ -32,7 +32,7 @@ pub(super) struct StartupAgent {
     cwd: Option<PathBuf>,
 }
 
-pub(super) async fn start(ctx: &Ctx, wanted: Vec<StartupAgent>) -> Result<(), Fault> {
+pub(crate) async fn start(ctx: &Ctx, wanted: Vec<StartupAgent>) -> Result<(), Fault> {
     for agent in wanted {
         let agents = ctx.service::<dyn Agents>()?;
         let id = agent
