@@ -211,6 +211,16 @@ impl Encoded {
         cached.take_if(|(have, _)| *have != form);
         cached.get_or_insert_with(|| (form, encode())).1.clone()
     }
+
+    /// The bytes, if they are those for `form`.
+    pub fn get(&self, form: u64) -> Option<Bytes> {
+        self.0.lock().as_ref().filter(|(have, _)| *have == form).map(|(_, bytes)| bytes.clone())
+    }
+
+    /// Forgets the bytes.
+    pub fn clear(&self) {
+        *self.0.lock() = None;
+    }
 }
 
 impl Clone for Encoded {

@@ -165,6 +165,24 @@ impl Event {
     pub fn parse<R: Record>(&self) -> Option<R> {
         self.is::<R>().then(|| serde_json::from_str(self.data.get()).ok())?
     }
+
+    /// Appends the JSON that serialising it gives, but several times faster for a chunk, as most events are.
+    pub fn write_json(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        let Self { kind, seq, time, data, surface_op, source_event_seqs, ignorable } = self;
+        if surface_op.is_some() || !source_event_seqs.is_empty() || *ignorable {
+            return serde_json::to_writer(out, self);
+        }
+        out.extend_from_slice(br#"{"type":"#);
+        serde_json::to_writer(&mut *out, kind)?;
+        out.extend_from_slice(br#","seq":"#);
+        serde_json::to_writer(&mut *out, seq)?;
+        out.extend_from_slice(br#","time":"#);
+        serde_json::to_writer(&mut *out, time)?;
+        out.extend_from_slice(br#","data":"#);
+        out.extend_from_slice(data.get().as_bytes());
+        out.push(b'}');
+        Ok(())
+    }
 }
 
 impl PartialEq for Event {
@@ -233,3 +251,20 @@ macro_rules! required {
 }
 
 pub(crate) use required;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fast_way_writes_what_serde_does() {
+        let plain = Event::new("a/\"b\"", 7, u64::MAX, RawValue::from_string(r#"{"x": [1]}"#.into()).unwrap());
+        let citing = Event { source_event_seqs: vec![3], ..plain.clone() };
+        let shown = Event { surface_op: Some(SurfaceOp::Append), ..plain.clone() };
+        for event in [Event { ignorable: true, ..plain.clone() }, plain, citing, shown] {
+            let mut written = Vec::new();
+            event.write_json(&mut written).unwrap();
+            assert_eq!(written, serde_json::to_vec(&event).unwrap());
+        }
+    }
+}

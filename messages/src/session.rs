@@ -64,6 +64,8 @@ pub struct State {
     pub system: Option<Node>,
     /// The other model-visible messages. A reply without content is left out.
     pub history: History,
+    /// `history` is known to show no image, which spares each request a search of it.
+    pub text_only: bool,
     /// The latest `request/header`.
     pub prefix: Option<RequestPrefix>,
     /// The inbox's follow-ups, each waiting for a turn of its own.

@@ -2,7 +2,7 @@
 
 use troupe_kernel::Ctx;
 use troupe_messages::attachments::{Attachments, TOO_MANY_IMAGES};
-use troupe_messages::llm::{Failure, Request};
+use troupe_messages::llm::{Failure, Purpose, Request};
 
 /// Within what hosted providers take in one request, once in base64.
 const MOST_IMAGES: usize = 100;
@@ -10,6 +10,10 @@ const MOST_BYTES: u64 = 20 << 20;
 
 /// Fills in [`Request::images`]. One that cannot be read is left out, and the wire says so in its place.
 pub(crate) async fn attach(ctx: &Ctx, request: &mut Request) -> Result<(), Failure> {
+    let logged = request.agent.as_ref().filter(|_| request.purpose == Purpose::Step);
+    if logged.is_some_and(|agent| agent.session().state().text_only) {
+        return Ok(());
+    }
     let images: Vec<_> = request.history.iter().flat_map(|node| node.message.images()).collect();
     if images.is_empty() {
         return Ok(());

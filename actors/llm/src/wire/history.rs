@@ -11,6 +11,7 @@ use troupe_messages::content::{Block, Message, Node, Role, ToolCall};
 use troupe_messages::ids::CallId;
 
 use super::Target;
+use super::stretch::Stretch;
 
 const LOST_RESULT: &str = "No result was recorded for this call, so its outcome is unknown. Check before repeating it.";
 const LOST_IMAGE: &str = "[An image was here, but its file can no longer be read]";
@@ -47,10 +48,9 @@ impl Part<'_> {
     }
 }
 
-/// Visits the history in wire order: a reply, one result for each of its calls, then any other input.
-pub(super) fn walk(history: &[Node], mut visit: impl FnMut(Part<'_>)) {
-    let mut newest = 0;
-    for exchange in history.chunk_by(|_, next| next.message.role != Role::Assistant) {
+/// Visits the messages in wire order: a reply, one result for each of its calls, then any other input.
+pub(super) fn walk(Stretch { nodes, mut newest }: Stretch, mut visit: impl FnMut(Part<'_>)) {
+    for exchange in nodes.chunk_by(|_, next| next.message.role != Role::Assistant) {
         match exchange {
             [reply, rest @ ..] if reply.message.role == Role::Assistant => {
                 // A replacement takes its place in the history, but keeps its own later seq.

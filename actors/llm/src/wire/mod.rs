@@ -5,9 +5,11 @@ mod chat;
 pub(crate) mod errors;
 mod history;
 mod messages;
+mod pattern;
 mod reply;
 mod responses;
 mod sse;
+mod stretch;
 #[cfg(test)]
 mod tests;
 
@@ -118,7 +120,7 @@ impl Dialect {
         let mut form = DefaultHasher::new();
         (self, &request.config.provider, &request.config.model).hash(&mut form);
         let target = Target { dialect: self, config: &request.config, images: &request.images, form: form.finish() };
-        let mut prompt = Prompt { segments: Vec::with_capacity(2 * request.history.len() + 8), binding: None };
+        let mut prompt = Prompt { segments: Vec::with_capacity(64), binding: None };
         match self.wire {
             Wire::Messages => messages::encode::prompt(&target, request, &mut prompt),
             Wire::Chat => chat::encode::prompt(&target, request, &mut prompt.segments),

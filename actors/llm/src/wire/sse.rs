@@ -3,6 +3,7 @@
 //! Beyond the standard, this reads llama.cpp's `error:` field and a last event without its blank
 //! line, bounds an event's size, and keeps the start of a body that is no event stream at all.
 
+use encoding_rs::UTF_8;
 use troupe_messages::llm::Failure;
 
 use crate::code;
@@ -76,7 +77,8 @@ impl Sse {
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
         if line.is_empty() {
             let data = self.data.trim_ascii();
-            let emitted = if data.is_empty() { Ok(()) } else { emit(Event::Data(&String::from_utf8_lossy(data))) };
+            let emitted =
+                if data.is_empty() { Ok(()) } else { emit(Event::Data(&UTF_8.decode_without_bom_handling(data).0)) };
             self.data.clear();
             self.data.shrink_to(IDLE_CAPACITY);
             return emitted;

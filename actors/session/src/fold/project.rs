@@ -96,6 +96,9 @@ fn show(state: &mut State, event: &Event, said: Said) {
     }
     let node = in_history(&node.message).then_some(node);
     let end = state.history.len();
+    if let Some(node) = &node {
+        state.text_only = (state.text_only || end == 0) && node.message.images().next().is_none();
+    }
     let range = said.replaces.unwrap_or(end..end);
     if node.is_some() || !range.is_empty() {
         Arc::make_mut(&mut state.history).splice(range, node);

@@ -11,6 +11,7 @@ use troupe_messages::llm::{CallConfig, Request};
 use crate::wire::body::{json, json_inside};
 use crate::wire::history::{self, Part, Piece, Replay, identifier};
 use crate::wire::reply::REASONING_DETAILS;
+use crate::wire::stretch::{self, Stretch};
 use crate::wire::{CapField, Dialect, Target, Vendor};
 
 const LONGEST_ID: usize = 40;
@@ -57,13 +58,19 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
         out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
     }
     out.push(r#","messages":["#.into());
-    let mut messages = Messages { out, separator: "", input: None, images: Vec::new() };
     if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
         // Not `developer`, which gateways refuse.
         let encode = || json(&json!({"role": "system", "content": system.text()}));
-        messages.push(system.encoded.get_or(target.form, encode));
+        out.push(system.encoded.get_or(target.form, encode));
+        out.extend(request.history.first().map(|_| ",".into()));
     }
-    history::walk(&request.history, |part| match part {
+    stretch::write(request, target.form, out, |stretch, out| messages(stretch, target, out));
+    out.push("]".into());
+}
+
+fn messages(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
+    let mut messages = Messages { out, separator: "", input: None, images: Vec::new() };
+    history::walk(stretch, |part| match part {
         Part::Input(message) => {
             messages.push_input(part.encoded(target, || json_inside(&history::paragraphs(message))));
             messages.show(message, target);
@@ -80,7 +87,7 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
         }
     });
     messages.end_input();
-    messages.out.push(if messages.separator == AFTER_TEXT { r#""}]"# } else { "]" }.into());
+    messages.out.extend((messages.separator == AFTER_TEXT).then(|| r#""}"#.into()));
 }
 
 /// Closes a user's message of plain text, before another message.

@@ -12,6 +12,7 @@ use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::body::{json, json_inside};
 use crate::wire::history::{self, Context, NO_TEXT, Part, Piece, Replay, identifier};
+use crate::wire::stretch::{self, Stretch};
 use crate::wire::{Dialect, Prompt, Target, Vendor};
 
 /// The wire requires a cap.
@@ -109,8 +110,14 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &m
     }
 
     out.push(r#","messages":["#.into());
+    let binding = binding.as_deref();
+    stretch::write(request, (target.form, binding), out, |stretch, out| messages(stretch, target, binding, out));
+    out.push("]".into());
+}
+
+fn messages(stretch: Stretch, target: &Target<'_>, binding: Option<&str>, out: &mut Vec<Bytes>) {
     let mut in_reply = None;
-    history::walk(&request.history, |part| {
+    history::walk(stretch, |part| {
         let is_reply = matches!(part, Part::Reply(..));
         out.push(Bytes::from(match (in_reply.replace(is_reply), is_reply) {
             (None, false) => r#"{"role":"user","content":["#,
@@ -119,7 +126,7 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &m
             (Some(false), true) => r#"]},{"role":"assistant","content":["#,
             (Some(_), _) => ",",
         }));
-        let part = judge_context(part, target, binding.as_deref());
+        let part = judge_context(part, target, binding);
         out.push(part.encoded(target, || {
             json_inside(&match part {
                 Part::Input(message) => input(message, target),
@@ -128,7 +135,7 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &m
             })
         }));
     });
-    out.push(if in_reply.is_some() { "]}]" } else { "]" }.into());
+    out.extend(in_reply.map(|_| "]}".into()));
 }
 
 /// Anthropic binds reasoning to the system prompt, tools and messages before it. Others do not care.

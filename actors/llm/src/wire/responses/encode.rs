@@ -8,6 +8,7 @@ use troupe_messages::llm::{CallConfig, Request};
 use crate::wire::Target;
 use crate::wire::body::{json, json_inside};
 use crate::wire::history::{self, NO_TEXT, Part, Piece, Replay, identifier};
+use crate::wire::stretch::{self, Stretch};
 
 const SMALLEST_CAP: u64 = 16;
 
@@ -43,8 +44,13 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
         out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
     }
     out.push(r#","input":["#.into());
+    stretch::write(request, target.form, out, |stretch, out| items(stretch, target, out));
+    out.push("]".into());
+}
+
+fn items(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
     let mut separator = "";
-    history::walk(&request.history, |part| {
+    history::walk(stretch, |part| {
         out.push(std::mem::replace(&mut separator, ",").into());
         out.push(part.encoded(target, || match part {
             Part::Input(message) => {
@@ -60,7 +66,6 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
             }
         }));
     });
-    out.push("]".into());
 }
 
 /// The content of a message that shows images.

@@ -242,3 +242,31 @@ fn a_prefix_is_encoded_once_and_is_the_same_bytes_after_a_reload() {
         assert_eq!(bytes(target, &exchange()), before);
     }
 }
+
+#[test]
+fn a_long_history_is_the_same_bytes_in_few_segments_however_it_grows_or_is_edited() {
+    for target in [DEEPSEEK, ANTHROPIC, CHAT, RESPONSES] {
+        let (mut random, mut history) = (fastrand::Rng::with_seed(7), Vec::new());
+        for seq in 0..400 {
+            let id = format!("call-{}", seq / 3);
+            let thought = || json!([{"signature": "s"}]);
+            let message = match random.u8(..4) {
+                0 => Message::user(format!("input {seq}")),
+                1 => result(&id, "found"),
+                2 => reply(vec![reasoning("hm"), call(&id, "read", "{}")], thought()),
+                _ => reply(vec![reasoning("so"), Block::text(format!("reply {seq}"))], thought()),
+            };
+            match Node::new(seq, Arc::new(message)) {
+                node if seq % 50 == 49 => history[random.usize(..40)] = node,
+                node => history.push(node),
+            }
+            let copy = history.iter().map(|node| Node::new(node.seq, Arc::new((*node.message).clone())));
+            let plain = Request::new(Purpose::Side, CallConfig::new("p", "m"), Arc::new(copy.collect()));
+            let step = Request::new(Purpose::Step, plain.config.clone(), Arc::new(history.clone()));
+            if seq % 7 == 0 {
+                assert!(bytes(target, &step) == bytes(target, &plain), "{target:?} differs at {seq}");
+            }
+            assert!(dialect(target).prompt(&step).segments.len() < 160);
+        }
+    }
+}
