@@ -1,6 +1,7 @@
 //! The kernel's promises, through its public interface.
 
 mod effects;
+mod errands;
 mod events;
 mod outages;
 mod plugins;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
-use troupe_kernel::{Ctx, Entry, Fault};
+use troupe_kernel::{Ctx, Entry, Errands, Fault};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Spill;
 use troupe_messages::host::Host;
@@ -78,6 +78,7 @@ pub(super) struct Limits {
     /// Found anew when the row that reaches the other host has been replaced.
     shared_remotely: Mutex<Option<Arc<Shared>>>,
     workspaces: PerAgent<OnceCell<Arc<Workspace>>>,
+    surveys: Errands,
     /// Turns session ids, which may be any text, into short directory names.
     names: RandomState,
 }
@@ -91,6 +92,7 @@ impl Limits {
             shared: OnceCell::new(),
             shared_remotely: Mutex::default(),
             workspaces: PerAgent::default(),
+            surveys: Errands::default(),
             names: RandomState::new(),
         }
     }
@@ -157,7 +159,9 @@ impl Limits {
     async fn shared(&self) -> Result<Arc<Shared>, Fault> {
         let find = |remote: Option<Arc<Remote>>| {
             let settings = self.settings.clone();
-            Surveyor::run(remote.clone(), move |disk| Shared::find(disk, &settings, remote).map(Arc::new))
+            Surveyor::run(&self.surveys, remote.clone(), move |disk| {
+                Shared::find(disk, &settings, remote).map(Arc::new)
+            })
         };
         let Some(remote) = Remote::find(&self.ctx).await else {
             return self.shared.get_or_try_init(|| find(None)).await.cloned();
@@ -177,7 +181,7 @@ impl Limits {
                 None => None,
             };
             let (root, shared) = (agent.header().cwd.clone(), self.shared().await?);
-            Surveyor::run(shared.remote.clone(), move |disk| {
+            Surveyor::run(&self.surveys, shared.remote.clone(), move |disk| {
                 Ok(Arc::new(Workspace::survey(disk, &root, parent.as_deref(), &shared.writable)))
             })
             .await

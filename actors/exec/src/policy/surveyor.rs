@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use troupe_kernel::Fault;
+use troupe_kernel::{Errands, Fault};
 use troupe_messages::remote::{Remote, UNREACHABLE};
 
 const SMALL_FILE: u64 = 8192;
@@ -22,6 +22,7 @@ pub(super) struct Surveyor {
 impl Surveyor {
     /// Runs `work` on the pool. It fails if any of its questions went unanswered.
     pub(super) async fn run<T: Send + 'static>(
+        errands: &Errands,
         remote: Option<Arc<Remote>>,
         work: impl FnOnce(&Self) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
@@ -30,7 +31,7 @@ impl Surveyor {
             let found = work(&surveyor);
             surveyor.unreachable.into_inner().map_or(found, |error| Err(error.into()))
         };
-        tokio::task::spawn_blocking(survey).await?
+        errands.run(survey).await?
     }
 
     fn ask<T>(&self, question: impl Future<Output = io::Result<T>>) -> Option<T> {

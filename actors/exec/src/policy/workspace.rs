@@ -27,7 +27,10 @@ impl Workspace {
         let root = disk.resolve(root);
         let dot_git = root.join(".git");
         let mut writable = vec![root.clone()];
-        let mut protected: Vec<_> = GIT_CONTROL_FILES.iter().map(|name| disk.resolve(&dot_git.join(name))).collect();
+        let mut protected: Vec<_> = GIT_CONTROL_FILES.iter().map(|name| dot_git.join(name)).collect();
+        if disk.exists(&dot_git) {
+            protected.iter_mut().for_each(|path| *path = disk.resolve(path));
+        }
         let linked = Worktree::at(disk, &root);
         if let Some(Worktree { own, shared }) = &linked {
             writable.extend(GIT_SHARED_DATA.iter().map(|name| shared.join(name)).chain([own.clone()]));

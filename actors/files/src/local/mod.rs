@@ -18,7 +18,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::Semaphore;
-use troupe_kernel::{Ctx, Fault, Plugin};
+use troupe_kernel::{Ctx, Errands, Fault, Plugin};
 use troupe_messages::fs::{Access, Change, Changed, Expect, Found, Fs, Listed, Matches, Page, Walk, Window};
 use troupe_messages::tools::ToolError;
 
@@ -46,7 +46,7 @@ impl Default for FsSandbox {
 
 impl FsSandbox {
     fn provider(&self) -> Local {
-        Local { diff_basis: self.diff_basis_max_bytes, searches: Semaphore::new(SEARCHES) }
+        Local { diff_basis: self.diff_basis_max_bytes, searches: Semaphore::new(SEARCHES), reads: Errands::default() }
     }
 }
 
@@ -78,10 +78,12 @@ impl Plugin for FsLocal {
 struct Local {
     diff_basis: usize,
     searches: Semaphore,
+    reads: Errands,
 }
 
-/// Runs `work` on the pool with the absolute path. Dropping the future cancels it.
+/// Runs `work` on the pool with the absolute path, among `errands` if it is short. Dropping the future cancels it.
 async fn pooled<T: Send + 'static>(
+    errands: Option<&Errands>,
     verb: &'static str,
     access: &Access,
     path: &Path,
@@ -90,35 +92,39 @@ async fn pooled<T: Send + 'static>(
     let (mut access, path) = (access.clone(), access.cwd.join(path));
     access.cancel = access.cancel.child_token();
     let _abandoned = access.cancel.clone().drop_guard();
-    tokio::task::spawn_blocking(move || work(&access, &path).map_err(|problem| problem.report(verb, &path))).await?
+    let work = move || work(&access, &path).map_err(|problem| problem.report(verb, &path));
+    match errands {
+        Some(errands) => errands.run(work).await?,
+        None => tokio::task::spawn_blocking(work).await?,
+    }
 }
 
 #[async_trait]
 impl Fs for Local {
     async fn resolve(&self, access: &Access, path: &Path) -> Result<PathBuf, ToolError> {
-        pooled("reach", access, path, |_, path| Ok(resolve(path)?)).await
+        pooled(Some(&self.reads), "reach", access, path, |_, path| Ok(resolve(path)?)).await
     }
 
     async fn existing(&self, paths: Vec<PathBuf>) -> Result<Vec<PathBuf>, ToolError> {
-        Ok(tokio::task::spawn_blocking(|| paths.into_iter().filter(|path| path.exists()).collect()).await?)
+        Ok(self.reads.run(|| paths.into_iter().filter(|path| path.exists()).collect()).await?)
     }
 
     async fn read(&self, access: &Access, path: &Path, window: Window) -> Result<Page, ToolError> {
-        pooled("read", access, path, move |access, path| read::read(access, path, window)).await
+        pooled(Some(&self.reads), "read", access, path, move |access, path| read::read(access, path, window)).await
     }
 
     async fn bytes(&self, access: &Access, path: &Path, limit: usize) -> Result<Vec<u8>, ToolError> {
-        pooled("read", access, path, move |access, path| read::bytes(access, path, limit)).await
+        pooled(None, "read", access, path, move |access, path| read::bytes(access, path, limit)).await
     }
 
     async fn change(&self, access: &Access, path: &Path, change: Change, expect: Expect) -> Result<Changed, ToolError> {
         let (verb, basis) = (if matches!(change, Change::Write(_)) { "write" } else { "edit" }, self.diff_basis);
-        pooled(verb, access, path, move |access, path| change::change(access, path, change, &expect, basis)).await
+        pooled(None, verb, access, path, move |access, path| change::change(access, path, change, &expect, basis)).await
     }
 
     async fn list(&self, access: &Access, walk: Walk) -> Result<Found<Listed>, ToolError> {
         let (_turn, root) = (self.searches.acquire().await?, walk.root.clone());
-        pooled("search", access, &root, move |access, _| search::list(access, &walk)).await
+        pooled(None, "search", access, &root, move |access, _| search::list(access, &walk)).await
     }
 
     async fn grep(
@@ -129,6 +135,7 @@ impl Fs for Local {
         max_line_bytes: usize,
     ) -> Result<Found<Matches>, ToolError> {
         let (_turn, root, pattern) = (self.searches.acquire().await?, walk.root.clone(), pattern.to_owned());
-        pooled("search", access, &root, move |access, _| search::grep(access, &walk, &pattern, max_line_bytes)).await
+        pooled(None, "search", access, &root, move |access, _| search::grep(access, &walk, &pattern, max_line_bytes))
+            .await
     }
 }

@@ -1,0 +1,80 @@
+//! Blocking work that is usually over in microseconds.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::{Error, panic_text};
+
+/// How long an errand waits behind others before one more thread is called.
+const PATIENCE: Duration = Duration::from_millis(3);
+
+/// A queue of short blocking jobs, such as a look at a file.
+///
+/// `spawn_blocking` wakes or starts a thread for each job, which costs more than such a job does. Here
+/// one thread takes them in turn, and others join only while it falls behind or is stuck.
+#[derive(Clone, Default)]
+pub struct Errands(Arc<Mutex<Queue>>);
+
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<(Instant, Box<dyn FnOnce() + Send>)>,
+    /// How many have ever been taken from `waiting`.
+    taken: u64,
+    threads: usize,
+    last_called: Option<Instant>,
+}
+
+impl Errands {
+    /// Runs `work` on the calling runtime's blocking pool. Dropping the future does not stop it.
+    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+        let (reply, mut answer) = oneshot::channel();
+        let errand = Box::new(|| drop(reply.send(catch_unwind(AssertUnwindSafe(work)))));
+        let place = {
+            let mut queue = self.0.lock();
+            queue.waiting.push_back((Instant::now(), errand));
+            queue.taken + queue.waiting.len() as u64
+        };
+        let mut pause = PATIENCE;
+        let answer = loop {
+            if !self.attend_to(place) {
+                break answer.await;
+            }
+            if let Ok(answer) = tokio::time::timeout(pause, &mut answer).await {
+                break answer;
+            }
+            pause *= 2;
+        };
+        let actor = || "errand".to_owned();
+        let outcome = answer.map_err(|_| Error::Gone { actor: actor() })?;
+        outcome.map_err(|panic| Error::Crashed { actor: actor(), cause: panic_text(panic) })
+    }
+
+    /// Calls a thread if one is needed. Tells whether the errand at `place` still waits.
+    fn attend_to(&self, place: u64) -> bool {
+        let mut queue = self.0.lock();
+        let Some((since, _)) = queue.waiting.front().filter(|_| queue.taken < place) else { return false };
+        let is_behind = queue.last_called.map_or(*since, |called| called.max(*since)).elapsed() >= PATIENCE;
+        if queue.threads == 0 || is_behind {
+            (queue.threads, queue.last_called) = (queue.threads + 1, Some(Instant::now()));
+            drop(queue);
+            let errands = self.clone();
+            tokio::task::spawn_blocking(move || std::iter::from_fn(|| errands.next()).for_each(|errand| errand()));
+        }
+        true
+    }
+
+    fn next(&self) -> Option<Box<dyn FnOnce() + Send>> {
+        let mut queue = self.0.lock();
+        let next = queue.waiting.pop_front();
+        match next {
+            Some(_) => queue.taken += 1,
+            None => queue.threads -= 1,
+        }
+        next.map(|(_, errand)| errand)
+    }
+}

@@ -1,0 +1,22 @@
+use std::sync::{Arc, Barrier};
+
+use futures::future::try_join_all;
+use troupe_kernel::{Errands, Error};
+
+#[tokio::test]
+async fn errands_that_are_stuck_hold_up_no_other() {
+    let (errands, all_started) = (Errands::default(), Arc::new(Barrier::new(4)));
+    let meet = |number| {
+        let all_started = all_started.clone();
+        errands.run(move || (all_started.wait(), number).1)
+    };
+    assert_eq!(try_join_all((0..4).map(meet)).await.unwrap(), [0, 1, 2, 3]);
+}
+
+#[tokio::test]
+async fn a_panic_fails_its_own_errand_alone() {
+    let errands = Errands::default();
+    let (failed, next) = tokio::join!(errands.run(|| panic!("boom")), errands.run(|| 7));
+    assert!(matches!(failed, Err::<(), _>(Error::Crashed { cause, .. }) if cause.contains("boom")));
+    assert_eq!(next.unwrap(), 7);
+}
