@@ -18,10 +18,10 @@ use troupe_messages::session::{Durability, SessionError, State};
 use crate::closing::close_turn;
 use crate::inbox;
 use crate::live::Live;
+use crate::registry::Registry;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
-    pub(crate) idle: Duration,
     pub(crate) max_restarts: u32,
     pub(crate) restart_window: Duration,
 }
@@ -40,12 +40,12 @@ struct Driver {
     agent: Agent,
 }
 
-pub(crate) fn spawn(owner: &Ctx, live: Arc<Live>, limits: Limits) {
+pub(crate) fn spawn(owner: &Ctx, live: Arc<Live>, registry: Arc<Registry>) {
     let strikes = Arc::new(Mutex::new(Strikes::default()));
     // The limit is on input, not on the agent: past it the turn fails and the driver lives on.
     owner.task(Spec::new("driver").on_limit(OnLimit::Persist), move |ctx| {
         let driver = Driver { ctx, agent: live.agent(), live: live.clone() };
-        let strikes = strikes.clone();
+        let (strikes, registry) = (strikes.clone(), registry.clone());
         async move {
             // No restart mends a log that has failed for good, as one that was taken over has.
             if driver.ctx.cell().status().restarts > 0 && driver.has_lost_its_log().await {
@@ -53,16 +53,16 @@ pub(crate) fn spawn(owner: &Ctx, live: Arc<Live>, limits: Limits) {
                 driver.live.cell().request_stop();
                 return std::future::pending().await;
             }
-            if let Some(cause) = driver.struck_out(&strikes, limits) {
+            if let Some(cause) = driver.struck_out(&strikes, registry.limits) {
                 driver.give_up(cause).await?;
             }
-            driver.run(limits.idle).await
+            driver.run(&registry).await
         }
     });
 }
 
 impl Driver {
-    async fn run(&self, idle: Duration) -> Result<(), Fault> {
+    async fn run(&self, registry: &Registry) -> Result<(), Fault> {
         loop {
             if self.live.control.lock().busy.is_some() {
                 // Boxed, so that an idle agent does not pay for the size of a turn.
@@ -71,7 +71,7 @@ impl Driver {
             }
             tokio::select! {
                 () = self.live.woken.notified() => {}
-                () = self.live.activity.close_when_idle_for(idle) => {
+                () = self.live.activity.close_when_idle_for(registry.idle_limit()) => {
                     self.live.cell().request_stop();
                     return std::future::pending().await;
                 }

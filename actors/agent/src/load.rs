@@ -122,7 +122,7 @@ impl Tenancy {
         if live.control.lock().reason == Reason::Continued {
             continue_work(&live, proceed);
         }
-        driver::spawn(ctx, live.clone(), self.registry.limits);
+        driver::spawn(ctx, live.clone(), self.registry.clone());
         self.registry.live.insert(self.id.clone(), live.clone());
         live.control.lock().restoring = None;
         ctx.keep(StayBusy(live.clone()));

@@ -74,7 +74,7 @@ impl Tools for Pipeline {
         let permitted = across_restart(|| permit(&call)).await.unwrap_or_else(|fault| {
             Err(ToolError::new("POLICY_UNAVAILABLE", format!("the call was not run: {fault}")))
         });
-        let output: Output = match permitted {
+        let mut output: Output = match permitted {
             Err(error) => error.into(),
             Ok(()) => {
                 let (checked, grace) = (call.clone(), self.grace);
@@ -93,8 +93,13 @@ impl Tools for Pipeline {
                 executed.unwrap_or_else(|fault| crashed(&fault).into())
             }
         };
-        let process =
-            || ctx.waterfall(PostExecute::new(call.clone(), output.clone()), |post| async { Ok(post.output) });
+        // `meta` can be large and is only for show, so a second try after a crash goes without it.
+        let mut meta = output.meta.take();
+        let process = || {
+            let mut output = output.clone();
+            output.meta = meta.take();
+            ctx.waterfall(PostExecute::new(call.clone(), output), |post| async { Ok(post.output) })
+        };
         let processed = across_restart(process).await;
         // The listener that failed may have been there to redact.
         let withheld = |fault| {
@@ -107,7 +112,7 @@ impl Tools for Pipeline {
 }
 
 /// Dispatches once more if a listener's plugin went down in the middle. The second waits for it.
-async fn across_restart<T, F: Future<Output = Result<T, Fault>>>(dispatch: impl Fn() -> F) -> Result<T, Fault> {
+async fn across_restart<T, F: Future<Output = Result<T, Fault>>>(mut dispatch: impl FnMut() -> F) -> Result<T, Fault> {
     let mut again = true;
     loop {
         match dispatch().await {

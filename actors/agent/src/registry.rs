@@ -30,6 +30,8 @@ use crate::presets::Presets;
 
 /// How often a send is repeated when the agent unloads or its session restarts just then.
 const SEND_ATTEMPTS: usize = 4;
+/// With more agents than this loaded, idle ones stay a tenth as long.
+const CROWD: usize = 1000;
 
 /// Owns every agent. It injects nothing, so that no other plugin's restart unloads them.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -37,7 +39,7 @@ const SEND_ATTEMPTS: usize = 4;
 pub(crate) struct AgentRegistry {
     /// The preset of an agent that names none.
     default_preset: String,
-    /// How long an idle agent stays loaded.
+    /// How long an idle agent stays loaded; a tenth of that while over 1,000 agents are.
     idle_unload_ms: u64,
     /// How often an agent restarts at one step before that turn fails and its input is set aside.
     max_restarts: u32,
@@ -75,8 +77,8 @@ impl Plugin for AgentRegistry {
                 }),
                 presets: Presets::new(ctx.clone(), self.default_preset),
                 ctx: ctx.clone(),
+                idle: Duration::from_millis(self.idle_unload_ms),
                 limits: Limits {
-                    idle: Duration::from_millis(self.idle_unload_ms),
                     max_restarts: self.max_restarts,
                     restart_window: Duration::from_millis(self.restart_window_ms),
                 },
@@ -107,6 +109,7 @@ pub(crate) struct Registry {
     pub(crate) ctx: Ctx,
     pub(crate) pool: Ctx,
     pub(crate) presets: Presets,
+    idle: Duration,
     pub(crate) limits: Limits,
     pub(crate) live: DashMap<SessionId, Arc<Live>>,
     loading: DashMap<SessionId, Arc<tokio::sync::Mutex<()>>>,
@@ -154,6 +157,11 @@ impl Registry {
     pub(crate) fn is_restarting(&self) -> bool {
         let is_down = |ctx: &Ctx| ctx.cell().status().state != State::Running;
         !self.stopping.load(Ordering::Relaxed) && (is_down(&self.pool) || is_down(&self.ctx))
+    }
+
+    /// How long an agent that goes idle now stays loaded.
+    pub(crate) fn idle_limit(&self) -> Duration {
+        if self.live.len() > CROWD { self.idle / 10 } else { self.idle }
     }
 
     fn find(&self, id: &SessionId) -> Option<Found> {

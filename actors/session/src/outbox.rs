@@ -24,6 +24,8 @@ use crate::fold::CHUNK;
 const LINGER: Duration = Duration::from_millis(20);
 /// The same for chunks, which listeners have had already.
 const CHUNK_LINGER: Duration = Duration::from_millis(500);
+/// A reply has been paid for, so it waits only for a sync that is all but under way.
+const REPLY_LINGER: Duration = Duration::from_millis(3);
 /// This many waiting bytes are written at once.
 const WRITE_AT: usize = 32 << 10;
 /// Past this many, even a buffered append is not acknowledged until it is written.
@@ -92,8 +94,9 @@ impl Outbox {
         if !events.is_empty() {
             let run = Arc::<[Event]>::from(events);
             let chunks = run.iter().all(|event| event.kind == CHUNK);
-            // A reply has been paid for, and a chunk must not queue behind an event that lingers.
-            let urgent = run.iter().any(Event::is::<AssistantMessage>) || (chunks && !queue.unheard.is_empty());
+            let replies = run.iter().any(Event::is::<AssistantMessage>);
+            // A chunk must not queue behind an event that lingers.
+            let held_up = chunks && !queue.unheard.is_empty();
             queue.next.bytes += run.iter().map(|event| size_of::<Event>() + event.data.get().len()).sum::<usize>();
             queue.next.runs.push(run.clone());
             queue.synced = false;
@@ -103,9 +106,9 @@ impl Outbox {
                 queue.unheard.push_back(run);
             }
             wait = Some(match chunks {
-                _ if urgent => Duration::ZERO,
-                true if queue.next.bytes >= WRITE_AT => Duration::ZERO,
+                true if held_up || queue.next.bytes >= WRITE_AT => Duration::ZERO,
                 true => CHUNK_LINGER,
+                false if replies => REPLY_LINGER,
                 false => LINGER,
             });
         }

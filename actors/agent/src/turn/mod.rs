@@ -2,6 +2,7 @@
 //! thing, so starting a turn and continuing one after a crash are the same code.
 
 mod calls;
+mod header;
 mod reply;
 mod request;
 
@@ -10,6 +11,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
@@ -38,13 +40,14 @@ impl Plugin for AgentLoop {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let max_parallel = self.max_parallel_tool_calls.map_or(10, NonZeroUsize::get);
-        ctx.provide::<dyn Loop>(Arc::new(StepLoop { max_parallel }))?;
+        ctx.provide::<dyn Loop>(Arc::new(StepLoop { max_parallel, headers: Arc::default() }))?;
         startup::start(&ctx, self.agents.unwrap_or_default()).await
     }
 }
 
 struct StepLoop {
     max_parallel: usize,
+    headers: Arc<header::Headers>,
 }
 
 #[async_trait]
@@ -54,7 +57,7 @@ impl Loop for StepLoop {
             session: turn.agent.session(),
             turn,
             max_parallel: self.max_parallel,
-            logged: Default::default(),
+            logged: request::Logged::new(self.headers.clone()),
         };
         running.note_lost_attempt().await?;
         loop {
@@ -92,7 +95,7 @@ impl Running {
         let prompt = self.turn.ctx.await_service::<dyn SystemPrompt>().await?;
         let Some(assembly) = self.unless_cancelled(prompt.assemble(&self.turn.agent)).await? else { return CANCELLED };
         if !progress.in_step
-            && let Break(ending) = self.open_step(&assembly, owed).await?
+            && let Break(ending) = Box::pin(self.open_step(&assembly, owed)).await?
         {
             return Ok(Break(ending));
         }
@@ -165,7 +168,11 @@ impl Running {
         self.session.state().at
     }
 
-    async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<Option<T>, Fault> {
-        self.turn.cancel.run_until_cancelled(work).await.transpose()
+    /// The work is boxed, so that an agent in the middle of a stream does not pay for its size.
+    fn unless_cancelled<T>(
+        &self,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> impl Future<Output = Result<Option<T>, Fault>> {
+        self.turn.cancel.run_until_cancelled(Box::pin(work)).map(Option::transpose)
     }
 }

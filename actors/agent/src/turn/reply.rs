@@ -8,7 +8,7 @@ use troupe_kernel::Fault;
 use troupe_messages::content::{Block, Message, Role, Source};
 use troupe_messages::ids::CallId;
 use troupe_messages::llm::{CallConfig, Chunk, Chunks, Failure, FinishKind, Usage, code};
-use troupe_messages::log::Draft;
+use troupe_messages::log::{Draft, Record};
 use troupe_messages::records::{AssistantAttempt, AssistantChunk, AssistantMessage, At};
 use troupe_messages::session::Durability;
 use troupe_messages::tools::{Output, ToolError};
@@ -47,12 +47,13 @@ impl Running {
                 Some(None) => break End::Failed(Failure::new(code::STREAM_CLOSED, "the reply ended without a finish")),
                 None => break End::Cancelled,
             };
+            events.reserve(batch.len() + 1);
             for chunk in batch {
                 let end = chunk.map_or_else(
                     |failure| Some(End::Failed(failure)),
                     |chunk| {
                         let end = reply.take_in(&chunk);
-                        events.push(AssistantChunk::new(at.turn, at.step, chunk).into());
+                        events.push(chunk_event(at, chunk));
                         end
                     },
                 );
@@ -134,6 +135,13 @@ impl Reply {
         record.usage = self.usage;
         record.into()
     }
+}
+
+/// Without the record that a draft usually carries along, since no chunk changes the state.
+fn chunk_event(at: At, chunk: Chunk) -> Draft {
+    let mut draft = Draft::raw(AssistantChunk::TYPE, &AssistantChunk::new(at.turn, at.step, chunk));
+    draft.ignorable = AssistantChunk::IGNORABLE;
+    draft
 }
 
 /// Some providers leave ids blank, or number them anew in each reply.

@@ -14,13 +14,14 @@ use troupe_messages::prompt::Assembly;
 use troupe_messages::records::{At, Ending, RequestContext, RequestHeader, RequestPrefix, SystemMessage, UserMessage};
 use troupe_messages::session::{Durability, State};
 
+use super::header::Headers;
 use super::{CANCELLED, Flow, Running};
 
 const CONTEXT_SOURCE: &str = "runtime-context";
 
 /// What an earlier step found in the log, which spares each later one a search of the history.
-#[derive(Default)]
 pub(super) struct Logged {
+    headers: Arc<Headers>,
     /// The position and seq of the latest runtime context.
     context: Option<(usize, Seq)>,
     /// A tool set that equals the one in the latest header.
@@ -103,6 +104,10 @@ impl Running {
 }
 
 impl Logged {
+    pub(super) fn new(headers: Arc<Headers>) -> Self {
+        Self { headers, context: None, tools: None }
+    }
+
     /// Changed context is appended, never edited, so that the request's prefix stays the same.
     fn context_if_changed(&mut self, state: &State, context: &str) -> Option<Draft> {
         if context.is_empty() {
@@ -131,7 +136,8 @@ impl Logged {
             return Vec::new();
         }
         let prefix = RequestPrefix::new(config.clone(), tools.clone());
-        let mut events = vec![RequestHeader::new(prefix, if old.is_some() { "change" } else { "initial" }).into()];
+        let mut events =
+            vec![self.headers.draft(RequestHeader::new(prefix, if old.is_some() { "change" } else { "initial" }))];
         if old.is_none_or(|old| (&old.config.provider, &old.config.model) != (&config.provider, &config.model)) {
             events.push(RequestContext::new(config.provider.clone(), config.model.clone(), info.context_window).into());
         }

@@ -128,7 +128,7 @@ fn event_frames(logged: &Logged) -> serde_json::Result<Vec<u8>> {
         if index > 0 {
             frames.extend_from_within(..opening);
         }
-        serde_json::to_writer(&mut frames, event)?;
+        event.write_json(&mut frames)?;
         frames.extend_from_slice(b"}}\n");
     }
     Ok(if logged.events.is_empty() { Vec::new() } else { frames })

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::value::RawValue;
+use tokio::sync::Semaphore;
 use troupe_kernel::Ctx;
 use troupe_messages::agent::{Agent, Agents, Resume};
 use troupe_messages::ids::SessionId;
@@ -27,6 +28,9 @@ use super::settings::take_preset;
 use super::wire::Params;
 use super::{Unfinished, inspect, sessions, turns, workflow};
 use crate::work::{check_budget, unfinished_roots};
+
+/// How many prompts make a session at once. A start takes more memory than a stream, so a flood waits its turn.
+const STARTING: usize = 64;
 
 /// A method's answer.
 pub(super) enum Answer {
@@ -66,6 +70,8 @@ pub(super) struct Server {
     pub(super) open: OpenSessions,
     /// The sessions whose lane a command holds.
     pub(super) commanding: Mutex<HashSet<SessionId>>,
+    /// A place for each session that a prompt is making.
+    pub(super) starting: Semaphore,
     defaults: Mutex<Option<Arc<Defaults>>>,
     /// What the first `initialize` continues if it does not say.
     unfinished: Mutex<Option<Unfinished>>,
@@ -101,6 +107,7 @@ impl Server {
             feed,
             open: OpenSessions::default(),
             commanding: Mutex::default(),
+            starting: Semaphore::new(STARTING),
             defaults: Mutex::default(),
             unfinished: Mutex::new(unfinished),
         })

@@ -23,8 +23,11 @@ pub(super) async fn prompt(server: &Server, mut params: Params) -> Result<Answer
     let (id, message): (SessionId, _) = (params.required("sessionId")?, message(server, &mut params).await?);
     let settings = Settings::take(server, &mut params).await?;
     if !server.open.contains(&id) {
+        let _place = server.starting.acquire().await;
         make(server, id.clone(), None, settings).await?;
-    } else if settings != Settings::default() {
+        return deliver(server, &id, Delivery::Followup, message).await;
+    }
+    if settings != Settings::default() {
         let agent = server.agent(&id).await?;
         // A resend must not put back settings that have changed since.
         if !agent.session().state().seen.contains(&message.id) {

@@ -48,7 +48,10 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     pub(crate) fn header(&mut self, header: &Header, compression: Compression, out: &mut Vec<u8>) -> io::Result<()> {
-        self.batch([FirstLine::new(header)], compression, out)
+        self.lines.clear();
+        serde_json::to_writer(&mut self.lines, &FirstLine::new(header))?;
+        self.lines.push(b'\n');
+        self.seal(compression, out)
     }
 
     pub(crate) fn events<'a>(
@@ -57,20 +60,16 @@ impl Encoder {
         compression: Compression,
         out: &mut Vec<u8>,
     ) -> io::Result<()> {
-        self.batch(events, compression, out)
-    }
-
-    fn batch(
-        &mut self,
-        items: impl IntoIterator<Item: Serialize>,
-        compression: Compression,
-        out: &mut Vec<u8>,
-    ) -> io::Result<()> {
         self.lines.clear();
-        for item in items {
-            serde_json::to_writer(&mut self.lines, &item)?;
+        for event in events {
+            event.write_json(&mut self.lines)?;
             self.lines.push(b'\n');
         }
+        self.seal(compression, out)
+    }
+
+    /// Makes one batch of the lines.
+    fn seal(&mut self, compression: Compression, out: &mut Vec<u8>) -> io::Result<()> {
         let Some(open) = self.lines.strip_suffix(b"}\n") else { return Ok(()) };
         if compression == Compression::None {
             let mut sum = Sum::default();

@@ -58,15 +58,12 @@ impl Log {
         }
     }
 
-    /// Writes a batch, and tells whether [`Log::sync`] must follow. [`Log::conclude`] ends it either way.
-    pub(crate) fn append(&mut self, batch: &Batch, encoder: &mut Encoder) -> io::Result<bool> {
+    /// Writes a batch, and gives the file if [`Log::sync`] must follow. [`Log::conclude`] ends it either way.
+    pub(crate) fn append(&mut self, batch: &Batch, encoder: &mut Encoder) -> io::Result<Option<File>> {
         encoder.events(batch.events(), self.file.compression, &mut self.unsynced)?;
         let file = self.write()?;
         let syncs = batch.durability == Durability::Synced || self.unsynced.len() > UNSYNCED_LIMIT;
-        if syncs {
-            disk::start_sync(&file);
-        }
-        Ok(syncs)
+        Ok(syncs.then_some(file))
     }
 
     /// Writes what the file lacks.
@@ -86,10 +83,10 @@ impl Log {
     }
 
     /// Makes all that was written durable. The first time, `anchor` must do so for the log's folder.
-    pub(crate) fn sync(&mut self, anchor: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    pub(crate) fn sync(&mut self, open: Option<File>, anchor: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let path = self.file.path();
         self.written = 0;
-        disk::open(&path, File::options().write(true))?.sync_data().at("sync", &path)?;
+        open.map_or_else(|| disk::open(&path, File::options().write(true)), Ok)?.sync_data().at("sync", &path)?;
         if !self.anchored {
             anchor(&self.file.folder)?;
             self.anchored = true;

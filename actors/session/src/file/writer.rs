@@ -118,20 +118,25 @@ impl Pool {
             }
         }
 
-        let (mut to_sync, mut to_list) = (Vec::new(), Vec::new());
+        let (mut to_sync, mut to_list, alone) = (Vec::new(), Vec::new(), group.len() == 1);
         self.encode(|encoder| {
             for job in group {
                 let outcome = job.log.lock().append(&job.batch, encoder);
                 match outcome {
-                    Ok(true) => to_sync.push(job),
-                    Ok(false) if job.log.lock().listed.is_none() => to_list.push(job),
+                    Ok(Some(file)) if alone => to_sync.push((job, Some(file))),
+                    // Closed meanwhile, or threads that wait for a descriptor could be holding the last ones.
+                    Ok(Some(file)) => {
+                        disk::start_sync(&file);
+                        to_sync.push((job, None));
+                    }
+                    Ok(None) if job.log.lock().listed.is_none() => to_list.push(job),
                     outcome => job.finish(outcome.map(drop)),
                 }
             }
         });
         let mut synced_projects = HashSet::new();
-        for job in to_sync {
-            let outcome = job.log.lock().sync(|folder| self.anchor(folder, &mut synced_projects));
+        for (job, file) in to_sync {
+            let outcome = job.log.lock().sync(file, |folder| self.anchor(folder, &mut synced_projects));
             match outcome {
                 Ok(()) if job.log.lock().listed.as_ref() != Some(&job.batch.standing) => to_list.push(job),
                 outcome => job.finish(outcome),

@@ -78,6 +78,11 @@ impl Fact {
     /// keeps what the record shares, such as its tools, shared.
     pub(super) fn of(event: &Event, record: Option<&(dyn Any + Send + Sync)>) -> Result<Self, String> {
         match record.and_then(Self::typed) {
+            Some(Self::Prefix(prefix))
+                if prefix.tools.specs.iter().all(|tool| nests_within(&tool.parameters, SHALLOW)) =>
+            {
+                Self::Prefix(prefix).fitting(event)
+            }
             Some(fact) if is_shallow(event.data.get()) => fact.fitting(event),
             _ => Self::parse(event),
         }
@@ -156,6 +161,14 @@ impl Fact {
 
 fn data<T: DeserializeOwned>(event: &Event) -> Result<T, String> {
     serde_json::from_str(event.data.get()).map_err(|error| format!("its data is malformed: {error}"))
+}
+
+fn nests_within(value: &Value, levels: usize) -> bool {
+    match value {
+        Value::Array(items) => levels > 0 && items.iter().all(|item| nests_within(item, levels - 1)),
+        Value::Object(fields) => levels > 0 && fields.values().all(|field| nests_within(field, levels - 1)),
+        _ => true,
+    }
 }
 
 fn is_shallow(json: &str) -> bool {
