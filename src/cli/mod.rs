@@ -11,6 +11,7 @@ mod completions;
 mod demo;
 mod doctor;
 mod launch;
+mod memory;
 mod plugin;
 mod process;
 mod replay;
@@ -92,8 +93,8 @@ pub(crate) fn main() -> anyhow::Result<u8> {
     };
     let launch = Launch::prepare(flags)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
-    #[cfg(target_env = "gnu")]
-    runtime.spawn(process::return_freed_memory());
+    memory::leave_huge_pages_to_commands();
+    runtime.spawn(memory::return_freed());
     let code = runtime.block_on(async {
         match invocation {
             Invocation::Command(command) => command.run(&launch).await,

@@ -1,4 +1,4 @@
-//! What belongs to the whole process: signals, limits, the allocator and diagnostics.
+//! What belongs to the whole process: signals, limits and diagnostics.
 
 use std::fmt;
 use std::io;
@@ -28,17 +28,6 @@ pub(super) fn raise_descriptor_limit() {
         && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
     {
         tracing::debug!("cannot raise the limit on open files to {wanted}: {error}");
-    }
-}
-
-/// glibc keeps freed memory for itself, so a server would stay for ever at the size of its busiest hour.
-#[cfg(target_env = "gnu")]
-#[allow(unsafe_code)]
-pub(super) async fn return_freed_memory() {
-    loop {
-        tokio::time::sleep(std::time::Duration::from_secs(20)).await;
-        // SAFETY: `malloc_trim` takes the allocator's own locks, and releases only pages that are free.
-        let _ = tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await;
     }
 }
 

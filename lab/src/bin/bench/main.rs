@@ -5,6 +5,7 @@ mod compared;
 mod floor;
 mod scale;
 mod subject;
+mod tour;
 
 use std::path::PathBuf;
 
@@ -45,6 +46,8 @@ enum Workload {
     Churn,
     /// The delay to one more agent's first token while 1,000 run.
     Latency,
+    /// Measures nothing: it shows `link/record` which code is in common use.
+    Tour,
 }
 
 fn main() -> Result<()> {
@@ -72,9 +75,11 @@ fn main() -> Result<()> {
             Floor => floor::measure(subject, scaled(200), scaled(300)),
             Churn => scale::churn(subject, scaled(100_000)),
             Latency => scale::latency(subject, scaled(1000)),
+            Tour => tour::take(subject),
         };
         let ours = measure(&troupe)?;
-        let theirs = dsh.as_ref().filter(|_| !matches!(workload, Floor | Churn | Latency)).map(measure).transpose()?;
+        let theirs =
+            dsh.as_ref().filter(|_| !matches!(workload, Floor | Churn | Latency | Tour)).map(measure).transpose()?;
         for (row, (name, value)) in ours.into_iter().enumerate() {
             let beside = theirs.as_ref().map(|theirs| format!("{:12.2}{:11.1}x", theirs[row].1, theirs[row].1 / value));
             println!("{:<44}{value:12.2}{}", format!("{workload:?}: {name}"), beside.unwrap_or_default());
