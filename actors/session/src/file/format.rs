@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use ring::digest::{Context, SHA256};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use troupe_messages::log::{Event, FirstLine, Header};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::CParameter;
