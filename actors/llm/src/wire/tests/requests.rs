@@ -236,7 +236,7 @@ fn a_prefix_is_encoded_once_and_is_the_same_bytes_after_a_reload() {
         let long = Message::user("x".repeat(100_000));
         Arc::make_mut(&mut request.history).push(Node::new(9, Arc::new(long)));
         let second = dialect(target).prompt(&request);
-        let (_closing, shared) = first.segments.split_last().unwrap();
+        let (shared, _closing) = first.segments.split_last_chunk::<2>().unwrap();
         assert!(shared.iter().zip(&second.segments).all(|(old, new)| old.as_ptr() == new.as_ptr()));
         assert!(bytes(target, &request).starts_with(&before[..before.len() - 4]));
         assert_eq!(bytes(target, &exchange()), before);
