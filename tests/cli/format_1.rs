@@ -15,14 +15,14 @@ const WORKSPACE: &str = "/tmp/troupe-fixture";
 fn old_world() -> (Provider, World) {
     let (provider, world) = crate::world();
     Process::spawn(world.program("cp").arg("-R").arg(format!("{FIXTURE}/home")).arg(world.home())).wait().success();
-    fs::create_dir_all(WORKSPACE).unwrap();
+    fs::create_dir_all(WORKSPACE).expect("/tmp is writable");
     provider.open("resumed");
     (provider, world)
 }
 
 fn expected() -> Value {
-    let file = fs::File::open(format!("{FIXTURE}/expected.json.zstd")).unwrap();
-    serde_json::from_slice(&zstd::decode_all(file).unwrap()).unwrap()
+    let file = fs::File::open(format!("{FIXTURE}/expected.json.zstd")).expect("the fixture is there");
+    serde_json::from_slice(&zstd::decode_all(file).expect("it is zstd")).expect("it is JSON")
 }
 
 /// The sessions of a listing by id, with the fields that 0.1.0 had, less `skipped`.
@@ -30,7 +30,7 @@ fn by_id(sessions: &[Value], skipped: &[&str]) -> Value {
     let fields = ["createdAt", "cwd", "isSeeded", "parentSession", "title", "unfinished", "updatedAt"];
     let kept = fields.iter().filter(|field| !skipped.contains(field));
     let entry = |session: &Value| kept.clone().map(|field| (*field, session[field].clone())).collect::<Value>();
-    sessions.iter().map(|session| (session["id"].as_str().unwrap(), entry(session))).collect()
+    sessions.iter().map(|session| (session["id"].as_str().expect("a session has an id"), entry(session))).collect()
 }
 
 fn list(world: &World) -> Vec<Value> {
