@@ -59,7 +59,11 @@ pub(super) fn log_to_stderr(level: impl Into<tracing::level_filters::LevelFilter
     let level = level.into();
     // The MCP library quotes addresses and replies, keys and all. Its failures are reported without them.
     let targets = Targets::new().with_default(level).with_target("rmcp", tracing::level_filters::LevelFilter::OFF);
-    let log = tracing_subscriber::fmt().log_internal_errors(false).with_max_level(level).with_writer(|| Diagnostics);
+    let log = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .log_internal_errors(false)
+        .with_max_level(level)
+        .with_writer(|| Diagnostics);
     let _ = tracing::subscriber::set_global_default(log.event_format(Terse).finish().with(targets));
 }
 

@@ -27,8 +27,6 @@ const TASK_PREFIX: &str = "task:";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// The client has retried by itself for 10 s before it reports a failure.
 pub(crate) const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
-/// A step of our workflow takes no time, so one that lasts this long went to a worker that has died.
-const WORKFLOW_STEP_DEADLINE: Duration = Duration::from_secs(5);
 /// At least a page of a history.
 const EVENTS_AT_ONCE: usize = 1024;
 
@@ -85,12 +83,20 @@ impl From<Status> for LinkError {
     fn from(status: Status) -> Self {
         use Code::{FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unauthenticated, Unimplemented};
         match status.code() {
+            NotFound if lacks_namespace(&status) => Self::Outage(status.message().to_owned()),
             FailedPrecondition | InvalidArgument | NotFound | PermissionDenied | Unauthenticated | Unimplemented => {
                 Self::Refused(status.message().to_owned())
             }
             _ => Self::Outage(status.message().to_owned()),
         }
     }
+}
+
+/// A server that is starting, or whose database is slow, says this of a namespace that it has. So it
+/// must never pass for the end of a workflow or of an attempt.
+fn lacks_namespace(status: &Status) -> bool {
+    const DETAIL: &[u8] = b"NamespaceNotFoundFailure";
+    status.details().windows(DETAIL.len()).any(|window| window == DETAIL)
 }
 
 /// Repeats `call` for as long as Temporal is out of reach.
@@ -117,13 +123,17 @@ impl Link {
         (options.identity, options.connect_timeout) = (identity.to_owned(), Some(CONNECT_DEADLINE));
         let server = options.target.origin().ascii_serialization();
         let connection = Connection::connect(options).await.map_err(|error| {
-            format!(
-                "cannot reach Temporal at {server}: {}; set TEMPORAL_ADDRESS, or start one with `temporal server start-dev`",
-                describe(&error)
-            )
+            // The outer errors repeat the innermost, in Rust's notation.
+            let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+            let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+            let remedy = "check TEMPORAL_ADDRESS, or start one with `temporal server start-dev`";
+            format!("cannot reach Temporal at {server}: {cause}; {remedy}")
         })?;
         let place = format!("{server}, namespace {namespace}");
-        Ok(Self { client: Client::new(connection, ClientOptions::new(namespace).build())?, place })
+        let link = Self { client: Client::new(connection, ClientOptions::new(namespace).build())?, place };
+        // Later, a wrong namespace would be taken for an outage and waited out.
+        link.progress(&Address::of_child(&"none".into())).await?;
+        Ok(link)
     }
 
     /// Sees to it that the session has a running workflow, and that this has the letter.
@@ -131,7 +141,6 @@ impl Link {
         let task = Task { session: to.session.clone(), failover_ms: brief.failover_ms, letters: Vec::new() };
         let options = WorkflowStartOptions::new(&brief.queue, &to.workflow)
             .id_conflict_policy(WorkflowIdConflictPolicy::UseExisting)
-            .task_timeout(WORKFLOW_STEP_DEADLINE)
             .build();
         let (client, run) = (&self.client, TaskWorkflow::run);
         let started = match letter {
@@ -151,6 +160,7 @@ impl Link {
         let ended = || async {
             match handle.get_result(Default::default()).await {
                 Err(WorkflowGetResultError::Rpc(status)) => Err(status.into()),
+                Err(WorkflowGetResultError::NotFound(status)) if lacks_namespace(&status) => Err(status.into()),
                 ended => Ok(ended),
             }
         };
@@ -170,6 +180,9 @@ impl Link {
         let described =
             match self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow).describe(Default::default()).await {
                 Ok(described) if described.status() == WorkflowExecutionStatus::Running => described,
+                Err(WorkflowInteractionError::NotFound(status)) if lacks_namespace(&status) => {
+                    return Err(status.into());
+                }
                 Ok(_) | Err(WorkflowInteractionError::NotFound(_)) => return Ok(None),
                 Err(WorkflowInteractionError::Rpc(status)) => return Err(status.into()),
                 Err(error) => return Err(LinkError::Refused(describe(&error))),

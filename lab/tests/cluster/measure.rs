@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use troupe_lab::{Process, Reply, script};
+use troupe_lab::{Reply, script};
 
 use crate::fleet::{Fleet, sender};
 
@@ -63,7 +63,9 @@ fn overhead() {
     let prompt = script("agent", [Reply::text("ok")]);
     let timed = |command: &mut std::process::Command| {
         let start = Instant::now();
-        Process::spawn(command).wait().success();
+        // With no limit on the wait, since a slow machine is a result too.
+        let output = command.output().expect("the binary runs");
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         start.elapsed()
     };
     let submit = |flags: &[&str]| timed(fleet.command(&["submit", "--watch", "--queue", &fleet.name]).args(flags));

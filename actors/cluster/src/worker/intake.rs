@@ -29,7 +29,8 @@ use crate::task::{Ran, Task, TaskWorkflow};
 
 /// So that several heartbeats in a row must go missing before a session moves.
 const BEATS_PER_TIMEOUT: u32 = 4;
-const WORKFLOW_STEPS_AT_ONCE: usize = 16;
+/// Each takes no time here, so more would only queue at a busy server until they time out.
+const WORKFLOW_STEPS_AT_ONCE: usize = 4;
 
 /// The thread that talks to Temporal, so that busy agents delay no heartbeat.
 pub(super) struct Poller(oneshot::Sender<Arc<Worker>>);
@@ -182,7 +183,7 @@ impl Token {
 
 fn classify(error: AsyncActivityError) -> LinkError {
     match error {
-        AsyncActivityError::Rpc(status) => status.into(),
+        AsyncActivityError::Rpc(status) | AsyncActivityError::NotFound(status) => status.into(),
         other => LinkError::Refused(other.to_string()),
     }
 }
