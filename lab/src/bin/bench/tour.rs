@@ -26,8 +26,9 @@ pub(crate) fn take(subject: &Subject) -> Result<Figures> {
     sdk.shutdown();
 
     let sdk = server(&world);
-    let source = "return (await parallel([() => agent(args), () => agent(args)])).join()";
-    let run = json!({"script": source, "meta": {"name": "tour", "description": "Read"}, "args": reader("child", 2)});
+    let source = "return (await parallel([() => agent(args.task), () => agent(args.task)])).join()";
+    let meta = json!({"name": "tour", "description": "Read side by side"});
+    let run = json!({"script": source, "meta": meta, "args": {"task": reader("child", 2)}});
     sdk.call("session/resume", json!({"sessionId": sessions[0]}));
     sdk.prompt(&sessions[0], &script("again", [Reply::call("workflow", run), Reply::text("$RESULT")]));
     finish(&sdk, &sessions[..1], "row 29")?;
