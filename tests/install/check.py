@@ -68,7 +68,7 @@ class Steps:
 
     def contents(self) -> None:
         """Each crate packs, with its licence and every file that the binary was built from."""
-        run("cargo", "package", "--workspace", "--locked", "--no-verify", "--allow-dirty", "--quiet")
+        run("cargo", "package", "--workspace", "--frozen", "--no-verify", "--allow-dirty", "--quiet")
         packed = set()
         for package in workspace()["packages"]:
             if package["publish"] == []:
