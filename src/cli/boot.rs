@@ -55,5 +55,6 @@ pub(super) async fn serve(launch: &Launch, troupe: &Troupe, arguments: Vec<Strin
             Err(anyhow!("a plugin failed for good: {}", status.fault.as_deref().unwrap_or("no cause was given")))
         }
         code = app.run(arguments, launch.signal()?) => Ok(code),
+        never = super::memory::return_freed(troupe.ctx()) => match never {},
     }
 }

@@ -80,6 +80,7 @@ impl Command {
 }
 
 pub(crate) fn main() -> anyhow::Result<u8> {
+    memory::configure();
     let (flags, invocation) = match arguments::parse(std::env::args_os().skip(1)) {
         Ok(parsed) => parsed,
         // Scripts written for dsh read a bare version.
@@ -93,8 +94,6 @@ pub(crate) fn main() -> anyhow::Result<u8> {
     };
     let launch = Launch::prepare(flags)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
-    memory::leave_huge_pages_to_commands();
-    runtime.spawn(memory::return_freed());
     let code = runtime.block_on(async {
         match invocation {
             Invocation::Command(command) => command.run(&launch).await,
