@@ -44,7 +44,7 @@ impl Brief {
 pub(crate) struct Ancestor {
     pub(crate) header: Header,
     pub(crate) own_from: Seq,
-    /// The newest record of each type: its mode, budget and the like.
+    /// The newest record of each setting: its mode, budget and the like.
     pub(crate) settings: Vec<Event>,
 }
 

@@ -12,10 +12,12 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 use troupe_kernel::{Ctx, Fault, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::ids::SessionId;
@@ -116,7 +118,14 @@ impl Checkout {
     }
 
     /// Commits the workspace as it is, and returns once the branch has that, however long it takes.
-    pub(crate) async fn save(&self, agent: &Agent, after: &str) -> Result<(), Fault> {
+    /// It goes on if the caller stops waiting, since a git that is killed leaves its locks behind.
+    pub(crate) async fn save(self: &Arc<Self>, agent: &Agent, after: &str) -> Result<(), Fault> {
+        let (this, agent, after, (done, saved)) = (self.clone(), agent.clone(), after.to_owned(), oneshot::channel());
+        self.ctx.detach(async move { _ = done.send(this.commit_and_push(&agent, &after).await) });
+        saved.await.map_err(|_| "the session left this worker before its files were pushed")?
+    }
+
+    async fn commit_and_push(&self, agent: &Agent, after: &str) -> Result<(), Fault> {
         let (_turn, mut pause) = (self.turn.lock().await, FIRST_PAUSE);
         let ours = [self.folder.join("index"), self.folder.join("store.git/objects")];
         // It goes on past a file that it cannot add, such as an empty repository, and then fails.

@@ -208,18 +208,22 @@ impl Link {
     /// there already, if any.
     pub(crate) fn letters(&self, run: WorkflowExecutionInfo) -> BoxStream<'static, Vec<Letter>> {
         let handle = temporalio_client::WorkflowHandle::<_, UntypedWorkflow>::new(self.client.clone(), run);
-        let from_the_start = move |pause: Duration| {
-            let history = handle.fetch_history(WorkflowFetchHistoryOptions::builder().wait_new_event(true).build());
+        let from_the_start = move |follow: bool| {
+            let history = handle.fetch_history(WorkflowFetchHistoryOptions::builder().wait_new_event(follow).build());
             let pages = history.take_while(|event| std::future::ready(event.is_ok())).ready_chunks(EVENTS_AT_ONCE);
-            stream::once(async move {
-                tokio::time::sleep(pause).await;
+            let pause = async move {
+                if follow {
+                    tokio::time::sleep(OUTAGE_PAUSE).await;
+                }
                 pages
-            })
-            .flatten()
+            };
+            stream::once(pause).flatten()
         };
-        let pauses = std::iter::once(Duration::ZERO).chain(std::iter::repeat(OUTAGE_PAUSE));
+        // Temporal limits long polls, and parents that await children may have them all. So a plain
+        // read comes before each, and a short stay needs none.
+        let reads = stream::iter([false, true]).cycle();
         let mut seen = 0;
-        let fresh = stream::iter(pauses).flat_map(from_the_start).map(move |events| {
+        let fresh = reads.flat_map(from_the_start).map(move |events| {
             let is_fresh = |event: &HistoryEvent| {
                 let before = seen;
                 seen = seen.max(event.event_id);

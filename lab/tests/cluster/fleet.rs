@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use troupe_lab::{Output, Process, Provider, Request, World, eventually};
 
 /// Long enough that a loaded machine moves no session by accident.
-pub(crate) const FAILOVER: &str = "6s";
+const FAILOVER: &str = "10s";
 
 fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run tests/cluster/run"))

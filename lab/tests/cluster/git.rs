@@ -48,8 +48,29 @@ fn a_failover_keeps_each_finished_calls_files_and_the_result_is_a_branch() {
 
 #[test]
 #[ignore = "needs the servers of tests/cluster/run"]
-fn children_share_the_checkout_unless_they_have_a_worktree_and_then_any_worker_runs_them() {
-    let fleet = Fleet::start(&["a", "b"], 1);
+fn an_agent_waits_for_a_push_that_is_refused_and_forces_nothing() {
+    let fleet = Fleet::start(&["a"], 1);
+    let [url, start, checkouts] = origin(&fleet);
+    let replies = [Reply::bash("echo second >> notes").held("pushed"), Reply::text("done")];
+    let task = fleet.submit(&[&url, &start, &checkouts, &script("task", replies)]);
+    fleet.provider.wait_held(1);
+    let branch = format!("troupe/{task}");
+    let theirs = fleet.world.git(&["commit-tree", "-p", &branch, "-m", "Theirs", "start^{tree}"]);
+    fleet.world.git(&["branch", "--force", &branch, theirs.trim()]);
+
+    fleet.provider.open("pushed");
+
+    fleet.workers["a"].wait_stderr("waits until its work is pushed");
+    assert_eq!(fleet.answer(&task), "done");
+    assert_eq!(fleet.world.git(&["rev-parse", &format!("{branch}^")]), theirs);
+    assert_eq!(fleet.world.git(&["show", &format!("{branch}:notes")]).trim(), "first\nsecond");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn children_share_the_checkout_unless_they_have_a_worktree_and_then_they_are_placed() {
+    // One worker, so that the parent and its stand-ins, whose workspaces differ, are in one process.
+    let fleet = Fleet::start(&["a"], 2);
     let [url, start, checkouts] = origin(&fleet);
     let run = |name: &str, command: &str| script(name, [Reply::bash(command), Reply::text("$RESULT")]);
     let prompts = json!({

@@ -126,6 +126,27 @@ fn a_failure_is_no_success_and_can_be_continued() {
 
 #[test]
 #[ignore = "needs the servers of tests/cluster/run"]
+fn a_tree_and_its_budget_go_from_the_fleet_to_one_machine_and_back() {
+    let fleet = Fleet::start(&["a"], 2);
+    let child = |number: usize| script(&number.to_string(), [Reply::call("list_agents", json!({})), Reply::text("ok")]);
+    let task = fleet.fan_out((0..4).map(child), &["--max-steps", "3"]);
+    fleet.run(&["watch", &task]).exits(3);
+    let patch = format!("--patch={}", fleet.world.root().join("fleet.yml").display());
+
+    fleet.world.run([&patch, "resume", &task, "--max-steps", "6"]).exits(3);
+    assert_eq!(fleet.provider.requests().len(), 6);
+    fleet.run(&["resume", &task, "--max-steps", "7"]).success();
+    fleet.run(&["watch", &task]).exits(3);
+    assert_eq!(fleet.provider.requests().len(), 7);
+
+    fleet.run(&["resume", &task, "--max-steps", "8"]).success();
+    assert_eq!(fleet.answer(&task), "ok ok ok ok");
+    let tree = fleet.world.run([&patch, "sessions", "show", "--tree", &task]).success().stdout;
+    assert_eq!(tree.matches("@lab").count(), 4, "{tree}");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
 fn bad_input_is_refused_with_its_cause_and_stores_nothing() {
     let mut fleet = Fleet::start(&[], 1);
     fleet.world.write("empty.js", "\u{feff}\r\n");

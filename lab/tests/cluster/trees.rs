@@ -57,6 +57,19 @@ fn a_child_on_another_worker_has_its_parents_ceiling_and_exchanges_messages() {
 
 #[test]
 #[ignore = "needs the servers of tests/cluster/run"]
+fn a_parents_background_job_outlives_the_placing_of_its_child() {
+    let fleet = Fleet::start(&["a"], 2);
+    let job = "until [ -e go ]; do sleep 0.05; done; echo alive > job";
+    let job = Reply::call("bash", json!({"command": job, "description": "Wait", "run_in_background": true}));
+    let child = script("child", [Reply::bash("touch go"), Reply::text("done")]);
+
+    fleet.submit(&[&script("root", [job, subagent(&child), wait().held("never")])]);
+
+    assert_eq!(fleet.world.wait_file("job"), "alive\n");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
 fn a_projects_hooks_bind_a_placed_child() {
     let mut fleet = Fleet::start(&[], 1);
     let deny = json!({"type": "command", "command": "echo not today >&2; exit 2"});

@@ -169,13 +169,10 @@ impl Command {
 async fn work(worker: &Worker, stop: impl Future<Output = i32>) -> Result<u8, Fault> {
     let Worker { name, settings, link, .. } = worker;
     complain(&format!("worker {name} has {} slots for the queue {} at {}", settings.slots, settings.queue, link.place));
-    let failure = tokio::select! {
-        _ = stop => None,
-        failure = worker.failed() => Some(failure),
-    };
+    worker.failed.run_until_cancelled(stop).await;
     complain("draining: agents move to other workers as their steps end");
     worker.drain().await;
-    failure.map_or(Ok(0), |failure| Err(format!("cannot take work from {}: {failure}", link.place).into()))
+    Ok(worker.failed.is_cancelled().into())
 }
 
 /// Refuses a store that other machines cannot use, or that cannot be reached.

@@ -45,7 +45,8 @@ pub(super) async fn connect(ctx: &Ctx, name: String) -> Result<(Link, Poller), F
         let _ = connected.send(Link::connect(&host, &name).await);
         let Ok(worker) = started.await else { return };
         if let Err(fault) = poll(&worker).await {
-            worker.failure.send_replace(Some(describe(&*fault)));
+            tracing::error!("cannot take work from {}: {}", worker.link.place, describe(&*fault));
+            worker.failed.cancel();
         }
         // Attempts that are being handed over still need this runtime.
         std::future::pending::<()>().await;

@@ -78,8 +78,8 @@ pub(crate) struct Worker {
     overdue: CancellationToken,
     /// Each attempt holds a receiver until Temporal has its result, and so does the poller.
     attempts: watch::Sender<()>,
-    /// Why it can poll no longer.
-    failure: watch::Sender<Option<String>>,
+    /// It can poll no longer, and has said why.
+    pub(crate) failed: CancellationToken,
 }
 
 impl Service for Worker {
@@ -106,7 +106,7 @@ impl Plugin for Settings {
             draining: CancellationToken::new(),
             overdue: CancellationToken::new(),
             attempts: watch::Sender::default(),
-            failure: watch::Sender::default(),
+            failed: CancellationToken::new(),
         });
         let this = worker.clone();
         ctx.around(move |choice, next| this.clone().before_step(choice, next));
@@ -141,12 +141,6 @@ impl Worker {
             self.overdue.cancel();
             let _ = tokio::time::timeout(HANDOVER_DEADLINE, self.attempts.closed()).await;
         }
-    }
-
-    /// Waits until it can take no more work, and gives the cause.
-    pub(crate) async fn failed(&self) -> String {
-        let mut failure = self.failure.subscribe();
-        failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or_default()
     }
 
     /// The session that Temporal gave this worker and that `agent` is, or runs below.

@@ -21,19 +21,17 @@ use crate::brief::{Ancestor, Brief};
 use crate::link::Address;
 use crate::task::Kind;
 
-/// Records of these kinds tell of work and are no settings, and a stand-in must not take that work up.
-const WORK: [&str; 3] = ["subagent/", "tool-workflow/", "cluster/"];
-/// Nor is anything this large a setting.
-const MAX_SETTING_BYTES: usize = 16 << 10;
+/// How the types of the records that bind an agent's children begin. A stand-in gets no others, or
+/// plugins would take the real agent's work for lost, and end its jobs.
+const SETTINGS: [&str; 7] =
+    ["agent/options", "approval/policy", "budget/", "permission/", "plan/", "sandbox/", "working-directory/"];
 
 /// `agent` and those above it, root first.
 pub(super) fn lineage(agent: &Agent) -> Vec<Ancestor> {
     let describe = |agent: &Agent| {
         let session = agent.session();
         let state = session.state();
-        let is_setting = |event: &&Event| {
-            event.data.get().len() <= MAX_SETTING_BYTES && !WORK.iter().any(|kind| event.kind.starts_with(kind))
-        };
+        let is_setting = |event: &&Event| SETTINGS.iter().any(|kind| event.kind.starts_with(kind));
         let settings = state.records.values().filter_map(|events| events.last()).filter(is_setting).cloned().collect();
         Ancestor { header: agent.header().clone(), own_from: state.own_from, settings }
     };
