@@ -10,6 +10,10 @@ use troupe::messages::log::Draft;
 use troupe::testing::{self, Reply, ScriptedModel};
 use troupe::{Ctx, Fault};
 
+/// As in the binary.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const ROUNDS: u32 = 50_000;
 const AGENTS: usize = 200;
 const STEPS: usize = 50;
