@@ -41,23 +41,23 @@ impl Errands {
         };
         let mut pause = PATIENCE;
         let answer = loop {
-            if !self.attend_to(place) {
-                break answer.await;
-            }
-            if let Ok(answer) = tokio::time::timeout(pause, &mut answer).await {
+            let Some(position) = self.attend_to(place) else { break answer.await };
+            // Those near the front keep looking, or each stuck errand of a burst would double the wait of the rest.
+            if let Ok(answer) = tokio::time::timeout(pause.min(PATIENCE * position), &mut answer).await {
                 break answer;
             }
-            pause *= 2;
+            pause = pause.saturating_mul(2);
         };
         let actor = || "errand".to_owned();
         let outcome = answer.map_err(|_| Error::Gone { actor: actor() })?;
         outcome.map_err(|panic| Error::Crashed { actor: actor(), cause: panic_text(panic) })
     }
 
-    /// Calls a thread if one is needed. Tells whether the errand at `place` still waits.
-    fn attend_to(&self, place: u64) -> bool {
+    /// Calls a thread if one is needed. Gives the position, from 1, of the errand at `place` if it still waits.
+    fn attend_to(&self, place: u64) -> Option<u32> {
         let mut queue = self.0.lock();
-        let Some((since, _)) = queue.waiting.front().filter(|_| queue.taken < place) else { return false };
+        let position = place.checked_sub(queue.taken).filter(|position| *position > 0)?;
+        let (since, _) = queue.waiting.front()?;
         let is_behind = queue.last_called.map_or(*since, |called| called.max(*since)).elapsed() >= PATIENCE;
         if queue.threads == 0 || is_behind {
             (queue.threads, queue.last_called) = (queue.threads + 1, Some(Instant::now()));
@@ -65,7 +65,7 @@ impl Errands {
             let errands = self.clone();
             tokio::task::spawn_blocking(move || std::iter::from_fn(|| errands.next()).for_each(|errand| errand()));
         }
-        true
+        Some(position.try_into().unwrap_or(u32::MAX))
     }
 
     fn next(&self) -> Option<Box<dyn FnOnce() + Send>> {

@@ -5,12 +5,13 @@ use troupe_kernel::{Errands, Error};
 
 #[tokio::test]
 async fn errands_that_are_stuck_hold_up_no_other() {
-    let (errands, all_started) = (Errands::default(), Arc::new(Barrier::new(4)));
+    const STUCK: usize = 64;
+    let (errands, all_started) = (Errands::default(), Arc::new(Barrier::new(STUCK)));
     let meet = |number| {
         let all_started = all_started.clone();
         errands.run(move || (all_started.wait(), number).1)
     };
-    assert_eq!(try_join_all((0..4).map(meet)).await.unwrap(), [0, 1, 2, 3]);
+    assert_eq!(try_join_all((0..STUCK).map(meet)).await.unwrap(), Vec::from_iter(0..STUCK));
 }
 
 #[tokio::test]
