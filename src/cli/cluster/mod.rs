@@ -39,7 +39,10 @@ async fn on_the_fleet(command: troupe_cluster::Command, launch: &Launch) -> anyh
     }
     let signal = launch.signal()?;
     let troupe = command.patch().into_iter().fold(builder, troupe::Builder::patch).start().await?;
-    let code = command.run(troupe.ctx(), signal).await;
+    let code = tokio::select! {
+        code = command.run(troupe.ctx(), signal) => code,
+        never = super::memory::return_freed(troupe.ctx()) => match never {},
+    };
     troupe.shutdown().await;
     Ok(code)
 }
