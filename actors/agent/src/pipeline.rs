@@ -14,8 +14,8 @@ use troupe_messages::host::Host;
 use troupe_messages::policy::{Approval, Verdict};
 use troupe_messages::records::ActorRestarted;
 use troupe_messages::tools::{
-    Call, CheckCall, CodeMode, Effects, Execute, Executed, Output, Permission, PostExecute, PreExecute, Presentation,
-    ToolError, Tools,
+    Call, CheckCall, CodeMode, Effects, Execute, Executed, INNER_CALL, Output, Permission, PostExecute, PreExecute,
+    Presentation, ToolError, Tools,
 };
 
 use crate::closing::aborted_before_dispatch;
@@ -93,11 +93,11 @@ impl Tools for Pipeline {
                 executed.unwrap_or_else(|fault| crashed(&fault).into())
             }
         };
-        // `meta` can be large and is only for show, so a second try after a crash goes without it.
-        let mut meta = output.meta.take();
+        // `meta` can be large, so a second try after a crash goes without it, unless a script is to read it.
+        let (mut meta, for_script) = (output.meta.take(), call.id.as_str().contains(INNER_CALL));
         let process = || {
             let mut output = output.clone();
-            output.meta = meta.take();
+            output.meta = if for_script { meta.clone() } else { meta.take() };
             ctx.waterfall(PostExecute::new(call.clone(), output), |post| async { Ok(post.output) })
         };
         let processed = across_restart(process).await;
