@@ -41,17 +41,20 @@ const OPEN: &str = "
 const RELEASE: &str = "UPDATE sessions SET holder = NULL, holder_name = NULL WHERE key = sha256($1) AND claim = $2";
 
 /// A subagent that another process holds, or none does, has been placed apart; it and all below it are left alone.
+/// So is one that changes hands meanwhile. Those that were once taken from the caller are open to it again.
+/// The offset and the array keep the planner to the indexes: given joins, it reads the whole table if trees are wide.
 const TAKE_OVER: &str = "
-    WITH RECURSIVE taken AS (
-        SELECT log, key, holder FROM sessions WHERE key = sha256($1)
+    WITH RECURSIVE tree (log, key, held_by, along) AS (
+        SELECT log, key, holder, true FROM sessions WHERE key = sha256($1)
         UNION
-        SELECT child.log, child.key, child.holder
-        FROM taken JOIN sessions child ON child.owner = taken.key AND child.holder = taken.holder
+        SELECT child.log, child.key, child.holder, along AND child.holder = held_by
+        FROM tree, LATERAL (SELECT log, key, holder FROM sessions WHERE owner = tree.key OFFSET 0) child
     )
     UPDATE sessions
     SET epoch = epoch + 1, claim = NULL, ousted = nullif(coalesce(holder, ousted), $2),
         holder = NULL, holder_name = 'a worker that has taken it over'
-    WHERE log IN (SELECT log FROM taken)
+    WHERE log = ANY (ARRAY(SELECT log FROM tree))
+        AND (key = sha256($1) OR ousted = $2 OR (log, holder) IN (SELECT log, held_by FROM tree WHERE along))
     RETURNING log";
 
 /// The right to write a session, until it is dropped or the session's epoch moves on.

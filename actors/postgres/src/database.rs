@@ -27,12 +27,14 @@ const LONGEST_RETRY: Duration = Duration::from_millis(500);
 
 /// A commit that is acknowledged must last, and the statements count on seeing the newest row. With
 /// these keepalives the server drops a machine that has vanished, and its locks, within a minute.
+/// The planner overrates a walk down a tree, and would take longer to compile it than to run it.
 const SETTINGS: &str = "
     SELECT current_setting('server_encoding'),
            set_config('search_path', quote_ident($1), false),
            set_config('default_transaction_isolation', 'read committed', false),
            set_config('synchronous_commit',
                       coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), false),
+           set_config('jit', 'off', false),
            set_config('tcp_keepalives_idle', '20', false),
            set_config('tcp_keepalives_interval', '10', false),
            set_config('tcp_keepalives_count', '3', false),

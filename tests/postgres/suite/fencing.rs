@@ -114,6 +114,27 @@ async fn a_takeover_reaches_the_subagents_of_the_same_process_and_no_others() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
+async fn a_process_that_takes_a_session_back_can_open_its_subagents_again() {
+    let schema = Schema::shared();
+    let (first, second) = (schema.boot().await, schema.boot().await);
+    let stale = [
+        first.create("root").await,
+        first.create_with(child("beside", "root")).await.unwrap(),
+        first.create_with(child("below", "beside")).await.unwrap(),
+    ];
+    second.raw().take_over(&"root".into()).await.unwrap();
+    let meanwhile = second.open("beside").await;
+    assert_has(first.raw().open(&"below".into()).await.err().unwrap(), "a worker that has taken it over");
+
+    first.raw().take_over(&"root".into()).await.unwrap();
+
+    first.raw().open(&"below".into()).await.unwrap();
+    meanwhile.session.commit(user("it was placed apart")).await.unwrap();
+    assert!(stale[2].session.commit(user("late")).await.is_err());
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn of_many_that_open_at_once_one_wins() {
     let schema = Schema::shared();
     let rigs = futures::future::join_all((0..4).map(|_| schema.boot())).await;
