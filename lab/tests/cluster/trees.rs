@@ -165,6 +165,29 @@ fn what_a_dead_worker_had_reserved_is_charged_and_holds_nobody_up() {
 
 #[test]
 #[ignore = "needs the servers of tests/cluster/run"]
+fn what_a_child_had_reserved_is_charged_when_the_fleet_gives_it_up() {
+    let mut fleet = Fleet::start(&["a"], 1);
+    let child = script("child", [Reply::text("late").held("never")]);
+    // The root keeps the one slot of its worker, so the child must go to the other.
+    let root = script("root", [subagent(&child), wait().held("gone"), Reply::text("heard")]);
+    let task = fleet.submit(&["--failover-after", "1h", "--max-tokens-total", "500000", &root]);
+    fleet.provider.wait_held(1);
+    fleet.add("b", 1, |_| {});
+    assert_eq!(sender(&fleet.provider.request("child", 0)), "b");
+
+    fleet.remove("b").kill();
+    let id = fleet.sql("SELECT header::json ->> 'id' FROM sessions WHERE owner IS NOT NULL").remove(0);
+    fleet.servers.temporal("cli", &["workflow", "terminate", "--workflow-id", &format!("agent:{id}")]);
+    fleet.provider.open("gone");
+
+    assert_eq!(fleet.answer(&task), "heard");
+    let pages = "SELECT convert_from(text, 'UTF8')::json AS page FROM notes";
+    let charged = "json_array_length(page -> 'reserved'), (page #>> '{spent,tokens}')::int >= 32768";
+    assert_eq!(fleet.sql(&format!("SELECT {charged} FROM ({pages}) pages WHERE page -> 'spent' IS NOT NULL")), ["0|t"]);
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
 fn limits_on_time_reach_children_on_other_workers() {
     let fleet = Fleet::start(&["a", "b"], 1);
     let stuck = script("stuck", [Reply::text("late").held("never")]);

@@ -141,11 +141,11 @@ pub(crate) async fn catch_up(agent: &Agent) {
     }
 }
 
-/// Charges what the agent had reserved on a worker that has lost it.
-pub(super) fn write_off_earlier_lives(agent: &Agent) {
+/// Charges the budgets that bind `agent` what `spender`, itself or its child, had reserved on a worker that has lost it.
+pub(crate) fn write_off(agent: &Agent, spender: &SessionId) {
     let Some(fleet) = local::fleet(agent).filter(|fleet| !fleet.is_stand_in(agent)) else { return };
     for holder in and_above(agent).filter(|holder| limit_of(holder).is_some()) {
-        Ledger::new(fleet.clone(), holder, agent).write_off();
+        Ledger::new(fleet.clone(), holder, agent).write_off(spender);
     }
 }
 

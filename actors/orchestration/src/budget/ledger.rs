@@ -95,9 +95,9 @@ impl Ledger {
         });
     }
 
-    /// Closes all of the spender's reservations. Call it before it makes any on this worker.
-    pub(super) fn write_off(&self) {
-        let spender = self.spender.id().clone();
+    /// Closes all of an agent's reservations. Call it when it has none on any worker that could still settle them.
+    pub(super) fn write_off(&self, spender: &SessionId) {
+        let spender = spender.clone();
         drop(self.fleet.amend(self.key.clone(), move |page: &mut Page| page.write_off(&spender)));
     }
 

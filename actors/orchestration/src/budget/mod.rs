@@ -22,8 +22,8 @@ use troupe_messages::records::Ending;
 use troupe_messages::subagent::{BUDGET_EXHAUSTED, Budget, Budgets, TREE_BUDGET_EXHAUSTED};
 use troupe_messages::tools::{Execute, Output, Tool, ToolError};
 
-pub(crate) use self::account::catch_up;
 use self::account::{Bank, Payer};
+pub(crate) use self::account::{catch_up, write_off};
 use self::book::Need;
 use self::reservation::{Reservation, deadline};
 use crate::local;
@@ -83,7 +83,7 @@ impl Plugin for Enforcer {
         });
         ctx.on_parallel(|setup: Arc<Setup>| async move {
             if setup.reason != Reason::Created {
-                account::write_off_earlier_lives(&setup.agent);
+                write_off(&setup.agent, setup.agent.id());
             }
             Ok(())
         });

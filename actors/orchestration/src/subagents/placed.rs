@@ -66,7 +66,11 @@ impl<'a> Placed<'a> {
             tokio::select! {
                 biased;
                 () = self.child.until(|progress| progress.owed.len() > delivered) => {}
-                returned = back => return Ok((self.receive(returned?).await?, delivered)),
+                returned = back => {
+                    // No worker will load it again, so what it had reserved would keep the others waiting for ever.
+                    let returned = returned.inspect_err(|_| budget::write_off(self.parent, &self.child.id))?;
+                    return Ok((self.receive(returned).await?, delivered));
+                }
             }
         }
     }
