@@ -14,8 +14,8 @@ use troupe_messages::host::Host;
 use troupe_messages::policy::{Approval, Verdict};
 use troupe_messages::records::ActorRestarted;
 use troupe_messages::tools::{
-    Call, CheckCall, CodeMode, Effects, Execute, Executed, INNER_CALL, Output, Permission, PostExecute, PreExecute,
-    Presentation, ToolError, Tools,
+    Call, CheckCall, CodeMode, Effects, Execute, Executed, Output, Permission, PostExecute, PreExecute, Presentation,
+    ToolError, Tools,
 };
 
 use crate::closing::aborted_before_dispatch;
@@ -74,7 +74,7 @@ impl Tools for Pipeline {
         let permitted = across_restart(|| permit(&call)).await.unwrap_or_else(|fault| {
             Err(ToolError::new("POLICY_UNAVAILABLE", format!("the call was not run: {fault}")))
         });
-        let mut output: Output = match permitted {
+        let output: Output = match permitted {
             Err(error) => error.into(),
             Ok(()) => {
                 let (checked, grace) = (call.clone(), self.grace);
@@ -93,13 +93,8 @@ impl Tools for Pipeline {
                 executed.unwrap_or_else(|fault| crashed(&fault).into())
             }
         };
-        // `meta` can be large, so a second try after a crash goes without it, unless a script is to read it.
-        let (mut meta, for_script) = (output.meta.take(), call.id.as_str().contains(INNER_CALL));
-        let process = || {
-            let mut output = output.clone();
-            output.meta = if for_script { meta.clone() } else { meta.take() };
-            ctx.waterfall(PostExecute::new(call.clone(), output), |post| async { Ok(post.output) })
-        };
+        let process =
+            || ctx.waterfall(PostExecute::new(call.clone(), output.clone()), |post| async { Ok(post.output) });
         let processed = across_restart(process).await;
         // The listener that failed may have been there to redact.
         let withheld = |fault| {
@@ -112,7 +107,7 @@ impl Tools for Pipeline {
 }
 
 /// Dispatches once more if a listener's plugin went down in the middle. The second waits for it.
-async fn across_restart<T, F: Future<Output = Result<T, Fault>>>(mut dispatch: impl FnMut() -> F) -> Result<T, Fault> {
+async fn across_restart<T, F: Future<Output = Result<T, Fault>>>(dispatch: impl Fn() -> F) -> Result<T, Fault> {
     let mut again = true;
     loop {
         match dispatch().await {
