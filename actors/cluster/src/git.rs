@@ -12,7 +12,9 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Output;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -25,12 +27,11 @@ use troupe_messages::policy::{Mode, SandboxPolicy};
 use troupe_messages::subagent::WorktreeResult;
 use troupe_messages::subprocess::{Command, Subprocess};
 
-use crate::Lasting;
-
 const DEADLINE: Duration = Duration::from_secs(1800);
-const FETCH_TRIES: usize = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How deep repositories may lie within one another in a workspace.
+const MAX_NESTING: usize = 8;
 const MAX_DIFF_CHARS: usize = 20_000;
 const SETTINGS: [&str; 7] = [
     "core.hooksPath=/dev/null",
@@ -66,6 +67,8 @@ pub(crate) struct Checkout {
     pushed: Mutex<String>,
     /// One git at a time writes the index or the store's refs.
     turn: tokio::sync::Mutex<()>,
+    /// The last commit lacks a file that git could not read.
+    partial: AtomicBool,
 }
 
 impl Checkout {
@@ -73,17 +76,10 @@ impl Checkout {
     /// attempt left there goes, so that a failover keeps the same on any worker.
     pub(crate) async fn make(ctx: &Ctx, source: Source, workspace: &Path) -> Result<Self, Fault> {
         let folder = workspace.parent().filter(|_| workspace.ends_with("work")).ok_or("this is no checkout's path")?;
-        let (pushed, turn) = Default::default();
-        let checkout = Self { ctx: ctx.clone(), source, folder: folder.to_owned(), pushed, turn };
-        let mut outcome = checkout.fill().await;
-        for _ in 1..FETCH_TRIES {
-            if outcome.is_err() {
-                tokio::time::sleep(FIRST_PAUSE).await;
-                outcome = checkout.fill().await;
-            }
-        }
+        let (pushed, turn, partial) = Default::default();
+        let checkout = Self { ctx: ctx.clone(), source, folder: folder.to_owned(), pushed, turn, partial };
         let Source { url, from, .. } = &checkout.source;
-        outcome.map_err(|fault| Lasting(format!("cannot check out {from} of {url}: {}", describe(&*fault))))?;
+        checkout.fill().await.map_err(|fault| format!("cannot check out {from} of {url}: {}", describe(&*fault)))?;
         Ok(checkout)
     }
 
@@ -127,12 +123,7 @@ impl Checkout {
 
     async fn commit_and_push(&self, agent: &Agent, after: &str) -> Result<(), Fault> {
         let (_turn, mut pause) = (self.turn.lock().await, FIRST_PAUSE);
-        let ours = [self.folder.join("index"), self.folder.join("store.git/objects")];
-        // It goes on past a file that it cannot add, such as an empty repository, and then fails.
-        if let Err(fault) = self.confined(agent, self.over_work(&["add", "--all", "--ignore-errors"]), &ours).await {
-            tracing::warn!("branch {} may lack some files: {}", self.source.branch, describe(&*fault));
-        }
-        let tree = self.confined(agent, self.over_work(&["write-tree"]), &ours).await?;
+        let tree = self.snapshot(agent).await?;
         loop {
             let parent = self.pushed.lock().clone();
             if self.in_store(&["rev-parse", &format!("{parent}^{{tree}}")]).await? == tree {
@@ -155,6 +146,45 @@ impl Checkout {
                 }
             }
         }
+    }
+
+    /// The files as a tree in the store.
+    async fn snapshot(&self, agent: &Agent) -> Result<String, Fault> {
+        let ours = [self.folder.join("index"), self.folder.join("store.git/objects")];
+        let git =
+            async |arguments: &[&str]| self.output(self.confine(agent, self.over_work(arguments), &ours).await?).await;
+        // Git skips a folder that has a `.git` of its own, as generators leave, unless the index has
+        // something in it. The made-up entry for that goes again with `add`, since there is no such file.
+        for _ in 0..MAX_NESTING {
+            let untracked = text(git(&["ls-files", "-z", "--others", "--exclude-standard"]).await?)?;
+            let any_object = self.pushed.lock().clone();
+            let entry = |folder| format!("100644,{any_object},{folder}.troupe-entry");
+            let entries: Vec<_> = untracked.split('\0').filter(|path| path.ends_with('/')).map(entry).collect();
+            if entries.is_empty() {
+                break;
+            }
+            let entries = entries.iter().flat_map(|entry| ["--cacheinfo", entry]);
+            text(git(&["update-index", "--add", "--replace"].into_iter().chain(entries).collect::<Vec<_>>()).await?)?;
+        }
+        let added = git(&["add", "--all", "--ignore-errors"]).await?;
+        // That code means that it went on past files that it could not read.
+        let partial = added.status.code() == Some(1);
+        self.partial.store(partial, Ordering::Relaxed);
+        match text(added) {
+            Err(fault) if partial => tracing::warn!("branch {} lacks some files: {fault}", self.source.branch),
+            added => drop(added?),
+        }
+        text(git(&["write-tree"]).await?)
+    }
+
+    /// Whether the last commit has every file that is not ignored.
+    pub(crate) fn is_whole(&self) -> bool {
+        !self.partial.load(Ordering::Relaxed)
+    }
+
+    /// Whether a commit is being made or pushed.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.turn.try_lock().is_err()
     }
 
     pub(crate) async fn remove(&self) {
@@ -191,7 +221,7 @@ impl Checkout {
             }
             let fetch =
                 self.git(&["-C", "work", "fetch", "--quiet", "../store.git", &children_of(&self.source.branch)]);
-            self.confined(agent, fetch, &[self.folder.join("work")]).await?;
+            self.run(self.confine(agent, fetch, &[self.folder.join("work")]).await?).await?;
             self.in_store(&["diff", "--no-color", "--no-ext-diff", "--no-textconv", base, &tip, "--"]).await
         };
         let mut diff = collect.await.unwrap_or_else(|fault: Fault| format!("[no diff: {}]", describe(&*fault)));
@@ -236,22 +266,30 @@ impl Checkout {
         self.run(self.git(&[&["--git-dir=store.git"], arguments].concat())).await
     }
 
-    /// Runs within the agent's limits, except that `writable` is all that it may change.
-    async fn confined(&self, agent: &Agent, command: Command, writable: &[PathBuf]) -> Result<String, Fault> {
+    /// Puts a command within the agent's limits, except that `writable` is all that it may change.
+    async fn confine(&self, agent: &Agent, command: Command, writable: &[PathBuf]) -> Result<Command, Fault> {
         let policy = self.ctx.await_service::<dyn SandboxPolicy>().await?;
         let mut limits = policy.limits(agent).await.map_err(|error| error.message)?;
         limits.mode = limits.mode.max(Mode::WorkspaceWrite);
         limits.writable = writable.iter().map(std::fs::canonicalize).collect::<Result<_, _>>()?;
         limits.temp = None;
-        self.run(command.confined(limits)).await
+        Ok(command.confined(limits))
     }
 
     async fn run(&self, command: Command) -> Result<String, Fault> {
-        let output = self.ctx.await_service::<dyn Subprocess>().await?.output(command, DEADLINE).await?;
-        match output.status.success() {
-            true => Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned()),
-            false => Err(format!("git said: {}", String::from_utf8_lossy(&output.stderr).trim()).into()),
-        }
+        text(self.output(command).await?)
+    }
+
+    async fn output(&self, command: Command) -> Result<Output, Fault> {
+        Ok(self.ctx.await_service::<dyn Subprocess>().await?.output(command, DEADLINE).await?)
+    }
+}
+
+/// What git printed, or why it failed.
+fn text(output: Output) -> Result<String, Fault> {
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned()),
+        false => Err(format!("git said: {}", String::from_utf8_lossy(&output.stderr).trim()).into()),
     }
 }
 

@@ -8,11 +8,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 use temporalio_client::errors::{WorkflowGetResultError, WorkflowInteractionError, WorkflowStartError};
 use temporalio_client::tonic::{Code, Status};
 use temporalio_client::{
-    Client, ClientOptions, Connection, ConnectionOptions, UntypedWorkflow, WorkflowExecutionInfo,
-    WorkflowExecutionStatus, WorkflowFetchHistoryOptions, WorkflowIdConflictPolicy, WorkflowStartOptions,
+    Client, ClientOptions, Connection, ConnectionOptions, UntypedWorkflow, WorkflowExecutionDescription,
+    WorkflowExecutionInfo, WorkflowExecutionStatus, WorkflowFetchHistoryOptions, WorkflowIdConflictPolicy,
+    WorkflowStartOptions,
 };
 use temporalio_common::WorkflowDefinition;
 use temporalio_common::envconfig::load_client_config_profile;
+use temporalio_common::protos::temporal::api::common::v1::Payloads;
 use temporalio_common::protos::temporal::api::history::v1::HistoryEvent;
 use temporalio_common::protos::temporal::api::history::v1::history_event::Attributes;
 use troupe_kernel::{Fault, describe};
@@ -21,7 +23,7 @@ use troupe_messages::ids::SessionId;
 use troupe_messages::log::Header;
 
 use crate::brief::Brief;
-use crate::task::{Letter, Ran, Task, TaskWorkflow};
+use crate::task::{Kind, Letter, Ran, Task, TaskWorkflow};
 
 const TASK_PREFIX: &str = "task:";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
@@ -92,6 +94,15 @@ impl From<Status> for LinkError {
     }
 }
 
+impl From<WorkflowInteractionError> for LinkError {
+    fn from(error: WorkflowInteractionError) -> Self {
+        match error {
+            WorkflowInteractionError::Rpc(status) | WorkflowInteractionError::NotFound(status) => status.into(),
+            other => Self::Refused(describe(&other)),
+        }
+    }
+}
+
 /// A server that is starting, or whose database is slow, says this of a namespace that it has. So it
 /// must never pass for the end of a workflow or of an attempt.
 fn lacks_namespace(status: &Status) -> bool {
@@ -132,13 +143,14 @@ impl Link {
         let place = format!("{server}, namespace {namespace}");
         let link = Self { client: Client::new(connection, ClientOptions::new(namespace).build())?, place };
         // Later, a wrong namespace would be taken for an outage and waited out.
-        link.progress(&Address::of_child(&"none".into())).await?;
+        link.describe(&Address::of_child(&"none".into())).await?;
         Ok(link)
     }
 
     /// Sees to it that the session has a running workflow, and that this has the letter.
     pub(crate) async fn post(&self, to: &Address, brief: &Brief, letter: Option<Letter>) -> Result<(), LinkError> {
-        let task = Task { session: to.session.clone(), failover_ms: brief.failover_ms, letters: Vec::new() };
+        let letters = if letter.is_some() { self.left_over(to).await? } else { Vec::new() };
+        let task = Task { session: to.session.clone(), failover_ms: brief.failover_ms, letters };
         let options = WorkflowStartOptions::new(&brief.queue, &to.workflow)
             .id_conflict_policy(WorkflowIdConflictPolicy::UseExisting)
             .build();
@@ -151,6 +163,29 @@ impl Link {
             Ok(_) | Err(WorkflowStartError::AlreadyStarted { .. }) => Ok(()),
             Err(WorkflowStartError::Rpc(status)) => Err(status.into()),
             Err(error) => Err(LinkError::Refused(describe(&error))),
+        }
+    }
+
+    /// The messages of the last run, if that was given up. Their senders were told that they had been sent.
+    async fn left_over(&self, of: &Address) -> Result<Vec<Letter>, LinkError> {
+        use WorkflowExecutionStatus::{Failed, Terminated};
+        if !self.describe(of).await?.is_some_and(|last| matches!(last.status(), Failed | Terminated)) {
+            return Ok(Vec::new());
+        }
+        let history = self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow).fetch_history(Default::default());
+        let letters = history.into_events().await?.into_iter().flat_map(|event| match &event.attributes {
+            Some(Attributes::WorkflowExecutionStartedEventAttributes(start)) => {
+                decode::<Task>(start.input.as_ref()).map(|task| task.letters).unwrap_or_default()
+            }
+            _ => Vec::from_iter(letter_in(event)),
+        });
+        Ok(letters.filter(|letter| matches!(letter.kind, Kind::Prompt | Kind::Steer)).collect())
+    }
+
+    async fn describe(&self, of: &Address) -> Result<Option<WorkflowExecutionDescription>, LinkError> {
+        match self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow).describe(Default::default()).await {
+            Err(WorkflowInteractionError::NotFound(status)) if !lacks_namespace(&status) => Ok(None),
+            described => Ok(Some(described?)),
         }
     }
 
@@ -177,16 +212,8 @@ impl Link {
 
     /// How far the session's workflow is, if it is running.
     pub(crate) async fn progress(&self, of: &Address) -> Result<Option<Progress>, LinkError> {
-        let described =
-            match self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow).describe(Default::default()).await {
-                Ok(described) if described.status() == WorkflowExecutionStatus::Running => described,
-                Err(WorkflowInteractionError::NotFound(status)) if lacks_namespace(&status) => {
-                    return Err(status.into());
-                }
-                Ok(_) | Err(WorkflowInteractionError::NotFound(_)) => return Ok(None),
-                Err(WorkflowInteractionError::Rpc(status)) => return Err(status.into()),
-                Err(error) => return Err(LinkError::Refused(describe(&error))),
-            };
+        let running = self.describe(of).await?.filter(|last| last.status() == WorkflowExecutionStatus::Running);
+        let Some(described) = running else { return Ok(None) };
         let progress = described.into_raw().pending_activities.pop().map(|activity| Progress {
             worker: activity.last_started_time.map(|_| activity.last_worker_identity),
             attempt: activity.attempt,
@@ -237,6 +264,9 @@ impl Link {
 
 fn letter_in(event: HistoryEvent) -> Option<Letter> {
     let Attributes::WorkflowExecutionSignaledEventAttributes(signal) = event.attributes? else { return None };
-    let payload = signal.input.filter(|_| signal.signal_name == "letter")?.payloads.pop()?;
-    serde_json::from_slice(&payload.data).ok()
+    decode(signal.input.as_ref().filter(|_| signal.signal_name == "letter"))
+}
+
+fn decode<T: serde::de::DeserializeOwned>(input: Option<&Payloads>) -> Option<T> {
+    serde_json::from_slice(&input?.payloads.first()?.data).ok()
 }

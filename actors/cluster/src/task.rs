@@ -65,6 +65,9 @@ pub enum Kind {
         ask: String,
         verdict: Verdict,
     },
+    /// From a newer troupe. It is counted and carried like any other, and left to a worker that knows it.
+    #[serde(untagged)]
+    Unknown(serde_json::Map<String, serde_json::Value>),
 }
 
 /// The result of both the activity and the workflow. What the agent said is in its log.
@@ -112,5 +115,32 @@ impl TaskWorkflow {
     #[signal]
     pub fn letter(&mut self, _: &mut SyncWorkflowContext<Self>, letter: Letter) {
         self.signalled.push(letter);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn what_running_workflows_hold_is_read_and_written_unchanged() {
+        let letters = json!([
+            {"id": "1", "kind": "prompt"},
+            {"id": "2", "kind": "steer"},
+            {"id": "3", "kind": "continue"},
+            {"id": "4", "kind": "cancel", "cause": {"kind": "user"}},
+            {"id": "5", "kind": "answer", "ask": "a", "verdict": "allowed-once"},
+            {"id": "6", "kind": "answer", "ask": "a", "verdict": "allowed-always"},
+            {"id": "7", "kind": "pause", "for": 5},
+        ]);
+        let stored = json!({"session": "s", "failoverMs": 15_000, "letters": letters});
+
+        let task: Task = serde_json::from_value(stored.clone()).unwrap();
+
+        let unknown = task.letters.iter().filter(|letter| matches!(letter.kind, Kind::Unknown(_)));
+        assert_eq!(unknown.map(|letter| letter.id.as_str()).collect::<Vec<_>>(), ["6", "7"]);
+        assert_eq!(json!(task), stored);
     }
 }

@@ -2,13 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-use troupe_lab::{Reply, Signal, eventually, script};
+use serde_json::{Value, json};
+use troupe_lab::{Process, Reply, Signal, eventually, script};
 
 use crate::fleet::{Fleet, Servers, sender};
 
 fn numbers(count: usize) -> String {
     (0..count).map(|number| number.to_string()).collect::<Vec<_>>().join(" ")
+}
+
+/// Waits for every thread, since those that the signal has not reached yet run on.
+fn freeze(worker: &Process) {
+    worker.signal(Signal::STOP);
+    eventually("the worker has stopped", || {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", worker.id())).expect("it is alive");
+        threads
+            .flatten()
+            .flat_map(|thread| std::fs::read_to_string(thread.path().join("stat")))
+            .all(|stat| stat.contains(") T "))
+    });
 }
 
 /// The children of a workflow whose results are in its journal, by number.
@@ -60,10 +72,12 @@ fn a_worker_that_is_thawed_after_the_takeover_writes_nothing_and_starts_no_tool(
     let frozen = sender(&fleet.provider.request("task", 0));
     fleet.provider.wait_held(1);
 
-    fleet.workers[&frozen].signal(Signal::STOP);
+    freeze(&fleet.workers[&frozen]);
     // The rest of the reply, with its call, now waits in the frozen worker's socket.
     fleet.provider.open("freeze");
-    assert_ne!(sender(&fleet.provider.request("task", 1)), frozen);
+    let next = fleet.provider.request("task", 1);
+    assert_ne!(sender(&next), frozen);
+    assert_eq!(next.results(), ["(no output)"]);
     // All but the new worker's present reply, whose chunks are still arriving.
     let stored = || {
         let rows =
@@ -104,7 +118,7 @@ fn restarting_postgresql_and_then_temporal_in_mid_run_loses_nothing() {
     fleet.world.write("stages.js", stages);
     let prompts = Value::from_iter((0..36).map(child)).to_string();
     let task = fleet.submit(&["--workflow", "stages.js", "--args", &prompts, "--max-steps", "500"]);
-    let watch = troupe_lab::Process::spawn(&mut fleet.command(&["watch", &task]));
+    let watch = Process::spawn(&mut fleet.command(&["watch", &task]));
 
     // In each outage twelve replies end, with nowhere to be stored or reported.
     fleet.wait_for_requests(48);
@@ -135,7 +149,7 @@ fn a_draining_worker_ends_the_step_and_hands_the_agent_on() {
     let wait = "echo started > started; until [ -e go ]; do sleep 0.05; done; echo finished";
     let prompt = script("task", [Reply::bash(wait), Reply::text("$RESULT")]);
     // With an hour to notice a death, only a handover can move it.
-    let task = fleet.run(&["submit", "--queue", &fleet.name, "--failover-after", "1h", &prompt]).success().stdout;
+    let task = fleet.submit(&["--failover-after", "1h", &prompt]);
     fleet.world.wait_file("started");
     fleet.add("b", 2, |_| {});
 
@@ -145,7 +159,7 @@ fn a_draining_worker_ends_the_step_and_hands_the_agent_on() {
     fleet.world.write("go", "");
 
     leaving.wait().success();
-    assert_eq!(fleet.answer(task.trim()), "finished");
+    assert_eq!(fleet.answer(&task), "finished");
     assert_eq!(fleet.provider.requests().iter().map(|request| sender(request)).collect::<Vec<_>>(), ["a", "b"]);
 }
 
@@ -165,4 +179,50 @@ fn a_command_that_outlasts_the_drain_is_not_run_again() {
 
     assert!(fleet.answer(&task).contains("its outcome is unknown"));
     assert_eq!(fleet.world.read("effects"), "ran\n");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn nested_agents_under_a_budget_outlast_kills_drains_and_freezes_at_random_moments() {
+    const PARENTS: usize = 12;
+    let seed = std::env::var("TROUPE_FAULT_SEED").map_or(1, |seed| seed.parse().expect("a number"));
+    let (mut fleet, mut random) = (Fleet::start(&["0", "1", "2"], 3), fastrand::Rng::with_seed(seed));
+    let effect = |name: String| Reply::bash(&format!("echo {name} >> effects; sleep 0.1"));
+    let parent = |number: usize| {
+        let child = script(&format!("child{number}"), [effect(format!("child{number}")), Reply::text("done")]);
+        let start = Reply::call("subagent", json!({"description": "helper", "prompt": child}));
+        let wait = Reply::call("wait_agents", json!({}));
+        script(&number.to_string(), [effect(number.to_string()), start, wait, Reply::text(number.to_string()).times(2)])
+    };
+    let task = fleet.fan_out((0..PARENTS).map(parent), &["--failover-after", "2s", "--max-steps", "1000"]);
+
+    let mut frozen = Vec::new();
+    for round in 0..3 {
+        fleet.wait_for_requests(round * 20 + random.usize(1..20));
+        frozen.iter().for_each(|worker: &Process| worker.signal(Signal::CONT));
+        let name = random.choice(fleet.workers.keys().collect::<Vec<_>>()).expect("there are workers").clone();
+        let victim = fleet.remove(&name);
+        match (round + seed as usize) % 3 {
+            0 => drop(victim.kill()),
+            1 => {
+                freeze(&victim);
+                frozen.push(victim);
+            }
+            _ => {
+                victim.signal(Signal::TERM);
+                victim.wait().success();
+            }
+        }
+        fleet.add(&(round + 3).to_string(), 3, |_| {});
+    }
+
+    frozen.iter().for_each(|worker| worker.signal(Signal::CONT));
+    assert_eq!(fleet.answer(&task), numbers(PARENTS));
+    let effects = fleet.world.read("effects");
+    let distinct = effects.lines().collect::<BTreeSet<_>>().len();
+    assert_eq!(effects.lines().count(), distinct, "no command ran twice");
+    let count = |query: &str| fleet.sql(query)[0].parse::<usize>().expect("a number");
+    let unknown = count("SELECT count(*) FROM events WHERE type = 'tool/result' AND event LIKE '%OUTCOME_UNKNOWN%'");
+    assert!(distinct + unknown >= 2 * PARENTS, "each command ran, or its agent was told");
+    assert_eq!(count("SELECT count(*) FROM sessions WHERE NOT unfinished"), 1 + 2 * PARENTS);
 }

@@ -132,8 +132,9 @@ impl Fleet {
     /// Gives the task's id.
     #[track_caller]
     pub(crate) fn submit(&self, arguments: &[&str]) -> String {
-        let submit = ["submit", "--queue", &self.name, "--failover-after", FAILOVER];
-        self.run(&[&submit, arguments].concat()).success().stdout.trim().to_owned()
+        let failover: &[_] =
+            if arguments.contains(&"--failover-after") { &[] } else { &["--failover-after", FAILOVER] };
+        self.run(&[&["submit", "--queue", &self.name], failover, arguments].concat()).success().stdout.trim().to_owned()
     }
 
     /// Submits a workflow that runs an agent for each prompt, and returns their answers on one line.

@@ -25,7 +25,9 @@ fn a_failover_keeps_each_finished_calls_files_and_the_result_is_a_branch() {
     let mut fleet = Fleet::start(&["a", "b"], 1);
     let [url, start, checkouts] = origin(&fleet);
     let replies = [
-        Reply::bash("echo second >> notes; echo new > added; touch cache"),
+        Reply::bash(
+            "echo second >> notes; git init -q added/inner; git init -q added; echo new > added/inner/file; touch cache",
+        ),
         Reply::bash("echo third >> notes; ls").held("kill"),
         Reply::text("$RESULT"),
     ];
@@ -39,6 +41,10 @@ fn a_failover_keeps_each_finished_calls_files_and_the_result_is_a_branch() {
     assert_eq!(watched.stdout.trim(), "added\nnotes", "an ignored file is not kept");
     assert!(watched.stderr.contains(&format!("on the branch troupe/{task}")));
     assert_eq!(fleet.world.git(&["show", &format!("troupe/{task}:notes")]).trim(), "first\nsecond\nthird");
+    assert_eq!(
+        fleet.world.git(&["ls-tree", "-r", "--name-only", &format!("troupe/{task}")]).trim(),
+        ".gitignore\nadded/inner/file\nnotes"
+    );
     assert_eq!(fleet.world.git(&["rev-list", "--count", &format!("start..troupe/{task}")]).trim(), "2");
     assert_eq!(std::fs::read_dir(fleet.world.root().join("checkouts")).expect("it was made").count(), 0);
 
@@ -64,6 +70,25 @@ fn an_agent_waits_for_a_push_that_is_refused_and_forces_nothing() {
     assert_eq!(fleet.answer(&task), "done");
     assert_eq!(fleet.world.git(&["rev-parse", &format!("{branch}^")]), theirs);
     assert_eq!(fleet.world.git(&["show", &format!("{branch}:notes")]).trim(), "first\nsecond");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/cluster/run"]
+fn a_task_whose_push_never_succeeds_can_be_cancelled_and_its_files_are_kept() {
+    let fleet = Fleet::start(&["a"], 1);
+    let [url, start, checkouts] = origin(&fleet);
+    let task =
+        fleet.submit(&[&url, &start, &checkouts, &script("task", [Reply::bash("echo second >> notes").held("moved")])]);
+    fleet.provider.wait_held(1);
+    std::fs::rename(fleet.world.path(".git"), fleet.world.path("moved")).expect("it is ours");
+    fleet.provider.open("moved");
+    fleet.workers["a"].wait_stderr("waits until its work is pushed");
+
+    fleet.run(&["cancel", &task]).success();
+
+    assert!(fleet.run(&["watch", &task]).exits(1).stderr.contains("the task was cancelled"));
+    fleet.workers["a"].wait_stderr("not all of it was pushed");
+    assert_eq!(fleet.world.read(format!("../checkouts/{task}/work/notes")), "first\nsecond\n");
 }
 
 #[test]

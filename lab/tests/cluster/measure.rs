@@ -41,7 +41,7 @@ fn failover_time() {
         let failover = |_| {
             let mut fleet = Fleet::start(&["a", "b"], 1);
             let prompt = script("task", [Reply::text("done").held("never")]);
-            fleet.run(&["submit", "--queue", &fleet.name, "--failover-after", timeout, &prompt]).success();
+            fleet.submit(&["--failover-after", timeout, &prompt]);
             // Just after a heartbeat, which is the worst moment.
             let victim = sender(&fleet.provider.request("task", 0));
             let killed = Instant::now();

@@ -78,6 +78,13 @@ fn temporals_own_tools_cancel_and_terminate_a_task() {
     fleet.provider.open("stopped");
     fleet.run(&["resume", &terminated]).success();
     assert_eq!(fleet.answer(&terminated), "two");
+
+    // Its child is a workflow of its own, which goes on until the task is cancelled.
+    let parent = fleet.fan_out([script("child", [Reply::text("late").held("never")])], &[]);
+    fleet.provider.wait_held(1);
+    fleet.temporal("terminate", &parent);
+    fleet.run(&["cancel", &parent]).success();
+    fleet.provider.wait_held(0);
 }
 
 #[test]
@@ -116,8 +123,12 @@ fn a_failure_is_no_success_and_can_be_continued() {
     assert_eq!(fleet.answer(&task), "at last");
 
     let nowhere = fleet.submit(&["--workspace", "missing", "hello"]);
+    fleet.run(&["send", &nowhere, &script("later", [Reply::text("not lost")])]).success();
     assert!(fleet.run(&["watch", &nowhere]).exits(1).stderr.contains("missing does not exist on worker a"));
     assert_eq!(fleet.status(&nowhere)["state"], "halted");
+    fleet.world.write("missing/file", "");
+    fleet.run(&["resume", &nowhere]).success();
+    assert_eq!(fleet.answer(&nowhere), "not lost");
 
     fleet.world.write("broken.js", "throw new Error('no luck')");
     let broken = fleet.run(&["submit", "--queue", &fleet.name, "--watch", "--workflow", "broken.js"]);

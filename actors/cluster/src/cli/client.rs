@@ -13,6 +13,7 @@ use troupe_messages::policy::Verdict;
 use troupe_messages::records::Cause;
 use troupe_messages::session::{SessionError, Sessions};
 
+use super::outcome::Phase;
 use super::submit::{Limits, read_prompt};
 use crate::brief::{Ask, Brief, letter_key};
 use crate::desk::Desk;
@@ -61,7 +62,8 @@ impl Client {
 
     pub(super) async fn cancel(&self, task: &Header) -> Result<(), Fault> {
         let to = Address::of(task);
-        if self.link.progress(&to).await?.is_none() {
+        // One that was given up in mid-work may have children that are still running.
+        if self.link.progress(&to).await?.is_none() && self.look_at(task).await?.state != Phase::Halted {
             complain(&format!("task {} is not running", task.id));
             return Ok(());
         }

@@ -28,9 +28,9 @@ const MAX_LISTED: usize = 100;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Status {
+pub(super) struct Status {
     id: SessionId,
-    state: Phase,
+    pub(super) state: Phase,
     queue: String,
     worker: Option<String>,
     attempt: Option<i32>,
@@ -53,7 +53,7 @@ struct Tail {
 }
 
 impl Client {
-    async fn look_at(&self, task: &Header) -> Result<Status, Fault> {
+    pub(super) async fn look_at(&self, task: &Header) -> Result<Status, Fault> {
         let (at, brief) = (Address::of(task), self.brief(&task.id).await?);
         let progress = self.link.progress(&at).await?;
         let state = self.sessions.inspect(&task.id, None).await?;

@@ -112,34 +112,32 @@ impl Intake {
 }
 
 /// One attempt's standing with Temporal.
-struct Token(AsyncActivityHandle<Client>);
+pub(super) struct Token {
+    handle: AsyncActivityHandle<Client>,
+    /// Fires once this is no longer the current attempt.
+    pub(super) evicted: CancellationToken,
+    /// Fires if the workflow is cancelled with Temporal's own tools.
+    pub(super) cancelled: CancellationToken,
+}
 
 async fn see_through(worker: Arc<Worker>, info: ActivityInfo, task: Task, seated: oneshot::Sender<()>) {
     let identifier = ActivityIdentifier::from_task_token(info.task_token.into());
-    let token = Token(worker.link.client.get_async_activity_handle(identifier));
-    // A worker that was frozen may find a task in its socket that has long gone to another.
-    let Ok(cancel_requested) = token.beat().await else { return };
+    let (handle, evicted, cancelled) =
+        (worker.link.client.get_async_activity_handle(identifier), Default::default(), Default::default());
+    let token = Arc::new(Token { handle, evicted, cancelled });
     let run = WorkflowExecutionInfo::builder()
         .namespace(info.namespace)
         .workflow_id(info.workflow_id.unwrap_or_default())
         .maybe_run_id(info.workflow_run_id)
         .build();
     let (id, pause) = (task.session.clone(), Duration::from_millis(task.failover_ms) / BEATS_PER_TIMEOUT);
-    let (evicted, cancelled) = (CancellationToken::new(), CancellationToken::new());
-    let letters = worker.link.letters(run);
-    let attempt =
-        Attempt { task, number: info.attempt, letters, evicted: evicted.clone(), cancelled: cancelled.clone() };
+    let attempt = Attempt { task, number: info.attempt, letters: worker.link.letters(run), token: token.clone() };
 
     let heartbeats = async {
-        let mut standing = Ok(cancel_requested);
-        while let Ok(cancel_requested) = standing {
-            if cancel_requested {
-                cancelled.cancel();
-            }
+        while !token.evicted.is_cancelled() {
             tokio::time::sleep(pause).await;
-            standing = token.beat().await;
+            token.beat().await;
         }
-        evicted.cancel();
         std::future::pending().await
     };
     let work = async {
@@ -160,16 +158,22 @@ async fn see_through(worker: Arc<Worker>, info: ActivityInfo, task: Task, seated
 }
 
 impl Token {
-    /// Tells whether a cancel is requested. Fails once the attempt is no longer the current one.
-    async fn beat(&self) -> Result<bool, LinkError> {
-        let answer = outwait(|| async { self.0.heartbeat(None::<()>, Default::default()).await.map_err(classify) });
-        Ok(answer.await?.cancel_requested)
+    /// Tells whether this is still the current attempt.
+    pub(super) async fn beat(&self) -> bool {
+        match outwait(|| async { self.handle.heartbeat(None::<()>, Default::default()).await.map_err(classify) }).await
+        {
+            Ok(answer) if answer.cancel_requested => self.cancelled.cancel(),
+            Ok(_) => {}
+            Err(_) => self.evicted.cancel(),
+        }
+        !self.evicted.is_cancelled()
     }
 
     /// A refusal means that the session has moved on, and its next worker finds the work done.
     async fn complete(&self, ran: &Ran) {
         let _ =
-            outwait(|| async { self.0.complete(Some(ran.clone()), Default::default()).await.map_err(classify) }).await;
+            outwait(|| async { self.handle.complete(Some(ran.clone()), Default::default()).await.map_err(classify) })
+                .await;
     }
 
     async fn fail(&self, fault: &Fault) {
@@ -178,7 +182,8 @@ impl Token {
             false => ApplicationFailure::new(describe(&**fault)),
         };
         let _ =
-            outwait(|| async { self.0.fail(failure(), None::<()>, Default::default()).await.map_err(classify) }).await;
+            outwait(|| async { self.handle.fail(failure(), None::<()>, Default::default()).await.map_err(classify) })
+                .await;
     }
 }
 

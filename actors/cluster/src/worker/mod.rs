@@ -6,6 +6,7 @@ mod intake;
 mod pause;
 mod slots;
 mod stand_in;
+mod stay;
 mod tenancy;
 
 use std::collections::HashMap;
@@ -33,7 +34,7 @@ use crate::desk::Desk;
 use crate::link::Link;
 
 /// How long, past the deadline of a drain, sessions have to close and Temporal to hear of it.
-const HANDOVER_DEADLINE: Duration = Duration::from_secs(5);
+const HANDOVER_DEADLINE: Duration = Duration::from_secs(8);
 
 /// Makes this process a worker of a fleet. It needs the PostgreSQL store, and finds Temporal by
 /// the `TEMPORAL_*` variables.

@@ -1,50 +1,43 @@
-//! One session's stay on this worker: take it over, continue it from its log, act on its letters,
-//! and let it go when it is quiet, lost or wanted elsewhere.
+//! A session that Temporal has given this worker: taking it over, and all that its agent needs in
+//! order to load.
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::pin::pin;
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault, describe};
-use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, Guard, Resume};
-use troupe_messages::content::Message;
-use troupe_messages::ids::{MessageId, SessionId};
-use troupe_messages::log::Draft;
+use troupe_messages::agent::{Agent, AgentError};
+use troupe_messages::ids::SessionId;
 use troupe_messages::policy::Verdict;
-use troupe_messages::records::Cause;
-use troupe_messages::session::{Durability, SessionError, Sessions};
+use troupe_messages::session::{SessionError, Sessions};
 use troupe_messages::store::Store;
-use troupe_messages::subagent::Budget;
 
+use super::intake::Token;
 use super::slots::Seat;
+use super::stay::Stay;
 use super::{Worker, stand_in};
 use crate::Lasting;
-use crate::brief::{self, Brief, Handled, Taken, letter_key};
+use crate::brief::{Brief, Handled, Taken};
 use crate::git::Checkout;
-use crate::task::{Kind, Letter, Ran, Task};
+use crate::task::{Letter, Ran, Task};
 
-/// How often an agent that writes nothing is checked for a log that has failed for good.
-const LOG_CHECK: Duration = Duration::from_secs(1);
 /// How long a session waits for a slot here before it goes back to the queue.
 const SLOT_PATIENCE: Duration = Duration::from_secs(1);
-/// After so many letters the workflow continues as new, far below Temporal's limits on a history.
-const MAX_LETTERS: usize = 200;
+/// How often a workspace that no worker has had yet is tried for.
+const WORKSPACE_ATTEMPTS: u32 = 6;
 
 /// What Temporal handed out.
 pub(super) struct Attempt {
     pub(super) task: Task,
     pub(super) number: u32,
     pub(super) letters: BoxStream<'static, Vec<Letter>>,
-    /// Fires once this is no longer the current attempt.
-    pub(super) evicted: CancellationToken,
-    /// Fires if the workflow is cancelled with Temporal's own tools.
-    pub(super) cancelled: CancellationToken,
+    pub(super) token: Arc<Token>,
 }
 
 /// What the worker's listeners know of the stay.
@@ -59,9 +52,9 @@ pub(super) struct Tenancy {
     checkout: OnceLock<Arc<Checkout>>,
     slots: Arc<Semaphore>,
     /// Each of its agents that holds a slot holds a receiver.
-    at_work: watch::Sender<()>,
+    pub(super) at_work: watch::Sender<()>,
     /// Fires once the letters that came before the worker have been read, since one may be a cancel.
-    begun: CancellationToken,
+    pub(super) begun: CancellationToken,
     ended: CancellationToken,
 }
 
@@ -89,8 +82,12 @@ impl Tenancy {
     }
 
     /// Waits until an earlier attempt on this worker has left, and takes its place for the life of `ctx`.
-    async fn enter(self: &Arc<Self>, ctx: &Ctx, worker: &Arc<Worker>) {
+    async fn enter(self: &Arc<Self>, ctx: &Ctx, worker: &Arc<Worker>, token: &Token) -> Result<(), Fault> {
         loop {
+            // The last wait before the takeover. A worker that was frozen or cut off must oust nobody.
+            if !token.beat().await {
+                return Err(lost());
+            }
             let present = worker.hosted.lock().entry(self.id.clone()).or_insert_with(|| self.clone()).clone();
             if Arc::ptr_eq(&present, self) {
                 break;
@@ -103,6 +100,7 @@ impl Tenancy {
             worker.hosted.lock().remove(&this.id);
             this.ended.cancel();
         });
+        Ok(())
     }
 }
 
@@ -120,32 +118,24 @@ pub(super) async fn host(
     };
     let (slot, _) = (slot?, seated.send(()));
     let prepare = async {
-        let (tenancy, first) =
-            tokio::join!(prepare(&ctx, &worker, &attempt.task.session, &attempt.evicted), attempt.letters.next());
+        let (tenancy, first) = tokio::join!(
+            prepare(&ctx, &worker, &attempt.task.session, &attempt.token, attempt.number),
+            attempt.letters.next()
+        );
         Ok::<_, Fault>((tenancy?, first.unwrap_or_default()))
     };
     let ((tenancy, handled), first) = tokio::select! {
         biased;
-        () = attempt.evicted.cancelled() => return Err(lost()),
+        () = attempt.token.evicted.cancelled() => return Err(lost()),
         () = worker.draining.cancelled() => return Ok(moved),
         prepared = prepare => prepared?,
     };
     let unread = attempt.task.letters.drain(..).chain(first).collect();
-    let agents = ctx.service::<dyn Agents>()?;
-    let mut mail = Mail { worker, tenancy, agents, handled, unread, read: 0 };
     // Never cut short, as the agent would load all the same and have nobody to close it.
-    let agent = mail.load().await?;
-    let (agents, id) = (mail.agents.clone(), agent.id().clone());
-    ctx.defer(async move {
-        if let Some(agent) = agents.get(&id) {
-            agent.close().await;
-        }
-    });
-    drop(agent.session().append(Taken { worker: mail.worker.name.clone(), attempt: attempt.number }));
-    mail.tenancy.seat_now(&agent).offer(slot, || agent.session().state().has_work());
-    let evicted = attempt.evicted.clone();
-    let stay = Stay { mail, _pin: agent.pin(), agent };
-    evicted.run_until_cancelled(stay.run(attempt)).await.unwrap_or_else(|| Err(lost()))
+    let stay = Stay::begin(&ctx, worker.clone(), tenancy.clone(), handled, unread).await?;
+    drop(stay.agent.session().append(Taken { worker: worker.name.clone(), attempt: attempt.number }));
+    tenancy.seat_now(&stay.agent).offer(slot, || stay.agent.session().state().has_work());
+    tenancy.evicted.run_until_cancelled(stay.run(attempt)).await.unwrap_or_else(|| Err(lost()))
 }
 
 fn lost() -> Fault {
@@ -157,12 +147,13 @@ async fn prepare(
     ctx: &Ctx,
     worker: &Arc<Worker>,
     id: &SessionId,
-    evicted: &CancellationToken,
+    token: &Token,
+    attempt: u32,
 ) -> Result<(Arc<Tenancy>, HashSet<String>), Fault> {
     let tenancy = Arc::new(Tenancy {
         brief: Arc::new(worker.desk.read(&Brief::key(id)).await?.unwrap_or_default()),
         id: id.clone(),
-        evicted: evicted.clone(),
+        evicted: token.evicted.clone(),
         leaving: worker.draining.child_token(),
         answers: Mutex::default(),
         parent: OnceLock::new(),
@@ -172,21 +163,16 @@ async fn prepare(
         begun: CancellationToken::new(),
         ended: CancellationToken::new(),
     });
-    tenancy.enter(ctx, worker).await;
     let (store, sessions) = (ctx.await_service::<dyn Store>().await?, ctx.await_service::<dyn Sessions>().await?);
+    tenancy.enter(ctx, worker, token).await?;
     store.take_over(id).await.map_err(|error| classify(error.into()))?;
     let (header, state) =
         tokio::try_join!(sessions.header(id), sessions.inspect(id, None)).map_err(|error| classify(error.into()))?;
 
-    if let Some(source) = &tenancy.brief.git {
-        let checkout = Checkout::make(ctx, source.clone(), &header.cwd).await?;
-        tenancy.checkout.get_or_init(|| Arc::new(checkout));
-    } else if !tokio::fs::try_exists(&header.cwd).await? {
-        let (path, name) = (header.cwd.display(), &worker.name);
-        return Err(Lasting(format!(
-            "the workspace {path} does not exist on worker {name}; mount it on every worker, or submit with --git"
-        ))
-        .into());
+    if let Err(fault) = find_workspace(ctx, worker, &tenancy, &header.cwd).await {
+        // It may be this worker's trouble, or this moment's. If it has never worked, it is likely a mistake.
+        let is_mistake = attempt >= WORKSPACE_ATTEMPTS && state.events::<Taken>().is_empty();
+        return Err(if is_mistake { Lasting(describe(&*fault)).into() } else { fault });
     }
     let checkout = tenancy.checkout().map(|_| &*header.cwd);
     match stand_in::build(ctx, worker, &tenancy.brief, checkout).await? {
@@ -194,15 +180,27 @@ async fn prepare(
         None if header.owner().is_some() => return Err(Lasting(format!("no parent has placed subagent {id}")).into()),
         None => {}
     }
-    if state.records.contains_key("approval/asked") {
+    // Its own requests, or those of children beside it, may have been open when its last worker died.
+    if ["approval/asked", "subagent/catalog"].iter().any(|kind| state.records.contains_key(*kind)) {
         let (root, id) = (tenancy.brief.above.first().map_or(id, |root| &root.header.id), id.clone());
         worker.amend_asks(root, move |asks| asks.retain(|ask| ask.session != id)).await?;
     }
     Ok((tenancy, state.own::<Handled>().map(|handled| handled.id).collect()))
 }
 
+async fn find_workspace(ctx: &Ctx, worker: &Worker, tenancy: &Tenancy, path: &Path) -> Result<(), Fault> {
+    if let Some(source) = &tenancy.brief.git {
+        let checkout = Checkout::make(ctx, source.clone(), path).await?;
+        tenancy.checkout.get_or_init(|| Arc::new(checkout));
+    } else if !tokio::fs::try_exists(path).await? {
+        let (path, name, remedy) = (path.display(), &worker.name, "mount it on every worker, or submit with --git");
+        return Err(format!("the workspace {path} does not exist on worker {name}; {remedy}").into());
+    }
+    Ok(())
+}
+
 /// Tells the failures that no other worker would be spared.
-fn classify(error: AgentError) -> Fault {
+pub(super) fn classify(error: AgentError) -> Fault {
     match error {
         AgentError::Session(SessionError::NotFound(id)) => {
             Lasting(format!("a worker's store has no session {id}; give all of a queue's workers one database")).into()
@@ -211,149 +209,5 @@ fn classify(error: AgentError) -> Fault {
             Lasting(describe(&error)).into()
         }
         passing => passing.into(),
-    }
-}
-
-/// The session's letters, and how far they have been acted on.
-struct Mail {
-    worker: Arc<Worker>,
-    tenancy: Arc<Tenancy>,
-    agents: Arc<dyn Agents>,
-    handled: HashSet<String>,
-    unread: VecDeque<Letter>,
-    read: usize,
-}
-
-impl Mail {
-    /// A larger budget must be in the log before anything goes on under the old one.
-    async fn load(&mut self) -> Result<Agent, Fault> {
-        match self.unread.iter().find(|letter| !self.handled.contains(&letter.id)).cloned() {
-            Some(Letter { id, kind: Kind::Continue }) => self.proceed(id).await,
-            _ => self.agents.wake(&self.tenancy.id).await.map_err(classify),
-        }
-    }
-
-    async fn proceed(&mut self, letter: String) -> Result<Agent, Fault> {
-        let budget = self.worker.desk.read::<Budget>(&letter_key(&self.tenancy.id, &letter)).await?;
-        self.handled.insert(letter.clone());
-        let records = budget.map(Draft::from).into_iter().chain([Handled { id: letter, stopped: None }.into()]);
-        self.agents.resume(&self.tenancy.id, Resume::Continue, records.collect()).await.map_err(classify)
-    }
-}
-
-/// A stay whose agent is loaded.
-struct Stay {
-    mail: Mail,
-    agent: Agent,
-    _pin: Guard,
-}
-
-impl Stay {
-    async fn run(mut self, mut attempt: Attempt) -> Result<Ran, Fault> {
-        let (worker, tenancy) = (self.mail.worker.clone(), self.mail.tenancy.clone());
-        let timeout = tenancy.brief.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
-        let mut timed_out = pin!(tokio::time::sleep(timeout).fuse());
-        let mut cancelled = pin!(attempt.cancelled.cancelled().fuse());
-        let moved = loop {
-            while let Some(letter) = self.mail.unread.pop_front() {
-                self.act_on(letter).await?;
-                self.mail.read += 1;
-            }
-            tenancy.begun.cancel();
-            if self.mail.read >= MAX_LETTERS {
-                tenancy.leaving.cancel();
-            }
-            let agent = self.agent.clone();
-            let wanted_elsewhere = async {
-                tenancy.leaving.cancelled().await;
-                worker.overdue.run_until_cancelled(tenancy.at_work.closed()).await;
-            };
-            tokio::select! {
-                biased;
-                () = &mut cancelled => self.stop(MessageId::random().to_string(), Cause::user()).await?,
-                () = agent.quiet() => break false,
-                () = &mut timed_out => self.stop(MessageId::random().to_string(), Cause::new("timeout")).await?,
-                () = wanted_elsewhere => break true,
-                Some(letters) = attempt.letters.next() => self.mail.unread.extend(letters),
-                failure = log_failure(&agent) => return Err(failure.into()),
-            }
-        };
-        self.leave(moved).await
-    }
-
-    async fn act_on(&mut self, Letter { id, kind }: Letter) -> Result<(), Fault> {
-        let (desk, key) = (self.mail.worker.desk.clone(), letter_key(self.agent.id(), &id));
-        let has_note = matches!(kind, Kind::Prompt | Kind::Steer | Kind::Continue);
-        match kind {
-            _ if self.mail.handled.contains(&id) => {}
-            Kind::Answer { ask, verdict } => {
-                // One that is no longer open was withdrawn, and is asked anew under another id.
-                self.mail.tenancy.answers.lock().remove(&ask).map(|answer| answer.send(verdict));
-            }
-            Kind::Cancel { cause } => self.stop(id, cause).await?,
-            Kind::Continue => {
-                // A quiet agent is reloaded for this, which leaves the old handle stale.
-                self.agent = self.mail.proceed(id).await?;
-                self._pin = self.agent.pin();
-            }
-            Kind::Prompt | Kind::Steer => {
-                let delivery = if kind == Kind::Prompt { Delivery::Followup } else { Delivery::Steer };
-                if let Some(message) = desk.read::<Message>(&key).await? {
-                    self.agent.send(delivery, message).await?;
-                }
-                self.mark(id, None).await?;
-            }
-        }
-        if has_note {
-            self.agent.session().sync().await?;
-            desk.remove(&key).await?;
-        }
-        Ok(())
-    }
-
-    /// Cancels the whole tree, and lets it wind down before any later letter gives it new work.
-    async fn stop(&mut self, letter: String, cause: Cause) -> Result<(), Fault> {
-        let had_work = self.agent.quiet().now_or_never().is_none();
-        self.agent.cancel(cause.clone());
-        tokio::select! {
-            () = self.agent.quiet() => {}
-            failure = log_failure(&self.agent) => return Err(failure.into()),
-        }
-        let earlier = brief::stopped(&self.agent.session().state());
-        self.mark(letter, had_work.then_some(cause).or(earlier)).await
-    }
-
-    async fn mark(&mut self, id: String, stopped: Option<Cause>) -> Result<(), Fault> {
-        self.mail.handled.insert(id.clone());
-        Ok(self.agent.session().commit(Handled { id, stopped }).await.map(drop)?)
-    }
-
-    async fn leave(self, moved: bool) -> Result<Ran, Fault> {
-        let Self { mail, agent, .. } = &self;
-        if mail.agents.get(agent.id()).is_none() {
-            return Err(AgentError::Closed(agent.id().clone()).into());
-        }
-        if let Some(checkout) = mail.tenancy.checkout() {
-            checkout.save(agent, "the last step").await?;
-        }
-        agent.session().sync().await?;
-        let stopped = brief::stopped(&agent.session().state());
-        agent.close().await;
-        if let Some(checkout) = mail.tenancy.checkout() {
-            checkout.remove().await;
-        }
-        Ok(Ran { read: mail.read, moved, stopped })
-    }
-}
-
-/// Resolves once the agent's log can never be written again, as after another worker took it over.
-async fn log_failure(agent: &Agent) -> SessionError {
-    loop {
-        tokio::time::sleep(LOG_CHECK).await;
-        if let Err(failure @ SessionError::Store(_)) =
-            agent.session().append_all(Durability::Buffered, Vec::new()).await
-        {
-            return failure;
-        }
     }
 }
