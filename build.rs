@@ -14,7 +14,7 @@ fn main() {
     // Here Rust links with lld. A linker of the user's own choice may take neither option.
     let usual_linker = var("TARGET") == "x86_64-unknown-linux-gnu"
         && var("RUSTC_LINKER").is_empty()
-        && !var("CARGO_ENCODED_RUSTFLAGS").contains("link");
+        && !["linker", "fuse-ld", "ld-path"].iter().any(|choice| var("CARGO_ENCODED_RUSTFLAGS").contains(choice));
     if !usual_linker || var("PROFILE") != "release" || var("CARGO_FEATURE_CLI").is_empty() {
         return;
     }
