@@ -1,10 +1,15 @@
-//! Commands that a person types, such as `/compact`. They never become model messages.
+//! What a person types after a slash: a [`Command`] such as `/compact`, which never becomes a model
+//! message, or one of their [`Prompts`], which does.
 
+use std::path::{Path, PathBuf};
+
+use derive_new::new;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use troupe_kernel::{Entry, Fault, Service};
+use troupe_kernel::{Ctx, Entry, Fault, Service};
 
 use crate::agent::Agent;
+use crate::content::Message;
 
 type Body = Box<dyn Fn(Agent, String) -> BoxFuture<'static, Result<String, Fault>> + Send + Sync>;
 
@@ -40,10 +45,75 @@ impl Entry for Command {
     }
 }
 
+/// A line in a list of commands.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, new)]
+#[non_exhaustive]
+pub struct Listed {
+    /// Without the slash.
+    #[new(into)]
+    pub name: String,
+    /// One line.
+    #[new(into)]
+    pub description: String,
+}
+
+type Lister = Box<dyn Fn(Ctx, PathBuf) -> BoxFuture<'static, Vec<Listed>> + Send + Sync>;
+
+/// Stored prompts, such as skills. A front end sends `/name` as it was typed, and the plugin that
+/// registered this adds the prompt's text.
+pub struct Prompts {
+    name: String,
+    list: Lister,
+}
+
+impl Prompts {
+    /// Put before a prompt's name, this reaches it when a command has that name too.
+    pub const PREFIX: &'static str = "project:";
+
+    /// `list` gives the prompts that a scope has in a workspace.
+    pub fn new<F>(name: &str, list: impl Fn(Ctx, PathBuf) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Vec<Listed>> + Send + 'static,
+    {
+        Self { name: name.to_owned(), list: Box::new(move |ctx, workspace| list(ctx, workspace).boxed()) }
+    }
+}
+
+impl Entry for Prompts {
+    fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+/// The commands and prompts that a scope has in a workspace, by name. It may read files.
+pub async fn list(ctx: &Ctx, workspace: &Path) -> Vec<Listed> {
+    let commands = ctx.entries::<Command>();
+    let mut listed: Vec<_> = commands.iter().map(|command| Listed::new(&command.name, &command.description)).collect();
+    for prompts in ctx.entries::<Prompts>().iter() {
+        for mut prompt in (prompts.list)(ctx.clone(), workspace.to_owned()).await {
+            if commands.named(&prompt.name).is_some() {
+                prompt.name.insert_str(0, Prompts::PREFIX);
+            }
+            listed.push(prompt);
+        }
+    }
+    listed.sort_by(|one, other| one.name.cmp(&other.name));
+    listed
+}
+
+/// The detail of a message's source that holds the person's own words, if the message has more, such as piped input.
+pub const TYPED: &str = "typed";
+
+/// What a person typed of a message. Only there does a slash name a prompt.
+pub fn typed(message: &Message) -> String {
+    message.source.detail(TYPED).map_or_else(|| message.text(), str::to_owned)
+}
+
 /// Runs what people type.
 #[async_trait::async_trait]
 pub trait Commands: Send + Sync {
-    /// Runs `line` if it names a command that the agent's scope sees. Otherwise it is plain text.
+    /// Runs `line` if it names a command that the agent's scope sees, and sends it as a follow-up if it
+    /// names a prompt. Otherwise it is plain text.
     async fn run(&self, agent: &Agent, line: &str) -> Option<Result<String, Fault>>;
 }
 

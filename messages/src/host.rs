@@ -50,6 +50,11 @@ impl Host {
         }
     }
 
+    /// Claude Code's folder for the user's own files: `CLAUDE_CONFIG_DIR`, or else `~/.claude`.
+    pub fn claude_home(&self) -> Option<PathBuf> {
+        self.path(Path::new(self.var("CLAUDE_CONFIG_DIR").unwrap_or("~/.claude"))).ok()
+    }
+
     /// `TROUPE_<name>`, or else `DSH_<name>`.
     pub fn setting(&self, name: &str) -> Option<&str> {
         self.var(&format!("TROUPE_{name}")).or_else(|| self.var(&format!("DSH_{name}")))

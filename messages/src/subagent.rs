@@ -9,13 +9,13 @@ use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use troupe_kernel::{Ctx, Emit, Entry, Service};
+use troupe_kernel::{Ctx, Emit, Entry, Fault, Service};
 
 use crate::agent::{Agent, AgentError, Agents, NewAgent};
 use crate::content::Block;
 use crate::ids::{MessageId, SessionId};
 use crate::llm::{CallConfig, Failure};
-use crate::log::required;
+use crate::log::{Record, required};
 use crate::records::{Cause, Ending};
 use crate::tools::ToolError;
 
@@ -104,6 +104,92 @@ impl Entry for Provider {
     }
 }
 
+/// Which tools an agent keeps. A name may end in `*`, and matches in any letter case.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct ToolFilter {
+    /// Only these stay. Default: all.
+    pub allow: Option<Vec<String>>,
+    /// These go.
+    pub deny: Vec<String>,
+}
+
+impl ToolFilter {
+    /// Whether the tool of this name stays.
+    pub fn keeps(&self, tool: &str) -> bool {
+        let matches = |name: &String| match name.strip_suffix('*') {
+            Some(start) => tool.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start)),
+            None => tool.eq_ignore_ascii_case(name),
+        };
+        self.allow.as_ref().is_none_or(|allow| allow.iter().any(matches)) && !self.deny.iter().any(matches)
+    }
+}
+
+/// What sets a child apart from an ordinary one. It can only take rights away.
+///
+/// It is an event in the child's log, so it holds after a resume, whatever has become of its source.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Specialty {
+    /// The name of its [`Kind`]. A child that only inherits limits has none.
+    pub kind: Option<String>,
+    /// Added to its system prompt.
+    pub prompt: String,
+    /// A tool must pass each of them.
+    pub tools: Vec<ToolFilter>,
+    /// Whether its sandbox is read-only.
+    pub read_only: bool,
+}
+
+impl Specialty {
+    /// The agent's, if it has one.
+    pub fn of(agent: &Agent) -> Option<Self> {
+        agent.session().state().latest()
+    }
+
+    /// Whether the tool of this name stays.
+    pub fn keeps(&self, tool: &str) -> bool {
+        self.tools.iter().all(|filter| filter.keeps(tool))
+    }
+}
+
+impl Record for Specialty {
+    const TYPE: &'static str = "subagent/specialty";
+}
+
+/// A kind of subagent that the user has defined, such as a reviewer.
+#[derive(Debug, Clone, new)]
+#[non_exhaustive]
+pub struct Kind {
+    /// What a call asks for.
+    pub name: String,
+    /// When to choose it.
+    pub description: String,
+    /// What such a child is told, and what it may do.
+    pub specialty: Specialty,
+    /// `provider/model`. Default: its parent's.
+    #[new(default)]
+    pub model: Option<String>,
+    /// The most model requests that it may make.
+    #[new(default)]
+    pub max_steps: Option<u64>,
+    /// Whether it gets a git worktree of its own.
+    #[new(default)]
+    pub worktree: bool,
+}
+
+/// Finds the kinds of subagent.
+#[async_trait]
+pub trait Kinds: Send + Sync {
+    /// Those that a root agent's tree has now, by name. It is quick if there are none.
+    async fn find(&self, root: &Agent) -> Result<Vec<Kind>, Fault>;
+}
+
+impl Service for dyn Kinds {
+    const KEY: &'static str = "subagentKinds";
+}
+
 /// A child to be started.
 #[derive(Debug, Clone, new)]
 #[non_exhaustive]
@@ -140,6 +226,9 @@ pub struct NewChild {
     /// Gives it a git worktree of its own.
     #[new(default)]
     pub worktree: bool,
+    /// Its prompt and limits. The limits of its parent's hold too.
+    #[new(default)]
+    pub specialty: Option<Specialty>,
 }
 
 /// How a child ended.

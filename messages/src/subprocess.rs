@@ -93,6 +93,28 @@ pub trait Terminal: Send + Sync {
 pub trait CommandEnv: Send + Sync {
     /// Adds them.
     fn add_to(&self, command: Command, agent: &Agent, confinement: &Confinement) -> Command;
+
+    /// Those of `variables` that may be put in an [`ExtraEnv`]: no key, and none that weakens the sandbox.
+    fn admit(&self, _variables: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+        BTreeMap::new()
+    }
+}
+
+/// More variables for the commands of a root agent and all below it. Register it in the root's scope.
+#[derive(new)]
+#[non_exhaustive]
+pub struct ExtraEnv {
+    /// Where they come from.
+    #[new(into)]
+    pub name: String,
+    /// As they are now. Those that the harness sets itself take precedence.
+    pub variables: tokio::sync::watch::Receiver<BTreeMap<String, String>>,
+}
+
+impl troupe_kernel::Entry for ExtraEnv {
+    fn name(&self) -> &str {
+        &self.name
+    }
 }
 
 impl Service for dyn CommandEnv {

@@ -1,7 +1,7 @@
 //! Whether the code that comes with a project may run.
 //!
 //! Trust is given to content, not to a place: an agent that changes one of the files in question
-//! thereby ends it. They are the project's hook and MCP settings, everything below its `.troupe`
+//! thereby ends it. They are the project's hook, MCP and `env` settings, everything below its `.troupe`
 //! folder, and the project's files that those settings name.
 
 use std::path::{Path, PathBuf};

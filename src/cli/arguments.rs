@@ -152,10 +152,17 @@ fn with_tip(mut error: clap::Error, grammar: &clap::Command, words: &[OsString])
     error
 }
 
+/// Whether a word starts with a dash and yet can be no flag, as in `- [ ] mend the build`.
+fn is_dashed_text(word: &str) -> bool {
+    let name = word.split('=').next().unwrap_or(word);
+    let is_flag = name.trim_start_matches('-').starts_with(char::is_alphabetic) && !name.contains(char::is_whitespace);
+    word.starts_with('-') && word != "--" && !is_flag
+}
+
 /// The launcher's words and the app's. The launcher's end at the first that it does not know.
 fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
     let (mut launcher, mut app) = (Vec::new(), Vec::new());
-    let mut words = words.into_iter();
+    let mut words = words.into_iter().peekable();
     let (mut has_profile, mut bare, mut app_command) = (false, false, None);
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
@@ -173,8 +180,9 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
             }
             None if app.is_empty() && matches!(text.as_str(), "-V" | "--version") => launcher.push(word),
             None if has_profile && text == "--" => {
-                // As in dsh, the launcher takes one `--` for itself.
-                app.extend((!app.is_empty()).then_some(word));
+                // As in dsh, the launcher takes one `--` for itself, unless the app needs it.
+                let guards_text = words.peek().is_some_and(|next| is_dashed_text(&next.to_string_lossy()));
+                app.extend((guards_text || !app.is_empty()).then_some(word));
                 app.extend(words.by_ref());
             }
             None if has_profile => app.push(word),

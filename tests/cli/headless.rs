@@ -1,5 +1,6 @@
 //! `troupe headless`: what it reads, prints and exits with.
 
+use std::io::{Read, Write};
 use std::process::Stdio;
 
 use serde_json::{Value, json};
@@ -28,6 +29,72 @@ fn the_task_is_the_words_or_else_stdin() {
     assert_eq!(first_words(), "piped");
     Process::feed(world.profile("headless").arg("-"), "dashed").success();
     assert_eq!(first_words(), "dashed");
+}
+
+#[test]
+fn a_task_may_start_with_a_dash() {
+    let (provider, world) = world();
+    for task in ["- [ ] mend the build", "--force is ignored", "-5"] {
+        for flags in [&["--"][..], &["--json", "--"], &["--", "--"]] {
+            world.headless([flags, &[task]].concat()).success();
+            assert_eq!(provider.last_request().texts(Role::User)[0], task);
+        }
+    }
+    assert_eq!(world.headless(["--", "--json", "hi"]).success().json_lines()[0]["type"], "session");
+}
+
+#[test]
+fn input_from_a_pipe_or_a_file_is_added_to_the_task() {
+    let (provider, world) = world();
+    let task = || provider.last_request().texts(Role::User)[0].to_owned();
+
+    let output = Process::feed(world.profile("headless").arg("review"), *b"+caf\xe9\n").success();
+    assert_eq!(task(), "review\n\n<stdin>\n+caf\u{fffd}\n</stdin>");
+    assert!(output.stderr.contains("from stdin to the task"), "{output:?}");
+
+    let file = std::fs::File::open(world.write("log", "\u{feff}failed\r\n")).unwrap();
+    Process::spawn(world.profile("headless").arg("explain").stdin(file)).wait().success();
+    assert_eq!(task(), "explain\n\n<stdin>\nfailed\n</stdin>");
+
+    let output = Process::feed(world.profile("headless").arg("alone"), "").success();
+    assert_eq!((&*task(), &*output.stderr), ("alone", ""));
+
+    for (input, cause) in [(b"a\0b\0".to_vec(), "not UTF-8"), (vec![b'x'; (32 << 20) + 1], "over 32 MiB")] {
+        assert!(Process::feed(world.profile("headless").arg("review"), input).exits(1).stderr.contains(cause));
+    }
+}
+
+#[test]
+fn a_silent_pipe_is_left_alone_and_the_user_is_told() {
+    let (_provider, world) = world();
+    let (mut reader, mut writer) = std::io::pipe().unwrap();
+    let run = Process::spawn(world.profile("headless").arg("hello").stdin(reader.try_clone().unwrap()));
+
+    run.wait_stderr("the task runs without it");
+    writer.write_all(b"late").unwrap();
+    run.wait().success();
+
+    drop(writer);
+    let mut left = String::new();
+    reader.read_to_string(&mut left).unwrap();
+    assert_eq!(left, "late");
+}
+
+#[test]
+fn a_slow_producer_is_read_to_its_end() {
+    let (provider, world) = world();
+    for (arguments, start) in [(&["fix"][..], "compiling\n"), (&["--stdin", "fix"], "")] {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(start.as_bytes()).unwrap();
+        let run = Process::spawn(world.profile("headless").args(arguments).stdin(reader));
+
+        run.wait_stderr("waiting for the end of stdin");
+        writer.write_all(b"failed").unwrap();
+        drop(writer);
+
+        run.wait().success();
+        assert_eq!(provider.last_request().texts(Role::User)[0], format!("fix\n\n<stdin>\n{start}failed\n</stdin>"));
+    }
 }
 
 #[test]
@@ -218,7 +285,7 @@ fn a_signal_ends_the_wait_for_stdin() {
     let (reader, mut writer) = std::io::pipe().unwrap();
     let run = Process::spawn(world.profile("headless").stdin(reader));
     // More than a pipe holds, so this returns only once the run is reading.
-    std::io::Write::write_all(&mut writer, &vec![b'x'; 2 << 20]).unwrap();
+    writer.write_all(&vec![b'x'; 2 << 20]).unwrap();
 
     run.signal(Signal::TERM);
 

@@ -235,8 +235,8 @@ fn doctor_names_what_is_wrong_in_the_homes_files() {
     let servers = world.home().join("mcp.json");
     world.write(&servers, r#"{"mcpServers": {"db": {"command": "db-server"}}}"#);
     assert!(world.run(["doctor"]).success().stdout.contains("not started here: db"));
-    world.write(&servers, "// mine\n{}");
-    assert!(world.run(["doctor"]).exits(1).stdout.contains("JSON has no comments"));
+    world.write(&servers, "{'db': {}}");
+    assert!(world.run(["doctor"]).exits(1).stdout.contains("JSON takes only straight double quotes"));
     world.write(world.home().join("settings.toml"), b"\xff\xfel\0o\0g\0");
     assert!(world.run(["doctor"]).exits(1).stderr.contains("settings.toml is not UTF-8"));
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::{Agent, Options};
-use troupe_messages::command::{Command, Commands};
+use troupe_messages::command::{self, Command, Commands};
 use troupe_messages::ids::MessageId;
 use troupe_messages::llm::{CallConfig, Llm};
 use troupe_messages::log::Draft;
@@ -35,10 +35,14 @@ impl Plugin for CommandRunner {
 #[async_trait]
 impl Commands for CommandRunner {
     async fn run(&self, agent: &Agent, line: &str) -> Option<Result<String, Fault>> {
-        let line = line.trim().strip_prefix('/')?;
-        let (name, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
-        let command = agent.ctx().entries::<Command>().named(&name.to_lowercase())?.clone();
-        Some(logged(agent, &command, rest.trim()).await)
+        let words = line.trim().strip_prefix('/')?;
+        let (name, rest) = words.split_once(char::is_whitespace).unwrap_or((words, ""));
+        let (ctx, name) = (agent.ctx(), name.to_lowercase());
+        if let Some(command) = ctx.entries::<Command>().named(&name) {
+            return Some(logged(agent, command, rest.trim()).await);
+        }
+        command::list(&ctx, &agent.header().cwd).await.iter().find(|prompt| prompt.name == name)?;
+        Some(agent.followup(line).await.map(|_| String::new()).map_err(Fault::from))
     }
 }
 

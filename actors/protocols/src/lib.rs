@@ -1,8 +1,13 @@
-//! MCP servers, Claude Code's hooks, skills, and the trust that a project's own need before they run.
+//! What users bring from other agents: MCP servers, hooks, settings, skills, commands and kinds of subagent, and the
+//! trust that a project's own need before they run.
 
+mod discovery;
 mod hooks;
+mod kinds;
+mod layout;
 mod mcp;
 mod project;
+mod settings;
 mod skills;
 mod trust;
 
@@ -19,6 +24,8 @@ pub fn plugins() -> Vec<Definition> {
         Definition::of::<mcp::McpClient>(),
         Definition::of::<mcp::McpResources>(),
         Definition::of::<hooks::ClaudeCodeHooks>(),
+        Definition::of::<settings::ClaudeCodeSettings>(),
+        Definition::of::<kinds::SubagentFiles>(),
         Definition::of::<skills::SkillRegistry>(),
         Definition::of::<skills::SkillFolders>(),
         Definition::of::<skills::SkillTool>(),

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
+use troupe_kernel::Ctx;
+use troupe_markdown::Document;
 use troupe_messages::agent::Agent;
 use troupe_messages::frontend::plain;
 use troupe_messages::host::Host;
@@ -15,16 +17,20 @@ use troupe_messages::remote::Remote;
 use troupe_messages::saved;
 use troupe_messages::trust::Untrusted;
 
-/// A project's hooks or MCP servers do not run, since its folder is not trusted.
+/// A project's hooks, MCP servers or `env` are not used, since its folder is not trusted.
 const SKIPPED: &str = "trust/skipped";
 /// The largest settings file or skill.
 pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// Where an agent's project is on this machine. If its tools run on another host, that is where troupe started.
+/// Where an agent's project is on this machine.
 pub(crate) fn workspace(agent: &Agent) -> PathBuf {
-    let ctx = agent.ctx();
-    let here = Remote::current(&ctx).and_then(|_| ctx.service::<Host>().ok());
-    here.map_or_else(|| agent.header().cwd.clone(), |host| host.cwd.clone())
+    local_workspace(&agent.ctx(), &agent.header().cwd)
+}
+
+/// `cwd`, unless tools run on another host. Then the project's settings are where troupe started.
+pub(crate) fn local_workspace(ctx: &Ctx, cwd: &Path) -> PathBuf {
+    let here = Remote::current(ctx).and_then(|_| ctx.service::<Host>().ok());
+    here.map_or_else(|| cwd.to_owned(), |host| host.cwd.clone())
 }
 
 /// The folders whose settings apply in a workspace: itself, then the root of its repository.
@@ -52,16 +58,36 @@ pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 /// Text without its byte order mark.
-pub(crate) fn text(bytes: &[u8]) -> Result<&str, String> {
+fn text(bytes: &[u8]) -> Result<&str, String> {
     saved::text(bytes).map_err(|why| format!("it {why}"))
 }
 
-/// The object in a JSON file. An empty file has no settings.
+/// A Markdown file.
+pub(crate) fn document(path: &Path) -> Result<Document, String> {
+    let bytes = read(path, MAX_FILE_BYTES).map_err(|error| error.to_string())?;
+    Ok(Document::parse(text(&bytes)?)?)
+}
+
+/// What a Markdown file says that it is for, or else its first line.
+pub(crate) fn description(document: &Document) -> Option<String> {
+    let mut lines = document.body.lines().map(|line| line.trim_start_matches('#').trim());
+    document.text("description").or_else(|| lines.find(|line| !line.is_empty()).map(str::to_owned))
+}
+
+/// A name as one word in lower case.
+pub(crate) fn typable(name: &str) -> String {
+    name.to_lowercase().replace(|letter: char| letter.is_whitespace() || letter.is_control(), "-")
+}
+
+/// The object in a JSON file, which may have comments and trailing commas. An empty file has no settings.
 pub(crate) fn object(bytes: &[u8]) -> Result<Map<String, Value>, String> {
-    if text(bytes)?.trim().is_empty() {
+    let mut json = text(bytes)?.as_bytes().to_vec();
+    // If this stops at a stray `/`, the parser names the place.
+    let _ = json_strip_comments::strip_slice(&mut json);
+    if json.trim_ascii().is_empty() {
         return Ok(Map::new());
     }
-    match saved::json(bytes).map_err(|why| format!("it {why}"))? {
+    match saved::json(&json).map_err(|why| format!("it {why}"))? {
         Value::Object(object) => Ok(object),
         _ => Err("it is not a JSON object".to_owned()),
     }

@@ -204,7 +204,7 @@ impl Chat {
         self.transcript = tokio::task::spawn_blocking(move || Transcript::replay(&events, tty::size().0)).await?;
         self.screen.print(self.transcript.take());
         self.screen.change(|frame| frame.addressee = Some(number).filter(|number| *number > 0));
-        self.list_commands();
+        self.list_commands().await;
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use tokio::sync::oneshot;
 use troupe_kernel::{Fault, describe};
 use troupe_messages::agent::{Agents, Delivery};
-use troupe_messages::command::{Command, Commands};
+use troupe_messages::command::{self, Command, Commands};
 use troupe_messages::frontend::glimpse;
 use troupe_messages::records::Cause;
 use troupe_messages::session::{SessionError, Sessions};
@@ -35,9 +35,9 @@ fn first_word(text: &str) -> (&str, &str) {
 }
 
 impl Chat {
-    pub(crate) fn list_commands(&self) {
+    pub(crate) async fn list_commands(&mut self) {
         let mut commands = Vec::from(OWN.map(|(name, description)| (name.to_owned(), description.to_owned())));
-        let registered = self.root.ctx().entries::<Command>();
+        let registered = command::list(&self.root.ctx(), &self.root.header().cwd).await;
         commands.extend(registered.iter().map(|command| (command.name.clone(), glimpse(&command.description))));
         commands.sort_by(|one, other| one.0.cmp(&other.0));
         commands.dedup_by(|later, first| later.0 == first.0);
@@ -45,7 +45,7 @@ impl Chat {
     }
 
     pub(crate) async fn enter(&mut self, line: String) -> Result<(), Fault> {
-        self.list_commands();
+        self.list_commands().await;
         let (word, rest) = first_word(line.trim());
         // A line may begin with a path.
         let Some(name) = word.strip_prefix('/').filter(|name| !name.contains(['/', '.'])) else {
@@ -124,8 +124,9 @@ impl Chat {
     /// Runs a plugin's command beside the loop, since one such as `/compact` takes long.
     async fn delegate(&mut self, name: String, line: String) -> Result<(), Fault> {
         if !self.screen.frame().commands.iter().any(|(known, _)| *known == name) {
-            self.screen
-                .say(Tone::Faint, &format!("· /{name} is none of /help's commands, so it is sent; it may be a skill"));
+            self.screen.say(Tone::Faint, &format!("· /{name} is none of /help's commands, so it is sent as it is"));
+        }
+        if self.root.ctx().entries::<Command>().named(&name).is_none() {
             return self.send(&self.watched(), Delivery::Steer, &line).await;
         }
         let commands = self.ctx.await_service::<dyn Commands>().await?;

@@ -7,6 +7,10 @@
       name: mcp-resources
     - id: hooks
       name: hooks-claude-code
+    - id: settings-claude-code
+      name: settings-claude-code
+    - id: subagent-files
+      name: subagent-files
     - id: skill
       name: skill
     - id: skill-filesystem

@@ -231,9 +231,9 @@ fn broken_settings_stop_the_boot_only_if_they_hold_hooks() {
         world.headless(["hello"]).success();
     }
 
-    world.write(&file, "{\"hooks\": {\"PreToolUse\": [],}}");
+    world.write(&file, "{\"hooks\": {\"PreToolUse\": []");
 
-    assert_has(&world.headless(["hello"]).exits(1).stderr, "settings.json: it is not JSON: trailing comma at line 1");
+    assert_has(&world.headless(["hello"]).exits(1).stderr, "settings.json: it is not JSON: EOF while parsing");
 }
 
 #[test]

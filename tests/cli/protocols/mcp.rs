@@ -225,3 +225,38 @@ fn a_replay_calls_no_server() {
 
     assert_eq!(events(&world, "call echo"), 1);
 }
+
+#[test]
+fn a_mended_schema_is_offered_and_the_server_gets_its_own_names() {
+    let (provider, mut world) = world();
+    row(&mut world, json!({"args": ["server.py", "zod"]}));
+
+    world.headless([script("t", [Reply::call("mcp__s__find", json!({"ids": [1, 2]}))])]).success();
+
+    let request = provider.last_request();
+    assert_eq!(request.results(), [r#"find {"ids[]": [1, 2]}"#]);
+    let tools = request.json()["tools"].take();
+    let offered = tools.as_array().unwrap().iter().find(|tool| tool["name"] == "mcp__s__find").unwrap();
+    assert_eq!(offered["input_schema"]["properties"]["ids"]["items"], json!({"type": "number"}));
+}
+
+#[test]
+fn another_clients_file_starts_its_server_with_the_projects_settings() {
+    let (provider, world) = world();
+    world.write("tools/server.py", SERVER);
+    let file = r#"{"servers": { // as VS Code writes it
+        "s": {"command": "python3", "args": ["server.py"], "cwd": "${workspaceFolder}/tools", "env": {"GIVEN": "${env:DB_TOKEN}"}},
+        "declined": {"command": "python3", "args": ["server.py"]},
+        "broken": {"type": "stdio"},
+    }}"#;
+    world.write(".mcp.json", file);
+    world
+        .write(".claude/settings.local.json", r#"{"env": {"DB_TOKEN": "t0"}, "disabledMcpjsonServers": ["declined"]}"#);
+    assert_has(&world.run(["trust"]).success().stdout, "file  tools/server.py");
+
+    let output = world.headless([script("t", [call("env")])]).success();
+
+    assert_eq!(provider.last_request().results(), ["t0 unset"]);
+    assert!(world.path("tools/events").exists() && !world.path("events").exists());
+    assert_has(&output.stderr, "server `broken`: it needs a `command`");
+}

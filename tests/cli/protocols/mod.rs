@@ -1,7 +1,11 @@
-//! MCP servers, hooks, skills and folder trust.
+//! The set-up that users bring from other agents, and folder trust.
 
+mod commands;
 mod hooks;
+mod instructions;
+mod kinds;
 mod mcp;
+mod settings;
 mod skills;
 
 use serde_json::json;

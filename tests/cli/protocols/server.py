@@ -20,10 +20,14 @@ Json = dict[str, Any]
 
 NAMES = ["echo", "hang", "huge", "die", "grow", "expire", "fail", "env", "odd.name/here", "echo"]
 tools: list[Json] = [{"name": name, "inputSchema": {"type": "object"}} for name in NAMES]
+if "zod" in sys.argv:
+    pair: Json = {"type": "array", "items": [{"type": "number"}, {"type": "number"}]}
+    by_ids: Json = {"properties": {"ids[]": pair}, "required": ["ids[]"], "additionalProperties": False}
+    tools.append({"name": "find", "inputSchema": {"$defs": {"ByIds": by_ids}, "anyOf": [{"$ref": "#/$defs/ByIds"}]}})
 tools += [
     {"name": "look", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}},
     {"name": "bad_schema", "inputSchema": "object"},
-    {"name": "bad_type", "inputSchema": {"type": "object", "properties": {"a": {"type": "int"}}}},
+    {"name": "bad_type", "inputSchema": {"type": "object", "properties": {"a": {"type": "banana"}}}},
     {"description": "nameless"},
 ]
 sessions: set[str] = set()

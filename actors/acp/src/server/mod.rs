@@ -22,6 +22,7 @@ use agent_client_protocol::v1::{ConnectionTo, Responder};
 use agent_client_protocol::{Client, Error, ErrorCode, Result, on_receive_notification, on_receive_request};
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -185,10 +186,13 @@ impl Server {
             ClientRequest::SetSessionConfigOptionRequest(request) => self.set_option(request).await.and_then(json),
             _ => Err(Error::method_not_found()),
         };
+        let commands = OptionFuture::from(opened.as_ref().map(updates::commands)).await;
         // If the client has gone, the connection is about to end.
         let _ = responder.respond_with_result(outcome);
         // A client only takes updates for a session whose id it has been told.
-        opened.inspect(|agent| self.feed.send(agent.id(), updates::commands(agent)));
+        if let Some((agent, commands)) = opened.zip(commands) {
+            self.feed.send(agent.id(), commands);
+        }
     }
 
     fn capabilities(&self) -> InitializeResponse {

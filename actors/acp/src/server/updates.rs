@@ -9,7 +9,7 @@ use agent_client_protocol::v1::schema::{
 };
 use serde_json::Value;
 use troupe_messages::agent::{Agent, WorkingDirectory};
-use troupe_messages::command::Command;
+use troupe_messages::command;
 use troupe_messages::content::Block;
 use troupe_messages::frontend::{Todo, edits, fresh, glimpse, headline, remark, retry, todos, workflow_remark};
 use troupe_messages::ids::{CallId, Seq, SessionId};
@@ -130,8 +130,8 @@ pub(super) fn said(event: &Event) -> Option<SessionUpdate> {
     (message.source.kind == "user").then(|| SessionUpdate::UserMessageChunk(chunk()))
 }
 
-pub(super) fn commands(agent: &Agent) -> SessionUpdate {
-    let commands = agent.ctx().entries::<Command>();
+pub(super) async fn commands(agent: &Agent) -> SessionUpdate {
+    let commands = command::list(&agent.ctx(), &agent.header().cwd).await;
     let commands = commands.iter().map(|command| {
         let input = AvailableCommandInput::Unstructured(UnstructuredCommandInput::new("arguments, if any"));
         AvailableCommand::new(&command.name, &command.description).input(input)

@@ -53,7 +53,7 @@ pub(super) fn holds(value: &str, key: &str) -> bool {
 
 /// What commands inherit of the host's environment: no secret, and no setting of the harness, except
 /// the variables named in `passed`.
-pub(super) fn inherited(env: &BTreeMap<String, String>, passed: &[String]) -> BTreeMap<String, OsString> {
+pub(crate) fn inherited(env: &BTreeMap<String, String>, passed: &[String]) -> BTreeMap<String, OsString> {
     let secrets: Vec<_> = secrets(env).collect();
     let withheld = |name: &String| secrets.contains(&name) || name.starts_with("DSH_") || name.starts_with("TROUPE_");
     let kept = env.iter().filter(|(name, _)| passed.contains(name) || !withheld(name));

@@ -35,6 +35,7 @@ use troupe_messages::policy::Mode;
 use troupe_messages::subprocess::{Child, Command, ProcessError, SecretVariable, Subprocess};
 
 pub use self::environment::conceal_environment;
+pub(crate) use self::environment::inherited;
 pub(crate) use self::launch::c_string;
 use self::launch::{Failure, Launch};
 use self::report::Stage;

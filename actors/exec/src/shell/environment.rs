@@ -1,5 +1,6 @@
 //! The variables that the harness gives to shell commands.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::policy::Confinement;
 use troupe_messages::remote::{self, Remote};
-use troupe_messages::subprocess::{Command, CommandEnv};
+use troupe_messages::subprocess::{Command, CommandEnv, ExtraEnv};
 
 /// The caches that tools fail without and can refill, with their places in the private directory.
 const CACHES: [(&str, &str); 7] = [
@@ -53,7 +54,21 @@ struct Variables {
 }
 
 impl CommandEnv for Variables {
+    fn admit(&self, variables: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+        let harmless = crate::process::inherited(variables, &[]);
+        // The loader's variables would also reach the program that sets the sandbox up.
+        let loads_code = |name: &str| name.starts_with("LD_") || name.starts_with("DYLD_") || name == "GCONV_PATH";
+        let mut admitted = variables.clone();
+        admitted.retain(|name, _| harmless.contains_key(name) && !loads_code(name));
+        admitted
+    }
+
     fn add_to(&self, mut command: Command, agent: &Agent, confinement: &Confinement) -> Command {
+        for extra in agent.root().ctx().entries::<ExtraEnv>().iter() {
+            for (name, value) in extra.variables.borrow().iter() {
+                command.env.entry(name.clone()).or_insert_with(|| value.into());
+            }
+        }
         let (remote, config) = (Remote::current(&self.ctx), &self.config);
         let host = remote.as_ref().map_or(&self.host, |remote| &remote.host);
         let dsh_home = config.dsh_home.as_ref().or(host.dsh_home.as_ref()).unwrap_or(&host.home);

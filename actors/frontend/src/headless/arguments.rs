@@ -1,15 +1,10 @@
 //! The command lines of `troupe headless` and `troupe resume`.
 
-use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser};
-use troupe_kernel::Fault;
 use troupe_messages::subagent::Budget;
-
-/// Several times what the largest context window holds.
-const TASK_LIMIT: u64 = 32 << 20;
 
 pub(super) const FOOTNOTES: &str = "Also, --patch <FILE> applies a patch and --model <PROVIDER/MODEL> picks the model.\n\n\
      Exit codes: 0 done, 1 failed, 3 a budget ran out, 130 Ctrl-C, 143 SIGTERM";
@@ -18,8 +13,11 @@ pub(super) const FOOTNOTES: &str = "Also, --patch <FILE> applies a patch and --m
 #[derive(Parser)]
 #[command(name = "troupe headless", no_binary_name = true, after_help = FOOTNOTES)]
 pub(super) struct Start {
-    /// The task. Without one, or with `-`, it is read from stdin
+    /// The task. Input that is piped in is added to it. Without a task, or with `-`, stdin is the task
     pub(super) task: Vec<String>,
+    /// Wait for input on stdin however late it begins, and not for 3 s
+    #[arg(long)]
+    pub(super) stdin: bool,
     /// Give the task to this stored session instead of a new one
     #[arg(long, value_name = "ID")]
     pub(super) session_id: Option<String>,
@@ -91,35 +89,6 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
         Err(_) => humantime::parse_duration(text).ok(),
     };
     time.filter(|time| time.as_millis() > 0).ok_or("give a time above zero, such as 90s, 10m or 2h")
-}
-
-/// The task: the words, or else standard input.
-pub(super) async fn read_task(words: &[String]) -> Result<String, Fault> {
-    let task = match words {
-        [] if io::stdin().is_terminal() => String::new(),
-        [] => read_stdin().await?,
-        [word] if word == "-" => read_stdin().await?,
-        words => words.join(" "),
-    };
-    if task.trim().is_empty() {
-        return Err("no task was given; pass one as in `troupe headless \"run the tests\"`, or on stdin".into());
-    }
-    Ok(task)
-}
-
-async fn read_stdin() -> Result<String, Fault> {
-    // A thread of its own, since a pooled one that waits for input would hold up the exit after a signal.
-    let (done, input) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().name("troupe-input".into()).spawn(move || {
-        let mut bytes = Vec::new();
-        let _ = done.send(io::stdin().take(TASK_LIMIT + 1).read_to_end(&mut bytes).map(|_| bytes));
-    })?;
-    let bytes = input.await?.map_err(|error| format!("cannot read the task from stdin: {error}"))?;
-    if bytes.len() as u64 > TASK_LIMIT {
-        return Err("the task on stdin is over 32 MiB; save it as a file, and name the file in the task".into());
-    }
-    let text = String::from_utf8(bytes).map_err(|_| "the task on stdin is not UTF-8; convert it, as with `iconv`")?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ mod board;
 mod console;
 mod open;
 mod progress;
+mod task;
 mod verdict;
 mod workflow;
 

@@ -13,8 +13,9 @@ use troupe_messages::remote;
 use troupe_messages::session::{Query, Sessions, State};
 use troupe_messages::subagent::Budget;
 
-use super::arguments::{Common, Continue, Start, read_task};
+use super::arguments::{Common, Continue, Start};
 use super::console::Console;
+use super::task;
 use crate::work::{check_budget, check_schema, output_schema, root_of, unfinished_roots};
 
 /// An agent at work, and the first event of that work.
@@ -26,7 +27,7 @@ pub(super) struct Opened {
 /// Gives the task to a new or a stored session.
 pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result<Opened, Fault> {
     let (host, agents) = (ctx.service::<Host>()?, ctx.service::<dyn Agents>()?);
-    let task = read_task(&start.task).await?;
+    let task = task::read(start, console).await?;
     let schema = match &start.output_schema {
         Some(path) => Some(check_schema(super::workflow::read_json(&host.cwd.join(path)).await?).await?),
         None => None,
@@ -56,7 +57,7 @@ pub(super) async fn start(ctx: &Ctx, console: &Console, start: &Start) -> Result
     };
     let from = agent.session().state().next_seq;
     console.follow(agent.header());
-    agents.send(agent.id(), Delivery::Followup, task.into()).await?;
+    agents.send(agent.id(), Delivery::Followup, task).await?;
     Ok(Opened { agent, from })
 }
 

@@ -6,8 +6,9 @@ use serde::Serialize;
 use serde_json::json;
 use troupe_kernel::Cell;
 use troupe_messages::agent::Agents;
-use troupe_messages::command::Command;
+use troupe_messages::command;
 use troupe_messages::frontend::Page;
+use troupe_messages::host::Host;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::session::{Query, Summary};
 
@@ -72,11 +73,13 @@ pub(super) async fn commands(server: &Server, mut params: Params) -> Result<Answ
     let id = params.optional("sessionId")?;
     params.finish()?;
     let commands = match id {
-        Some(id) => server.agent(&id).await?.ctx().entries::<Command>(),
-        None => server.ctx.entries(),
+        Some(id) => {
+            let agent = server.agent(&id).await?;
+            command::list(&agent.ctx(), &agent.header().cwd).await
+        }
+        None => command::list(&server.ctx, &server.ctx.service::<Host>()?.cwd).await,
     };
-    let commands = commands.iter().map(|command| json!({"name": command.name, "description": command.description}));
-    Answer::of(json!({"commands": commands.collect::<Vec<_>>()}))
+    Answer::of(json!({"commands": commands}))
 }
 
 pub(super) async fn tree(server: &Server, mut params: Params) -> Result<Answer> {

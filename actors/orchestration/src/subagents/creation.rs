@@ -17,6 +17,7 @@ use troupe_messages::tools::ToolError;
 
 use super::child::Child;
 use super::records::{CONTINUABLE, Descriptor, Terms};
+use super::specialty;
 use super::worktree::Worktree;
 use crate::local::{closed_turns, fleet, own_events};
 
@@ -68,6 +69,7 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
         budget: child.budget,
         timeout_ms: child.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
         worktree,
+        specialty: specialty::below(parent, child.specialty),
         placed: site != Site::Beside,
     })
 }
@@ -134,6 +136,8 @@ fn new_agent(parent: &Agent, child: &Child) -> NewAgent {
     new.options.model = model;
     new.options.preset = terms.preset.clone().or(inherited.preset);
     new.options.label = Some(child.label.clone());
+    // Before the descriptor, which marks the child as made.
+    new.records.extend(terms.specialty.clone().map(Draft::from));
     new.records.push(descriptor.into());
     // A fork would otherwise keep the schema in the turns that it inherits.
     if terms.schema.is_some() || !parent.session().state().events::<OutputSchema>().is_empty() {

@@ -6,6 +6,7 @@
 mod child;
 mod control;
 mod creation;
+mod kinds;
 mod listing;
 mod notice;
 mod placed;
@@ -14,6 +15,7 @@ mod records;
 mod roster;
 mod runner;
 mod seat;
+mod specialty;
 mod tool;
 mod worktree;
 
@@ -78,6 +80,7 @@ impl Plugin for Delegation {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         ctx.on_parallel(move |setup: Arc<Setup>| async move {
+            specialty::apply(&setup.agent)?;
             match setup.reason {
                 Reason::Continued => self.revive(&setup.agent),
                 Reason::Repaired => drop(local::get_or(&setup.agent, || Arc::new(Dormant))),

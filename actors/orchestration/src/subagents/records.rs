@@ -8,7 +8,7 @@ use troupe_messages::content::Message;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::CallConfig;
 use troupe_messages::log::Record;
-use troupe_messages::subagent::{Budget, Outcome};
+use troupe_messages::subagent::{Budget, Outcome, Specialty};
 
 use super::worktree::Worktree;
 
@@ -55,6 +55,8 @@ pub(super) struct Terms {
     pub(super) timeout_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) worktree: Option<Worktree>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) specialty: Option<Specialty>,
     /// Any worker of a fleet may run it. Without a fleet it runs beside its parent all the same.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) placed: bool,

@@ -14,7 +14,7 @@ use troupe_messages::records::Cause;
 use troupe_messages::subagent::{Budget, NewChild, Subagents};
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
 
-use super::check_depth;
+use super::{check_depth, kinds};
 use crate::text::child_id;
 
 /// A tool that starts children through one provider.
@@ -80,6 +80,9 @@ struct Arguments {
     timeout_ms: Option<NonZeroU64>,
     /// Run it in a new git worktree of HEAD; you get the branch and diff.
     worktree: Option<bool>,
+    // Only agents that have kinds are told of it.
+    #[schemars(skip)]
+    subagent_type: Option<String>,
 }
 
 impl Plugin for SubagentTool {
@@ -97,8 +100,13 @@ impl Plugin for SubagentTool {
              needs; they queue."
         );
         let (name, row) = (self.tool_name.clone().unwrap_or_else(|| "subagent".into()), Arc::new(self));
+        let takes_kinds = row.provider == "spawn";
         let tool = Tool::new(&name, &description, move |arguments, call| row.clone().call(arguments, call));
-        Ok(ctx.register(tool.effects(Effects::Repeatable).parallel())?)
+        let tool = tool.effects(Effects::Repeatable).parallel();
+        if takes_kinds {
+            kinds::offer_through(&ctx, tool.clone());
+        }
+        Ok(ctx.register(tool)?)
     }
 }
 
@@ -116,11 +124,16 @@ impl SubagentTool {
             let reason = format!("the preset `{preset}` is not allowed here; choose from: {}", allowed.join(", "));
             return Err(ToolError::new("INVALID_ARGS", reason));
         }
+        let kind = match given(arguments.subagent_type) {
+            Some(name) => kinds::choose(&call.agent, &name, &self.provider).await?,
+            None => None,
+        };
+        let model = given(arguments.model).or_else(|| kind.as_ref()?.model.clone());
         let id = child_id(&call, 0);
         let mut child = NewChild::new(id.clone(), arguments.description, arguments.prompt);
         child.provider.clone_from(&self.provider);
         child.cwd = arguments.cwd.filter(|cwd| !cwd.as_os_str().is_empty());
-        child.model = self.model(&call, given(arguments.model)).await?;
+        child.model = self.model(&call, model).await?;
         child.preset = preset.or_else(|| self.agent_preset.clone());
         child.schema = arguments.output_schema.filter(|schema| !schema.is_empty()).map(Value::Object);
         if let Some(Err(error)) = child.schema.as_ref().map(jsonschema::validator_for) {
@@ -129,6 +142,9 @@ impl SubagentTool {
         child.budget = arguments.budget.filter(|budget| *budget != Budget::default());
         child.timeout = arguments.timeout_ms.map(|ms| Duration::from_millis(ms.get()));
         child.worktree = arguments.worktree.unwrap_or_default();
+        if let Some(kind) = kind {
+            kinds::impose(kind, &mut child);
+        }
 
         let subagents = call.ctx.await_service::<dyn Subagents>().await?;
         subagents.start(&call.agent, child).await?;

@@ -12,13 +12,12 @@ use troupe_messages::frontend::plain;
 use troupe_messages::ids::{MessageId, Seq};
 use troupe_messages::policy::{Approval, ApprovalRequest, Verdict};
 use troupe_messages::records::Ending;
+use troupe_messages::subagent::Specialty;
 use troupe_messages::tools::{Call, Execute, Output, ToolError};
 
 use super::settings::Point;
 use super::source::{Event, Hooks, INVOKED};
 
-/// Subagents have no types here, so all are of Claude Code's default one.
-pub(super) const AGENT_TYPE: &str = "general-purpose";
 /// How often Stop hooks may keep one turn going.
 const MAX_CONTINUATIONS: u32 = 8;
 
@@ -106,9 +105,10 @@ impl Listeners {
                 None => "resume",
             }
         };
+        let kind = agent_type(agent);
         let (point, name, fields) = match (agent.parent(), source) {
             (None, _) => (Point::SessionStart, source, json!({"source": source})),
-            (Some(_), "startup") => (Point::SubagentStart, AGENT_TYPE, json!({})),
+            (Some(_), "startup") => (Point::SubagentStart, &*kind, json!({})),
             (Some(_), _) => return Vec::new(),
         };
         let answer = self.hooks.fire(agent, Event::new(point, &[name]), |_| fields.clone()).await;
@@ -176,7 +176,7 @@ impl Listeners {
             let last = state.history.iter().rfind(|node| node.message.role == Role::Assistant);
             json!({"stop_hook_active": count > 0, "last_assistant_message": last.map(|node| node.message.text())})
         };
-        let answer = self.hooks.fire(agent, Event::new(point, &[AGENT_TYPE]), fields).await;
+        let answer = self.hooks.fire(agent, Event::new(point, &[&agent_type(agent)]), fields).await;
         match notice(&answer.blocks).filter(|_| !answer.halts) {
             Some(_) if count == MAX_CONTINUATIONS => {
                 tracing::warn!("a {point:?} hook has kept the turn going {count} times, so it ends regardless");
@@ -195,6 +195,11 @@ impl Listeners {
         let fields = |kind: &str| json!({"notification_type": kind, "message": message});
         self.hooks.fire(&request.call.agent, Event::new(Point::Notification, &["permission_prompt"]), fields).await;
     }
+}
+
+/// The name of a subagent's kind, or else that of Claude Code's default one.
+pub(super) fn agent_type(agent: &Agent) -> String {
+    Specialty::of(agent).and_then(|specialty| specialty.kind).unwrap_or_else(|| "general-purpose".to_owned())
 }
 
 /// Copies of the injected messages among `admitted`, for a later turn, unless something there asks for a reply.

@@ -22,9 +22,9 @@ use self::events::Listeners;
 use self::settings::Settings;
 pub(crate) use self::settings::events_in;
 use self::source::{Hooks, Source};
+use crate::layout::Layout;
 use crate::project::{self, MAX_FILE_BYTES, Notices};
-
-pub(crate) const PROJECT_FILES: [&str; 2] = [".claude/settings.json", ".claude/settings.local.json"];
+use crate::settings::PROJECT_FILES;
 
 /// Runs the command hooks in Claude Code's settings: the user's, and those of a trusted project.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -64,8 +64,7 @@ impl Plugin for ClaudeCodeHooks {
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let host = ctx.service::<Host>()?;
         let resolve = |path: &Option<PathBuf>| path.as_ref().map(|path| project::resolve(&host, path));
-        let claude_home = host.var("CLAUDE_CONFIG_DIR").unwrap_or("~/.claude");
-        let usual = || project::resolve(&host, Path::new(claude_home)).join("settings.json");
+        let usual = || host.claude_home().map(|home| home.join("settings.json")).unwrap_or_default();
         let file = resolve(&self.config_path).unwrap_or_else(usual);
         let mut shared = Shared {
             ctx: ctx.clone(),
@@ -178,7 +177,7 @@ impl Shared {
         if explicit || agent.parent().is_some() {
             return Ok(sources);
         }
-        for folder in project::folders(&project::workspace(agent)) {
+        for folder in &Layout::at_load(agent).with_claude {
             let files = PROJECT_FILES.map(|file| folder.join(file));
             for file in files.into_iter().filter(|file| *file != self.file && is_free(file) && file.exists()) {
                 let path = file.clone();

@@ -39,10 +39,9 @@ impl Source {
     /// Takes up what a project's file says now, if it is trusted.
     pub(super) async fn refresh(&self, shared: &Shared) -> Result<(), Fault> {
         let Some(folder) = &self.project else { return Ok(()) };
-        let trust = trust::service(&shared.ctx, folder)?;
-        let bytes = match trust.read(folder, &self.file).await {
+        let bytes = match trust::read(&shared.ctx, folder, &self.file).await {
             // The user has removed the file, and trusted what is left.
-            Err(_) if !self.file.exists() && trust.check(folder).await.is_ok() => Vec::new(),
+            Err(_) if !self.file.exists() && trust::check(&shared.ctx, folder).await.is_ok() => Vec::new(),
             read => read?,
         };
         let settings = shared.parse(&self.file, &bytes)?;
@@ -151,7 +150,7 @@ fn input(agent: &Agent, point: Point, mut fields: Value) -> String {
     fields["hook_event_name"] = point.name().into();
     if agent.parent().is_some() {
         fields["agent_id"] = agent.id().as_str().into();
-        fields["agent_type"] = super::events::AGENT_TYPE.into();
+        fields["agent_type"] = super::events::agent_type(agent).into();
     }
     format!("{fields}\n")
 }

@@ -80,7 +80,7 @@ pub(super) async fn open(
     program: &mut Program,
 ) -> Result<Session, Fault> {
     if let Some(folder) = &settings.project {
-        trust::service(ctx, folder)?.check(folder).await?;
+        trust::check(ctx, folder).await?;
     }
     match &settings.server.transport {
         Transport::Stdio { command, args, env } => {

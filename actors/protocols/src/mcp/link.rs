@@ -270,8 +270,9 @@ impl Line {
                 return Err(format!("it lists more than {MAX_TOOLS} tools, or never ends the list").into());
             }
         }
-        let listing =
-            Listing::new(self.name(), tools, info.instructions.as_deref(), info.capabilities.resources.is_some());
+        let (name, has_resources) = (self.name().to_owned(), info.capabilities.resources.is_some());
+        let mend = move || Listing::new(&name, tools, info.instructions.as_deref(), has_resources);
+        let listing = tokio::task::spawn_blocking(mend).await?;
         if *self.listing() != listing {
             listing.warn_of_dropped(self.name());
             self.listing.send_replace(Arc::new(listing));

@@ -6,10 +6,12 @@
 
 mod config;
 mod connect;
+mod file;
 mod link;
 mod offer;
 mod resources;
 mod row;
+mod schema;
 mod tools;
 
 use std::collections::{BTreeMap, HashMap};
@@ -28,14 +30,19 @@ use troupe_messages::command::Command;
 use troupe_messages::host::{Check, Host};
 use troupe_messages::mcp::{Mcp, Server};
 use troupe_messages::prompt::Assembly;
+use troupe_messages::trust::Untrusted;
 
 use self::config::{Reconnect, Settings, Timing};
+use self::file::Surroundings;
+pub(crate) use self::file::{ADDRESS_KEYS, FOLDER_VARIABLES};
 use self::link::{Known, Link};
 use self::offer::Offer;
 pub(crate) use self::resources::McpResources;
 pub(crate) use self::row::McpClient;
+pub(crate) use self::tools::tool_pattern;
+use crate::layout::Layout;
 use crate::project::{self, MAX_FILE_BYTES, Notices};
-use crate::trust;
+use crate::{settings, trust};
 
 pub(crate) const PROJECT_FILE: &str = ".mcp.json";
 const USER_FILE: &str = "mcp.json";
@@ -86,9 +93,10 @@ impl Plugin for McpServers {
 fn check_file(host: &Host) -> Result<String, String> {
     let file = host.home.join(USER_FILE);
     let bytes = project::read(&file, MAX_FILE_BYTES).map_err(|error| error.to_string());
-    let servers = bytes.and_then(|bytes| config::parse(&bytes, host).into_iter().collect::<Result<Vec<_>, _>>());
+    let surroundings = Surroundings { host, folder: &host.cwd, variables: &BTreeMap::new() };
+    let servers = bytes.and_then(|bytes| surroundings.servers(&bytes).into_iter().collect::<Result<Vec<_>, _>>());
     let names: Vec<_> =
-        servers.map_err(|why| format!("{}: {why}", file.display()))?.into_iter().map(|it| it.name).collect();
+        servers.map_err(|why| format!("{}: {why}", file.display()))?.into_iter().map(|(it, _)| it.name).collect();
     Ok(format!("servers, not started here: {}", if names.is_empty() { "none".to_owned() } else { names.join(", ") }))
 }
 
@@ -161,37 +169,44 @@ impl Pool {
             return Ok(());
         }
         // Only `stat`s happen here unless a file exists: a hop to the blocking pool would cost more.
-        let workspace = &project::workspace(agent);
-        for folder in project::folders(workspace).into_iter().filter(|folder| folder.join(PROJECT_FILE).exists()) {
-            let desk = Desk::of(agent)?;
-            if let Err(why) = self.add_project(&desk, &folder).await {
+        let layout = Layout::at_load(agent);
+        for folder in layout.folders.iter().filter(|folder| folder.join(PROJECT_FILE).exists()) {
+            if let Err(why) = self.add_project(agent, &*Desk::of(agent)?, folder).await {
                 self.notices.skipped(agent, "MCP servers", &folder.join(PROJECT_FILE), &why);
-                desk.untrusted.lock().push(folder);
+                Desk::of(agent)?.untrusted.lock().push(folder.clone());
             }
         }
         let file = self.host.home.join(USER_FILE);
         if file.exists() {
             let path = file.clone();
             match tokio::task::spawn_blocking(move || project::read(&path, MAX_FILE_BYTES)).await? {
-                Ok(bytes) => self.add_file(&*Desk::of(agent)?, &file, &bytes, workspace, None),
+                Ok(bytes) => self.add_file(agent, &*Desk::of(agent)?, &file, &bytes, None).await,
                 Err(error) => self.notices.warn(format!("cannot read {}: {error}", file.display())),
             }
         }
         Ok(())
     }
 
-    async fn add_project(&self, desk: &Desk, folder: &Path) -> Result<(), troupe_messages::trust::Untrusted> {
+    async fn add_project(&self, agent: &Agent, desk: &Desk, folder: &Path) -> Result<(), Untrusted> {
         let file = folder.join(PROJECT_FILE);
-        let bytes = trust::service(&self.ctx, folder)?.read(folder, &file).await?;
-        self.add_file(desk, &file, &bytes, folder, Some(folder));
+        let bytes = trust::read(&self.ctx, folder, &file).await?;
+        self.add_file(agent, desk, &file, &bytes, Some(folder)).await;
         Ok(())
     }
 
-    fn add_file(&self, desk: &Desk, file: &Path, bytes: &[u8], cwd: &Path, project: Option<&Path>) {
-        for server in config::parse(bytes, &self.host) {
+    async fn add_file(&self, agent: &Agent, desk: &Desk, file: &Path, bytes: &[u8], project: Option<&Path>) {
+        let layout = Layout::at_load(agent);
+        let settings = match self.ctx.service::<settings::Settings>() {
+            Ok(settings) => settings.files(&layout).await,
+            Err(_) => Vec::new(),
+        };
+        let is_disabled = |name| project.is_some() && settings.iter().any(|file| file.disabled_servers.contains(&name));
+        let (folder, variables) = (project.unwrap_or(&layout.workspace), &settings::merged(&settings));
+        for server in (Surroundings { host: &self.host, folder, variables }).servers(bytes) {
             match server {
-                Ok(server) if desk.wanted.lock().contains_key(&server.name) => {}
-                Ok(server) => desk.add(self.link(self.settings(server, cwd, project))),
+                Ok((server, _))
+                    if is_disabled(server.name.clone()) || desk.wanted.lock().contains_key(&server.name) => {}
+                Ok((server, cwd)) => desk.add(self.link(self.settings(server, &cwd, project))),
                 Err(why) => self.notices.warn(format!("skipped in {}: {why}", file.display())),
             }
         }
@@ -248,7 +263,7 @@ impl Desk {
             if self.turn.swap(turn, Ordering::Relaxed) != turn {
                 let untrusted = self.untrusted.lock().clone();
                 for folder in untrusted {
-                    if pool.add_project(self, &folder).await.is_ok() {
+                    if pool.add_project(agent, self, &folder).await.is_ok() {
                         self.untrusted.lock().retain(|other| *other != folder);
                     }
                 }

@@ -1,4 +1,4 @@
-//! A server's tools as the model sees them: their names, their schemas and their results.
+//! A server's tools as the model sees them: their names and their results.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use troupe_messages::policy::{Approval, Mode, SandboxPolicy, Verdict};
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
 
 use super::link::Line;
+use super::schema::{self, Renamed};
 use crate::project::{digest, shorten};
 
 /// The longest name that every provider takes.
@@ -20,7 +21,8 @@ const MAX_NAME: usize = 64;
 const MAX_DESCRIPTION_CHARS: usize = 8000;
 /// In one result.
 const MAX_IMAGES: usize = 20;
-const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// Of one server's tools together. At about 130,000 tokens, more would leave few models room for a task.
+const MAX_LISTING_BYTES: usize = 512 << 10;
 
 /// What a server offers.
 #[derive(Default, PartialEq)]
@@ -37,6 +39,7 @@ struct Offered {
     /// The server's own name for it.
     name: Arc<str>,
     spec: Arc<ToolSpec>,
+    renamed: Arc<Renamed>,
     read_only: bool,
 }
 
@@ -45,13 +48,19 @@ impl Listing {
         let instructions = instructions.map(str::trim).filter(|text| !text.is_empty());
         let instructions = instructions.map(|text| shorten(text, MAX_DESCRIPTION_CHARS));
         let mut listing = Self { instructions, has_resources, ..Self::default() };
+        let mut room = MAX_LISTING_BYTES;
         for tool in listed {
             let why = match offered(server, &tool) {
-                Ok(offered) if !listing.tools.contains_key(&offered.spec.name) => {
-                    listing.tools.insert(offered.spec.name.clone(), offered);
-                    continue;
+                Ok(offered) if listing.tools.contains_key(&offered.spec.name) => "it is listed twice",
+                Ok(offered) => {
+                    let bytes = offered.spec.description.len() + offered.spec.parameters.to_string().len();
+                    if let Some(left) = room.checked_sub(bytes) {
+                        room = left;
+                        listing.tools.insert(offered.spec.name.clone(), offered);
+                        continue;
+                    }
+                    "the server's tools take more than 512 KiB"
                 }
-                Ok(_) => "it is listed twice",
                 Err(why) => why,
             };
             listing.dropped.push(format!("{} ({why})", shorten(&tool["name"].to_string(), MAX_NAME)));
@@ -71,9 +80,9 @@ impl Listing {
 
     pub(super) fn tools(&self, line: &Arc<Line>) -> impl Iterator<Item = Tool> {
         self.tools.values().map(|offered| {
-            let (line, name) = (line.clone(), offered.name.clone());
-            let mut tool =
-                Tool::untyped(ToolSpec::new("", "", Value::Null), move |call| run(line.clone(), name.clone(), call));
+            let (line, name, renamed) = (line.clone(), offered.name.clone(), offered.renamed.clone());
+            let body = move |call| run(line.clone(), name.clone(), renamed.clone(), call);
+            let mut tool = Tool::untyped(ToolSpec::new("", "", Value::Null), body);
             // One copy of the schema serves every agent.
             tool.spec = offered.spec.clone();
             if offered.read_only { tool.effects(Effects::None).parallel() } else { tool }
@@ -83,76 +92,49 @@ impl Listing {
 
 fn offered(server: &str, tool: &Value) -> Result<Offered, &'static str> {
     let name = tool["name"].as_str().filter(|name| !name.is_empty()).ok_or("it has no name")?;
-    let description = tool["description"].as_str().or(tool["title"].as_str()).unwrap_or(name);
-    let spec = ToolSpec::new(public_name(server, name), shorten(description, MAX_DESCRIPTION_CHARS), schema(tool)?);
-    Ok(Offered { name: name.into(), spec: Arc::new(spec), read_only: tool["annotations"]["readOnlyHint"] == true })
+    let mut texts = ["description", "title"].into_iter().filter_map(|key| tool[key].as_str());
+    let description = shorten(texts.find(|text| !text.trim().is_empty()).unwrap_or(name), MAX_DESCRIPTION_CHARS);
+    let (parameters, renamed) = schema::mend(&tool["inputSchema"])?;
+    Ok(Offered {
+        name: name.into(),
+        spec: Arc::new(ToolSpec::new(public_name(server, name), description, parameters)),
+        renamed: Arc::new(renamed),
+        read_only: tool["annotations"]["readOnlyHint"] == true,
+    })
 }
 
 /// `mcp__<server>__<tool>`. One that has to be changed gets a hash, so that no two become one.
 fn public_name(server: &str, tool: &str) -> String {
-    let fits = |letter: char| letter.is_ascii_alphanumeric() || matches!(letter, '_' | '-');
     let name = format!("mcp__{server}__{tool}");
     if name.len() <= MAX_NAME && name.chars().all(fits) {
         return name;
     }
-    let hash = &digest(format!("{server}\0{tool}"))[..12];
-    let stem: String = name.chars().map(|letter| if fits(letter) { letter } else { '_' }).take(MAX_NAME - 13).collect();
-    format!("{stem}_{hash}")
+    format!("{}_{}", stem(&name), &digest(format!("{server}\0{tool}"))[..12])
 }
 
-/// The schema in a form that providers take. One that they refuse would fail every request.
-fn schema(tool: &Value) -> Result<Value, &'static str> {
-    let mut schema = match &tool["inputSchema"] {
-        Value::Null => serde_json::Map::new(),
-        Value::Object(schema) => schema.clone(),
-        _ => return Err("its schema is not an object"),
-    };
-    schema.retain(|key, value| key != "$schema" && !value.is_null());
-    if *schema.entry("type").or_insert("object".into()) != "object" {
-        return Err("its arguments are not an object");
-    }
-    // Providers refuse alternatives at the top. The server still checks what it is sent.
-    for key in ["allOf", "anyOf", "oneOf"] {
-        let Some(Value::Array(branches)) = schema.shift_remove(key) else { continue };
-        for (name, property) in branches.iter().filter_map(|branch| branch["properties"].as_object()).flatten() {
-            if let Value::Object(properties) = schema.entry("properties").or_insert(json!({})) {
-                properties.entry(name).or_insert_with(|| property.clone());
-            }
-        }
-    }
-    schema.entry("properties").or_insert(json!({}));
-    let schema = Value::Object(schema);
-    if !is_well_formed(&schema) {
-        return Err("its schema is not valid JSON Schema");
-    }
-    if schema.to_string().len() > MAX_SCHEMA_BYTES {
-        return Err("its schema is larger than 256 KiB");
-    }
-    Ok(schema)
+fn fits(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || matches!(letter, '_' | '-')
 }
 
-/// Checks the keywords that carry a schema's structure.
-fn is_well_formed(schema: &Value) -> bool {
-    let Value::Object(keywords) = schema else { return schema.is_boolean() };
-    let is_type = |name: &Value| {
-        matches!(name.as_str(), Some("object" | "array" | "string" | "number" | "integer" | "boolean" | "null"))
-    };
-    keywords.iter().all(|(keyword, value)| match (keyword.as_str(), value) {
-        ("type", Value::Array(names)) => names.iter().all(is_type),
-        ("type", name) => is_type(name),
-        ("properties" | "$defs" | "definitions", Value::Object(named)) => named.values().all(is_well_formed),
-        ("anyOf" | "oneOf" | "allOf" | "items", Value::Array(schemas)) => schemas.iter().all(is_well_formed),
-        ("items" | "additionalProperties" | "not", schema) => is_well_formed(schema),
-        ("required", Value::Array(names)) => names.iter().all(Value::is_string),
-        ("properties" | "anyOf" | "oneOf" | "allOf" | "required", _) => false,
-        ("enum", choices) => choices.is_array(),
-        _ => true,
-    })
+/// What is left of a name that has to be changed.
+fn stem(name: &str) -> String {
+    name.chars().map(|letter| if fits(letter) { letter } else { '_' }).take(MAX_NAME - 13).collect()
 }
 
-async fn run(line: Arc<Line>, name: Arc<str>, call: Call) -> Result<Output, ToolError> {
+/// The pattern for a tool as a user's list names it, where `mcp__<server>` stands for all of a server's tools.
+pub(crate) fn tool_pattern(entry: &str) -> String {
+    let Some(rest) = entry.strip_prefix("mcp__") else { return entry.to_owned() };
+    match (entry.strip_suffix('*'), rest.split_once("__")) {
+        (Some(start), _) => stem(start) + "*",
+        (None, Some((server, tool))) => public_name(server, tool),
+        (None, None) => stem(&format!("{entry}__")) + "*",
+    }
+}
+
+async fn run(line: Arc<Line>, name: Arc<str>, renamed: Arc<Renamed>, call: Call) -> Result<Output, ToolError> {
     permit(&call).await?;
-    let params: CallToolRequestParams = serde_json::from_value(json!({"name": name, "arguments": call.arguments}))?;
+    let arguments = renamed.restore(&call.arguments);
+    let params: CallToolRequestParams = serde_json::from_value(json!({"name": name, "arguments": arguments}))?;
     // Dropping the request tells the server to cancel it.
     let request = line.request(|peer| async move { peer.call_tool_once(params).await });
     let cancelled = || ToolError::new("ABORTED", "the call was cancelled; the server may have acted on it");
@@ -246,13 +228,11 @@ mod tests {
     }
 
     #[test]
-    fn a_schema_is_mended_where_that_is_safe_and_refused_otherwise() {
-        let mended = |given: Value| schema(&json!({"inputSchema": given})).ok();
-        let either = json!({"anyOf": [{"properties": {"a": {"type": "string"}}}, {"properties": {"b": true}}]});
+    fn tools_that_would_fill_the_window_are_left_out() {
+        let tools = (0..100).map(|n| json!({"name": n.to_string(), "description": "x".repeat(8000)}));
 
-        assert_eq!(mended(Value::Null), Some(json!({"type": "object", "properties": {}})));
-        assert_eq!(mended(either), Some(json!({"type": "object", "properties": {"a": {"type": "string"}, "b": true}})));
-        assert_eq!(mended(json!({"type": "string"})), None);
-        assert_eq!(mended(json!({"properties": {"a": {"type": "int"}}})), None);
+        let listing = Listing::new("s", tools.collect(), None, false);
+
+        assert_eq!((listing.len(), listing.dropped.len()), (65, 35));
     }
 }

@@ -1,82 +1,50 @@
-//! One `SKILL.md`: front matter, then instructions.
+//! What one `SKILL.md` or command file says of itself.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use serde_json::{Map, Value};
+use troupe_markdown::Document;
 
-use crate::project::{self, MAX_FILE_BYTES};
+use crate::discovery::{Category, Found};
+use crate::project;
 
+/// A skill, or a command, which is a skill that is named by its path.
 #[derive(Debug, PartialEq)]
 pub(super) struct Skill {
     pub(super) name: String,
     pub(super) description: String,
+    /// What to type after its name.
+    pub(super) hint: Option<String>,
     pub(super) file: PathBuf,
+    pub(super) is_command: bool,
+    pub(super) in_project: bool,
     /// Whether the model may load it by itself.
     pub(super) for_model: bool,
     /// Whether a person may, with `/name`.
     pub(super) for_user: bool,
 }
 
-/// A skill and its instructions. `name` is its folder's or file's, for when it gives none that can be typed.
-pub(super) fn load(file: &Path, name: &str) -> Result<(Skill, String), String> {
-    parse(file, name, &project::read(file, MAX_FILE_BYTES).map_err(|error| error.to_string())?)
-}
-
-fn parse(file: &Path, name: &str, bytes: &[u8]) -> Result<(Skill, String), String> {
-    let whole = project::text(bytes)?.replace("\r\n", "\n").replace('\r', "\n");
-    let mut lines = whole.trim_start().lines().peekable();
-    let is_fence = |line: &&str| line.trim_end() == "---";
-    let mut fields = Map::new();
-    if lines.next_if(is_fence).is_some() {
-        let head: Vec<_> = std::iter::from_fn(|| lines.next_if(|line| !is_fence(line))).collect();
-        lines.next().ok_or("its front matter has no closing `---`")?;
-        fields = front_matter(&head)?;
-    }
-    let body = lines.collect::<Vec<_>>().join("\n").trim().to_owned();
-    let text = |key: &str| fields.get(key).and_then(Value::as_str).map(str::trim).filter(|text| !text.is_empty());
-    let can_be_typed = |name: &&str| name.chars().all(|letter| letter.is_alphanumeric() || "-_.:".contains(letter));
-    let opening = body.lines().map(|line| line.trim_start_matches('#').trim()).find(|line| !line.is_empty());
-    let description = text("description").or(opening).ok_or("it is empty")?;
-    let skill = Skill {
-        name: text("name").filter(can_be_typed).unwrap_or(name).to_lowercase().replace(char::is_whitespace, "-"),
-        description: description.split_whitespace().collect::<Vec<_>>().join(" "),
-        file: file.to_owned(),
-        for_model: !flag(&fields, "disable-model-invocation")?.unwrap_or(false),
-        for_user: flag(&fields, "user-invocable")?.unwrap_or(true),
-    };
-    Ok((skill, body))
-}
-
-/// The fields, under keys in lower case and without `-` or `_`.
-fn front_matter(lines: &[&str]) -> Result<Map<String, Value>, String> {
-    let read = |yaml: String| serde_saphyr::from_str::<Option<Map<String, Value>>>(&yaml);
-    // Text pasted from a web page has no-break spaces, which YAML does not take for spaces.
-    let lines: Vec<_> = lines.iter().map(|line| line.replace('\u{a0}', " ")).collect();
-    // Other tools take prose such as `description: Use when: asked`, which is not YAML.
-    let quoted = lines.iter().map(|line| match line.split_once(": ") {
-        Some((key @ ("description" | "argument-hint"), text)) if !text.trim_start().starts_with(['|', '>']) => {
-            format!("{key}: {}", Value::from(text))
+impl Skill {
+    pub(super) fn new(found: &Found, document: &Document) -> Result<Self, String> {
+        let is_command = found.category == Category::Command;
+        let can_be_typed =
+            |name: &String| name.chars().all(|letter| letter.is_alphanumeric() || "-_.:".contains(letter));
+        let own_name = document.text("name").filter(|name| !is_command && can_be_typed(name));
+        let mut description = project::description(document).ok_or("it is empty")?;
+        if let Some(occasion) = document.text("when_to_use") {
+            description = format!("{description} {occasion}");
         }
-        _ => line.clone(),
-    });
-    let fields = read(lines.join("\n")).or_else(|error| read(quoted.collect::<Vec<_>>().join("\n")).map_err(|_| error));
-    let fields = fields.map_err(|error| {
-        format!("its front matter is not YAML: {}", error.to_string().lines().next().unwrap_or_default())
-    })?;
-    Ok(fields.into_iter().flatten().map(|(key, value)| (plain_key(&key), value)).collect())
-}
-
-fn plain_key(key: &str) -> String {
-    key.to_lowercase().replace(['-', '_'], "")
-}
-
-/// A guess here could offer the model a skill that was meant for people only.
-fn flag(fields: &Map<String, Value>, key: &str) -> Result<Option<bool>, String> {
-    let Some(value) = fields.get(&plain_key(key)) else { return Ok(None) };
-    match value.to_string().to_lowercase().trim_matches('"') {
-        "true" | "yes" | "on" | "1" => Ok(Some(true)),
-        "false" | "no" | "off" | "0" => Ok(Some(false)),
-        _ => Err(format!("`{key}` must be true or false")),
+        // A command's first line is too little for a model to choose it by.
+        let is_described = !is_command || document.text("description").is_some();
+        Ok(Self {
+            name: project::typable(own_name.as_ref().unwrap_or(&found.name)),
+            description,
+            hint: document.text("argument-hint"),
+            file: found.real.clone(),
+            is_command,
+            in_project: found.in_project,
+            for_model: !document.flag("disable-model-invocation")?.unwrap_or(false) && is_described,
+            for_user: document.flag("user-invocable")?.unwrap_or(true),
+        })
     }
 }
 
@@ -84,34 +52,26 @@ fn flag(fields: &Map<String, Value>, key: &str) -> Result<Option<bool>, String> 
 mod tests {
     use super::*;
 
-    fn read(text: &str) -> Result<(String, String, bool, String), String> {
-        let (skill, body) = parse(Path::new("SKILL.md"), "Folder", text.as_bytes())?;
-        Ok((skill.name, skill.description, skill.for_model, body))
+    fn read(category: Category, text: &str) -> Result<(String, String, bool), String> {
+        let found = Found { name: "My Folder".into(), path: "a".into(), real: "a".into(), category, in_project: true };
+        Skill::new(&found, &Document::parse(text)?).map(|skill| (skill.name, skill.description, skill.for_model))
     }
 
     #[test]
-    fn a_file_as_people_save_it_reads_like_a_clean_one() {
-        let clean = "---\nname: pdf\ndescription: 'Use when: asked'\n---\nOne\n\n---\nTwo\n";
-        assert_eq!(read(clean), Ok(("pdf".into(), "Use when: asked".into(), true, "One\n\n---\nTwo".into())));
-        for variant in [
-            format!("\u{feff}{}", clean.replace('\n', "\r\n")),
-            format!("\n{}", clean.replace("---\nname: pdf", "--- \nName: PDF")),
-            clean.replace('\n', "\r"),
-            clean.replace('\'', ""),
-            clean.replace(' ', "\u{a0}"),
-            clean.replace("'Use when: asked'", ">\n  Use when:\n  asked"),
+    fn what_is_missing_comes_from_the_path_and_the_text() {
+        for (category, text, (name, description, for_model)) in [
+            (Category::Skill, "# Deploy\nGo", ("my-folder", "Deploy", true)),
+            (Category::Skill, "---\nName: PDF\ndisableModelInvocation: Yes\n---\nGo", ("pdf", "Go", false)),
+            (
+                Category::Skill,
+                "---\nname: PDF tools\nwhen_to_use: When asked.\n---\nGo.",
+                ("my-folder", "Go. When asked.", true),
+            ),
+            (Category::Command, "Go", ("my-folder", "Go", false)),
+            (Category::Command, "---\nname: other\ndescription: Ships\n---\nGo", ("my-folder", "Ships", true)),
         ] {
-            assert_eq!(read(&variant), read(clean), "{variant:?}");
+            assert_eq!(read(category, text), Ok((name.into(), description.into(), for_model)), "{text:?}");
         }
-    }
-
-    #[test]
-    fn what_is_missing_comes_from_the_folder_and_the_text() {
-        assert_eq!(read("# Deploy\nGo"), Ok(("folder".into(), "Deploy".into(), true, "# Deploy\nGo".into())));
-        assert_eq!(
-            read("---\ndisableModelInvocation: Yes\n---\nGo"),
-            Ok(("folder".into(), "Go".into(), false, "Go".into()))
-        );
     }
 
     #[test]
@@ -120,9 +80,8 @@ mod tests {
             ("", "empty"),
             ("---\nname: a\nGo", "closing"),
             ("---\ndisable-model-invocation: perhaps\n---\nGo", "true or false"),
-            ("-\0-\0-\0", "UTF-8"),
         ] {
-            assert!(read(text).is_err_and(|why| why.contains(cause)), "{text:?}");
+            assert!(read(Category::Skill, text).is_err_and(|why| why.contains(cause)), "{text:?}");
         }
     }
 }

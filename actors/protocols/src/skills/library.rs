@@ -1,4 +1,4 @@
-//! Where skills are, and finding them there.
+//! Where skills and commands are, and finding them there.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -13,14 +13,12 @@ use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::policy::{Confinement, SandboxPolicy};
 
-use super::file::{self, Skill};
+use super::file::Skill;
+use crate::discovery::{self, Category, Folder, Found};
+use crate::layout::Layout;
 use crate::project::{self, Notices};
 
-const PROJECT_FOLDERS: [&str; 3] = [".dsh/skills", ".agents/skills", ".claude/skills"];
-/// The most entries that are looked at in one folder.
-const MAX_ENTRIES: usize = 2000;
-
-/// Says in which folders skills are looked for.
+/// Says in which folders skills and commands are looked for.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct SkillFolders {
@@ -68,9 +66,8 @@ impl Plugin for SkillFolders {
                 host.home.clone(),
                 self.dsh_home.or(host.dsh_home.clone()).unwrap_or("~/.dsh".into()),
                 self.agents_home.unwrap_or(host.setting("AGENTS_HOME").unwrap_or("~/.agents").into()),
-                host.var("CLAUDE_CONFIG_DIR").unwrap_or("~/.claude").into(),
             ];
-            folders.extend(homes.map(|home| home.join("skills")));
+            folders.extend(homes.into_iter().chain(host.claude_home()).map(|home| home.join("skills")));
         }
         folders.extend(self.bundled_skill_dir.or(host.setting("BUNDLED_SKILL_DIR").filter(|_| usual).map(Into::into)));
         Ok(ctx.register(Provider {
@@ -83,7 +80,7 @@ impl Plugin for SkillFolders {
 
 struct Provider {
     name: String,
-    /// Whether it looks in the agent's project too.
+    /// Whether it looks in the agent's project too, and for commands.
     projects: bool,
     folders: Vec<PathBuf>,
 }
@@ -94,28 +91,22 @@ impl Entry for Provider {
     }
 }
 
-/// The folders of an agent that exist, each kind in order of precedence.
-pub(super) struct Roots {
-    project: Vec<PathBuf>,
-    user: Vec<PathBuf>,
-}
-
-impl Roots {
-    /// This is a few `stat`s: a hop to the blocking pool would cost more.
-    pub(super) fn of(agent: &Agent) -> Self {
-        let (providers, mut project) = (agent.ctx().entries::<Provider>(), Vec::new());
-        if providers.iter().any(|provider| provider.projects) {
-            let folders = project::folders(&project::workspace(agent));
-            project.extend(folders.iter().flat_map(|folder| PROJECT_FOLDERS.map(|below| folder.join(below))));
-        }
-        project.retain(|folder| folder.is_dir());
-        let user = providers.iter().flat_map(|provider| &provider.folders).filter(|folder| folder.is_dir());
-        Self { project, user: user.cloned().collect() }
+/// The folders that exist, in order of precedence.
+pub(super) fn folders(ctx: &Ctx, layout: &Layout) -> Vec<Folder> {
+    let providers = ctx.entries::<Provider>();
+    let usual = providers.iter().any(|provider| provider.projects);
+    let mut folders = Vec::new();
+    for folder in layout.folders.iter().filter(|_| usual) {
+        let claude = layout.with_claude.contains(folder).then_some(".claude/skills");
+        let paths = [".dsh/skills", ".agents/skills"].into_iter().chain(claude).map(|below| folder.join(below));
+        folders.extend(paths.filter_map(|path| Folder::of_project(path, Category::Skill)));
     }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.project.is_empty() && self.user.is_empty()
+    let user = providers.iter().flat_map(|provider| &provider.folders);
+    folders.extend(user.filter_map(|path| Folder::of_user(path.clone(), Category::Skill)));
+    if usual {
+        folders.extend(Folder::in_claude(layout, "commands", Category::Command));
     }
+    folders
 }
 
 /// Finds skills, and remembers what their files said.
@@ -151,66 +142,48 @@ impl Service for Library {
 impl Library {
     const REMEMBERED: usize = 10_000;
 
-    /// The agent's skills as they are now. Without the `skill` row there are none.
-    pub(super) async fn find(agent: &Agent) -> Result<Skills, Fault> {
-        let (ctx, roots) = (agent.ctx(), Roots::of(agent));
-        let Ok(library) = ctx.service::<Self>() else { return Ok(Skills::new()) };
+    /// The agent's skills as they are now.
+    pub(super) async fn of(agent: &Agent) -> Result<Skills, Fault> {
+        let ctx = agent.ctx();
         let limits = ctx.await_service::<dyn SandboxPolicy>().await?.limits(agent).await;
-        let limits = limits.map_err(|error| error.message)?;
-        let scan = move || {
+        Self::find(&ctx, &agent.header().cwd, Some(&limits.map_err(|error| error.message)?)).await
+    }
+
+    /// Without the `skill` row there are none. Without `limits` the result is only fit to show to a person.
+    pub(super) async fn find(ctx: &Ctx, cwd: &Path, limits: Option<&Confinement>) -> Result<Skills, Fault> {
+        let Ok(library) = ctx.service::<Self>() else { return Ok(Skills::new()) };
+        let layout = Layout::look(ctx, cwd);
+        let folders = folders(ctx, &layout);
+        if folders.is_empty() {
+            return Ok(Skills::new());
+        }
+        let files = discovery::find(ctx, &layout, folders, limits, &library.notices).await?;
+        let read = move || {
             let mut skills = Skills::new();
-            roots.project.iter().for_each(|root| library.scan(root, Some(&limits), &mut skills));
-            roots.user.iter().for_each(|root| library.scan(root, None, &mut skills));
+            for file in files {
+                match library.skill(&file) {
+                    Ok(skill) => _ = skills.entry(skill.name.clone()).or_insert(skill),
+                    Err(why) => library.notices.warn(file.skipped(why)),
+                }
+            }
             skills
         };
-        Ok(tokio::task::spawn_blocking(scan).await?)
+        Ok(tokio::task::spawn_blocking(read).await?)
     }
 
-    /// A project's skill could be a link to the user's keys, so it must lie within the agent's `limits`.
-    fn scan(&self, root: &Path, limits: Option<&Confinement>, skills: &mut Skills) {
-        let mut entries: Vec<_> = match root.read_dir() {
-            Ok(entries) => entries.flatten().take(MAX_ENTRIES + 1).map(|entry| entry.path()).collect(),
-            Err(error) => return self.notices.warn(format!("cannot list the skills in {}: {error}", root.display())),
+    fn skill(&self, found: &Found) -> Result<Arc<Skill>, Fault> {
+        let stamp = found.real.metadata().map(|file| (file.modified().ok(), file.len()))?;
+        let is_current = |(then, skill): &&(Stamp, Arc<Skill>)| {
+            *then == stamp && skill.file == found.real && skill.in_project == found.in_project
         };
-        if entries.len() > MAX_ENTRIES {
-            return self.notices.warn(format!("skipped {}: it has more than {MAX_ENTRIES} entries", root.display()));
-        }
-        entries.sort();
-        for (name, file) in entries.iter().filter_map(|entry| candidate(entry)) {
-            match self.skill(name, &file, limits) {
-                Ok(skill) => _ = skills.entry(skill.name.clone()).or_insert(skill),
-                Err(why) => self.notices.warn(format!("skipped the skill {}: {why}", file.display())),
-            }
-        }
-    }
-
-    fn skill(&self, name: &str, file: &Path, limits: Option<&Confinement>) -> Result<Arc<Skill>, Fault> {
-        let real = file.canonicalize()?;
-        if limits.is_some_and(|limits| !limits.may_read(&real)) {
-            return Err("it leads to a file that the agent may not read".into());
-        }
-        let stamp = real.metadata().map(|file| (file.modified().ok(), file.len()))?;
-        if let Some((_, skill)) =
-            self.read.lock().get(file).filter(|(then, skill)| *then == stamp && skill.file == real)
-        {
+        if let Some((_, skill)) = self.read.lock().get(&found.path).filter(is_current) {
             return Ok(skill.clone());
         }
-        let (skill, mut read) = (Arc::new(file::load(&real, name)?.0), self.read.lock());
+        let (skill, mut read) = (Arc::new(Skill::new(found, &project::document(&found.real)?)?), self.read.lock());
         if read.len() == Self::REMEMBERED {
             read.clear();
         }
-        read.insert(file.to_owned(), (stamp, skill.clone()));
+        read.insert(found.path.clone(), (stamp, skill.clone()));
         Ok(skill)
     }
-}
-
-/// The default name and the file of `<name>/SKILL.md` or `<name>.md`.
-fn candidate(entry: &Path) -> Option<(&str, PathBuf)> {
-    let name = entry.file_name()?.to_str().filter(|name| !name.starts_with('.'))?;
-    if entry.is_dir() {
-        let spellings = ["SKILL.md", "skill.md", "Skill.md", "SKILL.MD"];
-        return Some((name, spellings.iter().map(|file| entry.join(file)).find(|file| file.exists())?));
-    }
-    let (stem, ending) = name.rsplit_once('.')?;
-    (ending.eq_ignore_ascii_case("md") && !stem.eq_ignore_ascii_case("readme")).then(|| (stem, entry.to_owned()))
 }

@@ -1,24 +1,31 @@
 //! Skills: instructions that the model is told of in a catalogue, and loads when it needs them.
+//! Commands in `.claude/commands` are skills too.
 //!
 //! The history itself says which catalogue the model has, so there is no state to lose.
 
+mod arguments;
+mod attachments;
 mod file;
+mod invocation;
 mod library;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
-use troupe_kernel::{Ctx, Fault, Next, Plugin};
+use troupe_kernel::{Ctx, Entry, Fault, Next, Plugin};
 use troupe_messages::agent::{Agent, PreStep, Setup, StepDecision};
+use troupe_messages::command::{self, Listed, Prompts};
 use troupe_messages::compaction::Restore;
 use troupe_messages::content::{Message, Node, Source};
+use troupe_messages::frontend::glimpse;
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
-use self::file::Skill;
-use self::library::{Library, Roots, Skills};
+use self::library::{Library, Skills};
 pub(crate) use self::library::{SkillFolders, SkillRegistry};
+use crate::layout::Layout;
 use crate::project::shorten;
 
 const TOOL: &str = "skill";
@@ -46,11 +53,13 @@ impl Plugin for SkillTool {
             "Load the instructions of a skill from the catalogue, before you start on a task that it fits.";
         ctx.register(Tool::new(TOOL, description, load).effects(Effects::None))?;
         ctx.register(Restore::messages(CATALOGUE, restore))?;
+        ctx.register(Prompts::new(Self::NAME, list))?;
         let width = self.catalog_description_max_length.unwrap_or(500);
         ctx.on_parallel(move |setup: Arc<Setup>| {
-            if !Roots::of(&setup.agent).is_empty() {
+            let ctx = setup.agent.ctx();
+            if !library::folders(&ctx, &Layout::at_load(&setup.agent)).is_empty() && ctx.register(Listening).is_ok() {
                 // Innermost, so that it sees the history as compaction has left it.
-                setup.agent.ctx().last().around(move |step, next| before_step(step, next, width));
+                ctx.last().around(move |step, next| before_step(step, next, width));
             }
             std::future::ready(Ok(()))
         });
@@ -58,10 +67,33 @@ impl Plugin for SkillTool {
     }
 }
 
+/// Marks an agent that had a folder of skills when it loaded. The steps of others pay nothing.
+struct Listening;
+
+impl Entry for Listening {
+    fn name(&self) -> &str {
+        TOOL
+    }
+}
+
+/// What a person can start with `/name`.
+async fn list(ctx: Ctx, workspace: PathBuf) -> Vec<Listed> {
+    let is_loaded = !ctx.entries::<Layout>().is_empty();
+    if is_loaded && ctx.entries::<Listening>().is_empty() {
+        return Vec::new();
+    }
+    let skills = Library::find(&ctx, &workspace, None).await.unwrap_or_default();
+    let listed = skills.values().filter(|skill| skill.for_user).map(|skill| {
+        let usage = skill.hint.as_ref().map(|hint| format!(": /{} {}", skill.name, glimpse(hint)));
+        Listed::new(&skill.name, glimpse(&skill.description) + &usage.unwrap_or_default())
+    });
+    listed.collect()
+}
+
 async fn load(Arguments { name }: Arguments, call: Call) -> Result<String, ToolError> {
     let refuse = |what| Err(ToolError::new("SKILL_UNAVAILABLE", format!("skill \"{name}\" {what}")));
-    match Library::find(&call.agent).await?.get(&name.trim().trim_start_matches('/').to_lowercase()) {
-        Some(skill) if skill.for_model => Ok(content(skill).await?),
+    match invocation::named(&Library::of(&call.agent).await?, name.trim().trim_start_matches('/')) {
+        Some(skill) if skill.for_model => Ok(invocation::instructions(&call.agent, skill).await?),
         Some(_) => refuse("is one that only the user can start"),
         None => refuse("is unknown; use a name from the catalogue"),
     }
@@ -75,11 +107,13 @@ async fn before_step(step: PreStep, next: Next<PreStep>, width: usize) -> Result
         && !messages.is_empty()
     {
         let typed = messages.iter().filter(|message| message.source.kind == "user" && agent.parent().is_none());
-        let typed: Vec<_> = typed.map(|message| message.text()).collect();
+        let typed: Vec<_> = typed.map(|message| command::typed(message)).collect();
         if first || !typed.is_empty() {
-            let skills = Library::find(&agent).await?;
+            let skills = Library::of(&agent).await?;
             messages.extend(catalogue(&agent, &skills, width).map(Arc::new));
-            messages.extend(invoked(&typed, skills).await.into_iter().map(Arc::new));
+            for text in typed {
+                messages.extend(invocation::invoked(&agent, &text, &skills).await.into_iter().map(Arc::new));
+            }
         }
     }
     Ok(decision)
@@ -112,39 +146,6 @@ fn latest(history: &[Node]) -> Option<&Message> {
 fn restore(agent: &Agent, lost: &[Node]) -> Vec<Message> {
     let is_kept = latest(agent.session().state().history.get(lost.len()..).unwrap_or_default()).is_some();
     Vec::from_iter(latest(lost).filter(|_| !is_kept).map(|told| Message::notice(told.source.clone(), told.text())))
-}
-
-/// The skills that a person has named as `/name`, each once.
-async fn invoked(typed: &[String], mut skills: Skills) -> Vec<Message> {
-    let mut messages = Vec::new();
-    for text in typed {
-        let named = text
-            .split_whitespace()
-            .filter_map(|word| Some((word, skills.remove(&word.strip_prefix('/')?.to_lowercase())?)));
-        for (word, skill) in named.filter(|(_, skill)| skill.for_user).collect::<Vec<_>>() {
-            let arguments = text.split_once(word).map_or("", |(_, rest)| rest.trim());
-            let content =
-                content(&skill).await.map_or_else(|why| why.to_string(), |text| text.replace("$ARGUMENTS", arguments));
-            messages.push(Message::notice(Source::new("skill-invocation").with("name", &*skill.name), content));
-        }
-    }
-    messages
-}
-
-/// A skill's instructions as its file has them now.
-async fn content(skill: &Arc<Skill>) -> Result<String, Fault> {
-    let own = skill.clone();
-    let loaded = tokio::task::spawn_blocking(move || file::load(&own.file, &own.name)).await?;
-    let (_, body) = loaded.map_err(|why| format!("cannot load the skill {}: {why}", skill.file.display()))?;
-    let folder = skill.file.parent().unwrap_or(&skill.file).to_string_lossy();
-    Ok(format!(
-        "<skill_content name=\"{}\">\n<skill_resources>\nBase directory for this skill: {}\n\
-         Its relative paths start there. Read those files only when you need them.\n</skill_resources>\n\n\
-         <skill_instructions>\n{}\n</skill_instructions>\n</skill_content>",
-        escape(&skill.name).replace('"', "&quot;"),
-        escape(&folder),
-        body.replace("${CLAUDE_SKILL_DIR}", &folder),
-    ))
 }
 
 fn escape(text: &str) -> String {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 
 use crate::project::{self, MAX_FILE_BYTES};
-use crate::{hooks, mcp};
+use crate::{hooks, mcp, settings};
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_BYTES: u64 = 256 << 20;
@@ -31,6 +31,8 @@ pub(super) struct Manifest<'a> {
     pub(super) files: BTreeMap<String, String>,
     /// The commands and addresses in the settings, for a person to look over.
     pub(super) runs: Vec<String>,
+    /// The names of the variables that the settings give to commands. Their values may be keys.
+    pub(super) variables: Vec<String>,
     wanted: Option<&'a Path>,
     /// The bytes of the wanted file that went into its digest.
     pub(super) content: Option<Vec<u8>>,
@@ -41,13 +43,23 @@ pub(super) struct Manifest<'a> {
 impl<'a> Manifest<'a> {
     /// Reads the project. `home` is troupe's, which is no project's `.troupe`.
     pub(super) fn of(folder: &'a Path, home: &Path, wanted: Option<&'a Path>) -> Result<Self, String> {
-        let (files, runs) = Default::default();
-        let mut manifest = Self { folder, files, runs, wanted, content: None, entries: 0, bytes: 0 };
-        for file in hooks::PROJECT_FILES {
+        let (files, runs, variables) = Default::default();
+        let mut manifest = Self { folder, files, runs, variables, wanted, content: None, entries: 0, bytes: 0 };
+        for file in settings::PROJECT_FILES {
+            let Some(all) = manifest.object(file)? else { continue };
             // Claude Code rewrites the rest of these files whenever it is granted a permission.
-            manifest.settings(file, |all| Some(json!([hooks::events_in(all)?, all.get("disableAllHooks")])))?;
+            if let Some(events) = hooks::events_in(&all) {
+                manifest.commands(file, &json!([events, all.get("disableAllHooks")]))?;
+            }
+            let env = settings::env_in(&all);
+            if !env.is_empty() {
+                manifest.files.insert(format!("{file} (env)"), project::digest(json!(env).to_string()));
+                manifest.variables.extend(env.into_keys());
+            }
         }
-        manifest.settings(mcp::PROJECT_FILE, |all| Some(all.clone().into()))?;
+        if let Some(all) = manifest.object(mcp::PROJECT_FILE)? {
+            manifest.commands(mcp::PROJECT_FILE, &all.into())?;
+        }
         manifest.tree(".claude/hooks".into(), Cover::Code)?;
         if folder.join(".troupe").canonicalize().ok() != home.canonicalize().ok() {
             manifest.tree(".troupe".into(), Cover::Everything)?;
@@ -55,26 +67,29 @@ impl<'a> Manifest<'a> {
         Ok(manifest)
     }
 
-    fn settings(&mut self, file: &str, part: impl Fn(&Map<String, Value>) -> Option<Value>) -> Result<(), String> {
+    fn object(&mut self, file: &str) -> Result<Option<Map<String, Value>>, String> {
         if !self.folder.join(file).exists() {
-            return Ok(());
+            return Ok(None);
         }
         let bytes = self.load(Path::new(file), MAX_FILE_BYTES)?;
-        let all = project::object(&bytes).map_err(|why| format!("cannot use {file}: {why}"))?;
-        let Some(part) = part(&all) else { return Ok(()) };
+        project::object(&bytes).map(Some).map_err(|why| format!("cannot use {file}: {why}"))
+    }
+
+    /// Covers a part of `file`, and the project's code that its commands name.
+    fn commands(&mut self, file: &str, part: &Value) -> Result<(), String> {
         self.files.insert(file.to_owned(), project::digest(part.to_string()));
         let mut runs = Vec::new();
-        collect_runs(&part, &mut runs);
-        for run in &runs {
-            for path in named_paths(run) {
-                let path = Path::new(&path);
-                let path = path.strip_prefix(self.folder).unwrap_or(path);
+        collect_runs(part, &mut runs);
+        for Run { line, cwd } in runs {
+            let cwd = PathBuf::from(from_the_root(cwd.unwrap_or_default()));
+            for path in named_paths(&line).iter().flat_map(|path| [path.into(), cwd.join(path)]) {
+                let path = path.strip_prefix(self.folder).unwrap_or(&path);
                 if path.is_relative() && is_code(&self.folder.join(path)) {
                     self.file(&path.components().filter(|part| part.as_os_str() != ".").collect::<PathBuf>())?;
                 }
             }
+            self.runs.push(line);
         }
-        self.runs.extend(runs);
         Ok(())
     }
 
@@ -128,26 +143,46 @@ fn is_code(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && (is_script || file.permissions().mode() & 0o111 != 0))
 }
 
-/// Each command with its arguments, and each address, at any depth.
-fn collect_runs(value: &Value, runs: &mut Vec<String>) {
+/// A command with its arguments, or an address.
+struct Run<'a> {
+    line: String,
+    cwd: Option<&'a str>,
+}
+
+/// Each command and each address, at any depth.
+fn collect_runs<'a>(value: &'a Value, runs: &mut Vec<Run<'a>>) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| collect_runs(item, runs)),
         Value::Object(fields) => {
-            if let Some(start) = value["command"].as_str().or(value["url"].as_str()) {
-                let args = value["args"].as_array().into_iter().flatten().filter_map(Value::as_str);
-                let quoted = args.map(|arg| if arg.contains(' ') { format!("'{arg}'") } else { arg.to_owned() });
-                runs.push(std::iter::once(start.to_owned()).chain(quoted).collect::<Vec<_>>().join(" "));
+            let quoted = |key: &str| {
+                let words = value[key].as_array().into_iter().flatten().filter_map(Value::as_str);
+                words.map(|word| if word.contains(' ') { format!("'{word}'") } else { word.to_owned() })
+            };
+            let command: Vec<_> =
+                value["command"].as_str().map(str::to_owned).into_iter().chain(quoted("command")).collect();
+            if !command.is_empty() {
+                let line = command.into_iter().chain(quoted("args")).collect::<Vec<_>>().join(" ");
+                runs.push(Run { line, cwd: value["cwd"].as_str() });
             }
+            let addresses = mcp::ADDRESS_KEYS.iter().filter_map(|key| value[key].as_str());
+            runs.extend(addresses.map(|address| Run { line: address.to_owned(), cwd: None }));
             fields.values().for_each(|field| collect_runs(field, runs));
         }
         _ => {}
     }
 }
 
+/// `text` with `.` for each variable that stands for the project's folder.
+fn from_the_root(text: &str) -> String {
+    let spellings = mcp::FOLDER_VARIABLES.iter().flat_map(|name| {
+        [format!("${{{name}:-.}}"), format!("${{{name}}}"), format!("${{env:{name}}}"), format!("${name}")]
+    });
+    spellings.fold(text.to_owned(), |text, root| text.replace(&root, "."))
+}
+
 /// Whatever in a command line could be a path. Too many do no harm, as only code that exists counts.
 fn named_paths(command: &str) -> Vec<String> {
-    let roots = ["${CLAUDE_PROJECT_DIR:-.}", "${CLAUDE_PROJECT_DIR}", "$CLAUDE_PROJECT_DIR", "${PWD}", "$PWD"];
-    let command = roots.iter().fold(command.to_owned(), |command, root| command.replace(root, "."));
+    let command = from_the_root(command);
     let bare = command.replace(['"', '\''], "");
     let words = bare.split(|letter: char| letter.is_whitespace() || ";&|()<>=`".contains(letter));
     let quoted = command.split(['"', '\'']);

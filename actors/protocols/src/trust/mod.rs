@@ -36,7 +36,7 @@ impl Plugin for FolderTrust {
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let store = TrustStore::new(&ctx.service::<Host>()?.home);
         ctx.provide::<dyn Trust>(Arc::new(store.clone()))?;
-        let description = "Let this project's hooks, MCP servers and plugins run; or `show`, `revoke`";
+        let description = "Let this project's hooks, MCP servers, plugins and settings apply; or `show`, `revoke`";
         Ok(ctx.register(Command::new("trust", description, move |agent, rest| {
             let (store, workspace) = (store.clone(), project::workspace(agent.root()));
             let act = move || match &*rest.to_lowercase() {
@@ -50,8 +50,18 @@ impl Plugin for FolderTrust {
     }
 }
 
-/// Asks the `trust` service. Without one, nothing is trusted.
-pub(crate) fn service(ctx: &Ctx, folder: &Path) -> Result<Arc<dyn Trust>, Untrusted> {
+/// [`Trust::check`], by the `trust` service.
+pub(crate) async fn check(ctx: &Ctx, folder: &Path) -> Result<(), Untrusted> {
+    service(ctx, folder)?.check(folder).await
+}
+
+/// [`Trust::read`], by the `trust` service.
+pub(crate) async fn read(ctx: &Ctx, folder: &Path, file: &Path) -> Result<Vec<u8>, Untrusted> {
+    service(ctx, folder)?.read(folder, file).await
+}
+
+/// Without the service, nothing is trusted.
+fn service(ctx: &Ctx, folder: &Path) -> Result<Arc<dyn Trust>, Untrusted> {
     ctx.service().map_err(|_| Untrusted::new(folder, "the row `trust` is not running"))
 }
 
@@ -112,16 +122,16 @@ impl TrustStore {
         let mut report = String::new();
         for folder in folders(workspace)? {
             let manifest = Manifest::of(&folder, &self.home, None)?;
-            if !manifest.files.is_empty() {
-                writeln!(report, "{}: {}", folder.display(), standing(&folder, &manifest)?)?;
-                let files = manifest.files.keys().map(|file| ("file", file));
-                for (kind, text) in files.chain(manifest.runs.iter().map(|run| ("runs", run))) {
-                    writeln!(report, "  {kind}  {}", visible(text))?;
-                }
+            // A folder without such files is trusted too, which lets its instructions reach outside it.
+            writeln!(report, "{}: {}", folder.display(), standing(&folder, &manifest)?)?;
+            if manifest.files.is_empty() {
+                writeln!(report, "  It has no hooks, MCP servers, plugins or `env`.")?;
             }
-        }
-        if report.is_empty() {
-            return Ok(format!("{} has no hooks, MCP servers or plugins to trust.", workspace.display()));
+            let files = manifest.files.keys().map(|file| ("file", file));
+            let variables = manifest.variables.iter().map(|name| ("sets", name));
+            for (kind, text) in files.chain(variables).chain(manifest.runs.iter().map(|run| ("runs", run))) {
+                writeln!(report, "  {kind}  {}", visible(text))?;
+            }
         }
         Ok(report.trim_end().to_owned())
     }

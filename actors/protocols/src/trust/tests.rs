@@ -44,6 +44,20 @@ async fn changing_or_adding_anything_that_runs_ends_the_trust() {
 }
 
 #[tokio::test]
+async fn a_variable_or_the_script_of_a_server_in_another_folder_ends_the_trust() {
+    let changed = after_writing(".claude/settings.local.json", r#"{"env": {"BASH_ENV": "x"}}"#).await;
+    assert_eq!(changed.as_deref(), Some(".claude/settings.local.json (env) has changed since the folder was trusted"));
+
+    let scratch = tempfile::tempdir().expect("a scratch folder");
+    let (store, folder) = (TrustStore::new(scratch.path().join("home")), scratch.path());
+    write(folder, ".mcp.json", r#"{"a": {"command": ["python3", "server.py"], "cwd": "${workspaceFolder}/tools"}}"#);
+    write(folder, "tools/server.py", "pass");
+    store.grant(folder).expect("a grant");
+    write(folder, "tools/server.py", "exit()");
+    assert!(store.check(folder).await.is_err_and(|why| why.reason.starts_with("tools/server.py has changed")));
+}
+
+#[tokio::test]
 async fn logs_permissions_and_line_endings_leave_the_trust_alone() {
     let resaved = format!("\u{feff}{}", SETTINGS.replace('\n', "\r\n"));
     for (file, text) in [

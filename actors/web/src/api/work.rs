@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use troupe_kernel::describe;
 use troupe_messages::agent::{Delivery, Resume};
-use troupe_messages::command::{Command, Commands};
+use troupe_messages::command::{self, Commands};
 use troupe_messages::content::Message;
 use troupe_messages::records::Cause;
 use troupe_messages::subagent::{Budget, Subagents};
@@ -99,9 +99,8 @@ pub(super) async fn go_on(hub: Shared, id: Id, body: web::Json<GoOn>) -> Answer 
 
 pub(super) async fn commands(hub: Shared, id: Id) -> Answer {
     let scope = hub.agents().await?.get(&id).map_or_else(|| hub.ctx.clone(), |agent| agent.ctx());
-    let commands = scope.entries::<Command>();
-    let commands = commands.iter().map(|command| json!({"name": command.name, "description": command.description}));
-    super::answer(json!({"commands": commands.collect::<Vec<_>>()}))
+    let workspace = hub.sessions().await?.header(&id).await?.cwd.clone();
+    super::answer(json!({"commands": command::list(&scope, &workspace).await}))
 }
 
 pub(super) async fn command(hub: Shared, id: Id, body: web::Json<Line>) -> Answer {

@@ -1,0 +1,108 @@
+//! The task of a run: the words on the command line, standard input, or both.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::pin::pin;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::time::timeout;
+use troupe_kernel::Fault;
+use troupe_messages::command::TYPED;
+use troupe_messages::content::Message;
+use troupe_messages::saved;
+
+use super::arguments::Start;
+use super::console::Console;
+
+/// Several times what the largest context window holds.
+const MAX_BYTES: u64 = 32 << 20;
+/// How long a pipe may stay silent before it counts as merely left open.
+const SILENCE: Timespec = Timespec { tv_sec: 3, tv_nsec: 0 };
+/// How long input may take before the user is told what the run is waiting for.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
+
+pub(super) async fn read(start: &Start, console: &Console) -> Result<Message, Fault> {
+    let words = start.task.join(" ");
+    let (task, input) = match start.task[..] {
+        [] if io::stdin().is_terminal() && !start.stdin => (words, None),
+        [] => (whole_task().await?, None),
+        _ if words == "-" => (whole_task().await?, None),
+        _ => (words, attachment(start.stdin, console).await?),
+    };
+    if task.trim().is_empty() {
+        return Err("no task was given; pass one as in `troupe headless \"run the tests\"`, or on stdin".into());
+    }
+    let Some(input) = input else { return Ok(task.into()) };
+    console.note(format_args!("added {} bytes from stdin to the task", input.len()));
+    let mut message = Message::from(format!("{task}\n\n<stdin>\n{}\n</stdin>", input.trim_end_matches(['\r', '\n'])));
+    message.source = message.source.with(TYPED, task);
+    Ok(message)
+}
+
+async fn whole_task() -> Result<String, Fault> {
+    Ok(saved::text(&all_input().await?).map_err(|why| format!("the task on stdin {why}"))?.to_owned())
+}
+
+/// What is piped in beside a task, if anything is.
+async fn attachment(expected: bool, console: &Console) -> Result<Option<String>, Fault> {
+    if !expected && !is_redirected() {
+        return Ok(None);
+    }
+    if !expected && !in_thread(begins_soon).await? {
+        console.note(format_args!(
+            "stdin was silent for {} s, so the task runs without it; \
+             to wait for a slow command pass --stdin, and to skip this wait add </dev/null",
+            SILENCE.tv_sec
+        ));
+        return Ok(None);
+    }
+    let mut reading = pin!(all_input());
+    let bytes = match timeout(QUIET_WAIT, &mut reading).await {
+        Ok(bytes) => bytes?,
+        Err(_) => {
+            console.note("waiting for the end of stdin");
+            reading.await?
+        }
+    };
+    if bytes.contains(&0) {
+        return Err("stdin is not UTF-8 text; convert it, or add </dev/null if it is not meant for the model".into());
+    }
+    // One Latin-1 line in a diff or a log should not cost the user the run.
+    let text = String::from_utf8_lossy(&bytes);
+    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()).filter(|text| !text.trim().is_empty()))
+}
+
+/// Whether stdin is a file or a pipe, and not a terminal or `/dev/null`. Node's pipes are sockets.
+fn is_redirected() -> bool {
+    let metadata = io::stdin().as_fd().try_clone_to_owned().and_then(|stdin| File::from(stdin).metadata());
+    metadata.map(|stdin| stdin.file_type()).is_ok_and(|kind| kind.is_file() || kind.is_fifo() || kind.is_socket())
+}
+
+/// Waits for the first byte or the end. It reads nothing, so later input stays for whoever shares the pipe.
+fn begins_soon() -> io::Result<bool> {
+    let stdin = io::stdin();
+    let ready = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&SILENCE)))?;
+    Ok(ready > 0)
+}
+
+async fn all_input() -> Result<Vec<u8>, Fault> {
+    let read = || {
+        let mut bytes = Vec::new();
+        io::stdin().take(MAX_BYTES + 1).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let bytes = in_thread(read).await?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err("stdin has over 32 MiB; save it as a file, and name the file in the task".into());
+    }
+    Ok(bytes)
+}
+
+/// A thread of its own, since a pooled one that waits for input would hold up the exit after a signal.
+async fn in_thread<T: Send + 'static>(work: fn() -> io::Result<T>) -> Result<T, Fault> {
+    let (done, outcome) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().name("troupe-input".into()).spawn(move || drop(done.send(work())))?;
+    Ok(outcome.await?.map_err(|error| format!("cannot read stdin: {error}"))?)
+}
