@@ -57,7 +57,7 @@ pub(super) struct Flags {
     /// A patch to apply after the profile's and the home's (repeatable)
     #[arg(long, global = true, value_name = "FILE")]
     pub(super) patch: Vec<PathBuf>,
-    /// The model, such as anthropic/claude-sonnet-4-5 or ollama/qwen3
+    /// The model, such as anthropic/claude-sonnet-5-6 or ollama/qwen3; `troupe models` lists them
     #[arg(long, global = true, value_name = "PROVIDER/MODEL", overrides_with = "model")]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub(super) model: Option<String>,

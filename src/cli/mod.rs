@@ -12,6 +12,7 @@ mod demo;
 mod doctor;
 mod launch;
 mod memory;
+mod models;
 mod plugin;
 mod process;
 mod replay;
@@ -32,6 +33,8 @@ enum Command {
     Demo(demo::Args),
     /// Check the key, the sandbox and the home directory
     Doctor,
+    /// List the providers, whether each has a key, and their models
+    Models(models::Args),
     /// List, show, fork, export, verify and remove stored sessions
     Sessions(sessions::Args),
     /// Run a recorded session again without a key, and report the first difference
@@ -69,6 +72,7 @@ impl Command {
             Self::Completions(args) => completions::run(args),
             Self::Trust(args) => trust::run(&args, launch),
             Self::Doctor => doctor::run(launch).await,
+            Self::Models(args) => models::run(&args, launch).await,
             Self::Plugin(args) => plugin::run(args, launch).await,
             Self::Sessions(args) => sessions::run(args, launch).await,
             Self::Replay(args) => replay::run(args, launch).await,

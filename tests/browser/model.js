@@ -28,7 +28,10 @@ export class Model {
   #scripts = new Map();
   /** @type {{prompt: string, key: unknown, body: any}[]} */
   requests = [];
-  #server = createServer(async (request, response) => this.#answer(await json(request), request.headers["x-api-key"], response));
+  #server = createServer(async (request, response) => {
+    if (request.method !== "POST") return void response.writeHead(404).end();
+    await this.#answer(await json(request), request.headers["x-api-key"], response);
+  });
 
   async start() {
     await once(this.#server.listen(0, "127.0.0.1"), "listening");

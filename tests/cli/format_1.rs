@@ -79,7 +79,12 @@ fn a_new_turn_sends_the_old_history_unchanged_on_each_wire() {
     // A later version may word its system prompt anew.
     let history = |body: &Value| -> Vec<Value> {
         let items = body.get("messages").unwrap_or(&body["input"]).as_array().unwrap();
-        items.iter().filter(|item| item["role"] != "system").cloned().collect()
+        let mut items: Vec<_> = items.iter().filter(|item| item["role"] != "system").cloned().collect();
+        // DeepSeek needs this with a reply that had no reasoning.
+        let stand_in = json!({"type": "thinking", "thinking": ""});
+        let contents = items.iter_mut().filter_map(|item| item.get_mut("content")?.as_array_mut());
+        contents.for_each(|blocks| blocks.retain(|block| *block != stand_in));
+        items
     };
 
     for (id, before) in expected()["lastRequests"].as_object().unwrap() {

@@ -18,8 +18,8 @@ WINDOW = 1024
 PATIENCE = 180
 
 # Without tools the prompt is short, so one thread answers in a moment.
+NO_TOOLS = "- {name: restrict-tools, config: {allow: []}}"
 PATCH = """
-- insert: [{id: no-tools, name: restrict-tools, config: {allow: []}}]
 - id: system-prompt
   config: {includeHarnessIdentity: false, includeRuntimeContext: false, personaPrefix: Answer briefly.}
 """
@@ -59,14 +59,17 @@ class Troupe:
         self.workspace = root / "workspace"
         self.workspace.mkdir()
         (root / "patch.yml").write_text(PATCH)
+        (root / "home/presets").mkdir(parents=True)
+        (root / "home/presets/no-tools.yml").write_text(NO_TOOLS)
         self.command = [binary, "--patch", str(root / "patch.yml")]
         self.env = {"PATH": os.environ["PATH"], "HOME": str(root), "TROUPE_HOME": str(root / "home")}
         for vendor in ("ANTHROPIC", "OPENAI"):
             self.env |= {f"{vendor}_BASE_URL": f"{url}/v1", f"{vendor}_API_KEY": "none"}
 
-    def ask(self, provider: str, *arguments: str) -> tuple[int, list[dict[str, Any]]]:
+    def ask(self, provider: str, *arguments: str, with_tools: bool = False) -> tuple[int, list[dict[str, Any]]]:
         """The exit code and the events of one headless run."""
-        command = [*self.command, "--model", f"{provider}/small", "headless", "--json", *arguments]
+        preset = [] if with_tools else ["--preset", "no-tools"]
+        command = [*self.command, "--model", f"{provider}/small", "headless", "--json", *preset, *arguments]
         done = subprocess.run(
             command, cwd=self.workspace, env=self.env, stdout=subprocess.PIPE, timeout=PATIENCE, check=False
         )
@@ -100,11 +103,28 @@ def overflow(troupe: Troupe, provider: str) -> str:
     return message
 
 
+def dropped_tools(troupe: Troupe, provider: str) -> str:
+    """This model's template has no place for tools, which the server would leave out without a word."""
+    code, events = troupe.ask(provider, "List the files here.", with_tools=True)
+    message: str = phases(events, "turn_end")[0]["reason"]["error"]["message"]
+    assert code == 1 and "--chat-template-file" in message, events
+    return message
+
+
+def known_window(troupe: Troupe, provider: str) -> str:
+    _, events = troupe.ask(provider, "What is the capital of France?")
+    export = [*troupe.command, "sessions", "export", events[0]["sessionId"]]
+    log = subprocess.run(export, cwd=troupe.workspace, env=troupe.env, stdout=subprocess.PIPE, check=True).stdout
+    context = next(event for event in map(json.loads, log.splitlines()) if event["type"] == "request/context")
+    assert context["data"]["contextWindow"] == WINDOW, context
+    return f"{WINDOW} tokens"
+
+
 def main(binary: str, server: str, model: str) -> None:
     with tempfile.TemporaryDirectory() as scratch, serving(server, model, Path(scratch, "server.log")) as url:
         troupe = Troupe(binary, Path(scratch), url)
         for provider, wire in PROVIDERS.items():
-            for check in (text_turns, overflow):
+            for check in (known_window, dropped_tools, text_turns, overflow):
                 print(f"ok  {wire} {check.__name__}: {check(troupe, provider)!r}", flush=True)
 
 

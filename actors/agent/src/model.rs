@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::host::Host;
-use troupe_messages::llm::{CallConfig, DefaultModel};
+use troupe_messages::llm::{CallConfig, DefaultModel, Llm};
 
 /// The default route. `--model` overrides it.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -30,7 +30,10 @@ impl Plugin for AgentDefaultModel {
         let mut config = CallConfig::new(&self.provider, self.model);
         config.reasoning_effort = self.reasoning_effort;
         if let Some(name) = &ctx.service::<Host>()?.model {
-            config = config.switched_to(name);
+            config = match name.contains('/') {
+                true => config.switched_to(name),
+                false => ctx.await_service::<dyn Llm>().await?.await_parse_model(&ctx, name, &config).await,
+            };
         }
         // This limit is the user's own, so it holds for the provider's other models too.
         config.max_tokens = self.max_tokens.filter(|_| config.provider == self.provider);

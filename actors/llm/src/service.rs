@@ -12,7 +12,7 @@ use troupe_messages::host::Check;
 use troupe_messages::llm::{Adapter, CallConfig, Chunks, DefaultModel, Failure, Llm, ModelInfo, Request, Route};
 use troupe_messages::subagent::{Budget, Budgets};
 
-use crate::provider::{Directory, Keys, Served};
+use crate::provider::{Directory, Keys, Served, names};
 use crate::routes::{ByRoute, route_name};
 use crate::scheduler::{Limits, Schedulers};
 use crate::{attempt, code, images, invariant};
@@ -44,8 +44,16 @@ struct Router {
 
 #[async_trait]
 impl Llm for Router {
-    fn parse_model(&self, _: &Ctx, name: &str, current: &CallConfig) -> CallConfig {
-        current.switched_to(name)
+    fn parse_model(&self, ctx: &Ctx, name: &str, current: &CallConfig) -> CallConfig {
+        match names::provider_for(ctx, name.trim(), &current.provider) {
+            Some(provider) => CallConfig::new(provider, name.trim()),
+            None => current.switched_to(name),
+        }
+    }
+
+    async fn await_parse_model(&self, ctx: &Ctx, name: &str, current: &CallConfig) -> CallConfig {
+        names::await_settings(ctx, name.trim(), &current.provider).await;
+        self.parse_model(ctx, name, current)
     }
 
     fn resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {

@@ -174,7 +174,7 @@ impl Survey {
         let tokens: u64 = usage.values().map(|usage| usage.total_tokens).sum();
         let cost = |((provider, model), usage): (&(String, String), &Usage)| {
             let info = self.ctx.service::<dyn Llm>().ok()?.resolve(&self.ctx, &mut CallConfig::new(provider, model));
-            Some(info.ok()?.price?.of(usage))
+            usage.cost(info.ok().and_then(|info| info.price))
         };
         match usage.iter().map(cost).try_fold(0.0, |sum, cost| Some(sum + cost?)) {
             Some(dollars) => format!("{tokens} tokens, ${dollars:.4}"),

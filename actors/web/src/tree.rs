@@ -113,8 +113,8 @@ impl Survey<'_> {
         };
         for (route, usage) in &digest.own.usage {
             member.usage += *usage;
-            match self.price(route) {
-                Some(price) => member.cost += price.of(usage),
+            match usage.cost(self.price(route)) {
+                Some(cost) => member.cost += cost,
                 None => member.unpriced = true,
             }
         }

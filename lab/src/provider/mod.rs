@@ -17,7 +17,7 @@ pub use self::request::{Message, Request, Role, ToolCall, ToolResult, Wire};
 use self::serve::Server;
 use crate::script::{Fault, Reply};
 
-/// Serves the Messages, Chat and Responses wires from a thread of its own, until dropped.
+/// Serves the Messages, Chat, Responses and Ollama wires from a thread of its own, until dropped.
 ///
 /// It follows the [`script`](crate::script) in each request's history, and says `ok` where there
 /// is none. Like a real provider it answers 400 to a history whose calls and results are not
@@ -33,6 +33,8 @@ pub struct Provider {
 pub struct Traffic {
     /// Every valid request, failed attempts included, in order of arrival.
     pub requests: Vec<Arc<Request>>,
+    /// The path of each request that was not for the model, such as `/props`.
+    pub pages: Vec<String>,
     /// How many valid requests arrived, whether or not they are kept.
     pub received: usize,
     /// Requests that met an outage or the limit on streams. They are not attempts.
@@ -102,6 +104,11 @@ impl Provider {
     /// It runs on the server's thread and must not call this provider.
     pub fn respond_with(&self, responder: impl FnMut(&Request) -> Option<Reply> + Send + 'static) {
         self.server.rules.lock().responder = Some(Box::new(responder));
+    }
+
+    /// Answers requests for `path` so. Any other path that is not a model's gets 404.
+    pub fn serve_page(&self, path: &str, status: u16, body: impl ToString) {
+        self.server.rules.lock().pages.insert(path.to_owned(), (status, body.to_string()));
     }
 
     /// Fails every request with `fault` until [`end_outage`](Self::end_outage).

@@ -14,14 +14,17 @@ pub enum Wire {
     Chat,
     /// OpenAI's responses.
     Responses,
+    /// Ollama's own chat.
+    Ollama,
 }
 
 impl Wire {
-    fn of(path: &str) -> Option<Self> {
+    pub(super) fn of(path: &str) -> Option<Self> {
         match path.split('?').next()?.rsplit('/').next()? {
             "messages" => Some(Self::Messages),
             "completions" => Some(Self::Chat),
             "responses" => Some(Self::Responses),
+            "chat" => Some(Self::Ollama),
             _ => None,
         }
     }

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::Traffic;
 use super::http::{Connection, Received, STREAM_END, STREAM_HEAD, chunk};
-use super::request::Request;
+use super::request::{Request, Wire};
 use super::stream::{self, Stream};
 use crate::script::{Fault, Reply};
 use crate::watched::Watched;
@@ -28,6 +28,8 @@ pub(super) struct Server {
 #[derive(Default)]
 pub(super) struct Rules {
     pub(super) responder: Option<Responder>,
+    /// Bodies by path, query included.
+    pub(super) pages: HashMap<String, (u16, String)>,
     pub(super) outage: Option<Fault>,
     pub(super) max_streams: Option<usize>,
     pub(super) forget_requests: bool,
@@ -68,7 +70,15 @@ impl Server {
         let mut connection = Connection::new(socket)?;
         self.traffic.update(|traffic| traffic.connections += 1);
         loop {
-            let response = self.decide(connection.receive().await?);
+            let received = connection.receive().await?;
+            let page = self.rules.lock().pages.get(&received.path).cloned();
+            if page.is_some() || Wire::of(&received.path).is_none() {
+                self.traffic.update(|traffic| traffic.pages.push(received.path));
+                let (status, body) = page.unwrap_or((404, "no such page".to_owned()));
+                connection.refuse(status, &[], &body).await?;
+                continue;
+            }
+            let response = self.decide(received);
             if let Some(Fault::Http { status, headers, body }) = &response.fault {
                 connection.refuse(*status, headers, body).await?;
                 continue;

@@ -53,6 +53,7 @@ pub(super) fn render(request: &Request, reply: &Reply, serial: usize) -> Stream 
         Wire::Messages => answer.messages(),
         Wire::Chat => answer.chat(),
         Wire::Responses => answer.responses(),
+        Wire::Ollama => answer.ollama(),
     }
 }
 
@@ -65,6 +66,7 @@ pub(super) fn error(wire: Wire, message: &str) -> String {
         }
         Wire::Chat => data(&mut out, json!({"error": {"type": "server_error", "message": message}})),
         Wire::Responses => event(&mut out, json!({"type": "error", "code": "server_error", "message": message})),
+        Wire::Ollama => out = format!("{}\n", json!({"error": message})),
     }
     out
 }
@@ -159,6 +161,23 @@ impl Answer<'_> {
         data(&mut ending, chunk(json!([]), usage));
         data(&mut ending, "[DONE]");
         Stream { content, ending }
+    }
+
+    fn ollama(&self) -> Stream {
+        let thinking = self.reasoning.map(|text| json!({"thinking": text}));
+        let said = self.deltas.iter().map(|text| json!({"content": text}));
+        let calls = self.calls.iter().map(|call| {
+            let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
+            json!({"tool_calls": [{"id": call.id, "function": {"name": call.name, "arguments": arguments}}]})
+        });
+        let pieces = thinking.into_iter().chain(said).chain(calls);
+        let end = json!({
+            "done": true, "done_reason": self.stop_reason("stop", "stop", "length"),
+            "prompt_eval_count": self.total_input(), "eval_count": self.usage.output,
+        });
+        // An empty HTTP chunk would end the body.
+        let lines = pieces.chain([json!({})]).map(|piece| format!("{}\n", json!({"message": piece, "done": false})));
+        Stream { content: lines.collect(), ending: format!("{end}\n") }
     }
 
     fn responses(&self) -> Stream {

@@ -8,16 +8,20 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use derive_new::new;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use troupe_kernel::{Ctx, Entry, Fault, Service, Waterfall};
 
 pub use self::failure::{Failure, code};
-pub use self::usage::{Price, Usage};
+pub use self::usage::{Price, Tier, Usage};
 use crate::agent::Agent;
 use crate::content::{Block, Encoded, History, Message};
 use crate::ids::CallId;
+
+/// Every reasoning effort that some model takes, from the least to the most.
+pub const EFFORTS: [&str; 7] = ["off", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// Which model to ask, and how. What is unset takes the route's default.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
@@ -228,8 +232,10 @@ pub enum FinishKind {
 pub struct ModelInfo {
     /// How many tokens a request and its reply may have together.
     pub context_window: Option<u64>,
-    /// Without one, a budget of money is refused.
+    /// Without one, a budget of money is refused, unless the provider reports costs.
     pub price: Option<Price>,
+    /// Whether the [`Usage`] of each reply says what it cost.
+    pub reports_cost: bool,
 }
 
 /// One provider of models. Register it with `ctx.register(Route::new(name, adapter))`.
@@ -238,6 +244,13 @@ pub trait Adapter: Send + Sync + 'static {
     fn resolve(&self, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
         let _ = config;
         Ok(ModelInfo::default())
+    }
+
+    /// Asks the server what [`Adapter::resolve`] should know of `model`, such as its window. It is called before
+    /// every step, so it gives `None` once there is nothing to wait for.
+    fn discover(&self, model: &str) -> Option<BoxFuture<'static, ()>> {
+        let _ = model;
+        None
     }
 
     /// Makes one attempt. Retries and rate limits are not its concern.
@@ -269,8 +282,14 @@ impl Entry for Route {
 /// Sends requests to the routes that `ctx`'s scope sees.
 #[async_trait]
 pub trait Llm: Send + Sync {
-    /// Reads `provider/model`, or a bare model name as one of `current`'s provider.
+    /// Reads `provider/model`. A bare name is a model of `current`'s provider, unless that is one vendor's own
+    /// service and the model is another's.
     fn parse_model(&self, ctx: &Ctx, name: &str, current: &CallConfig) -> CallConfig;
+
+    /// As [`Llm::parse_model`], for a plugin that starts while the providers may still be loading.
+    async fn await_parse_model(&self, ctx: &Ctx, name: &str, current: &CallConfig) -> CallConfig {
+        self.parse_model(ctx, name, current)
+    }
 
     /// Fills in the defaults that `config` leaves open, or refuses it.
     fn resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure>;
@@ -281,12 +300,17 @@ pub trait Llm: Send + Sync {
 }
 
 impl dyn Llm {
-    /// As [`Llm::resolve`], but waits for a route whose plugin is restarting.
+    /// As [`Llm::resolve`], but waits for a route whose plugin is restarting, and for what the model's server says
+    /// of it. A local server's window is known only so.
     pub async fn await_resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
-        if let Ok(info) = self.resolve(ctx, config) {
-            return Ok(info);
+        let mut routes = ctx.entries::<Route>();
+        if routes.named(&config.provider).is_none() {
+            routes = ctx.await_entries().await;
         }
-        ctx.await_entries::<Route>().await;
+        if let Some(asking) = routes.named(&config.provider).and_then(|route| route.adapter.discover(&config.model)) {
+            asking.await;
+            ctx.await_entries::<Route>().await;
+        }
         self.resolve(ctx, config)
     }
 }

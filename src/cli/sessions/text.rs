@@ -50,7 +50,7 @@ pub(in crate::cli) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-pub(super) fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub(in crate::cli) fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows = std::iter::once(heading.map(str::to_owned)).chain(rows.map(|row| row.map(|cell| one_line(&cell))));
     let rows: Vec<_> = rows.collect();
     // One very long cell should not push the rest of every row out of sight.

@@ -136,8 +136,8 @@ impl Spent {
     fn charge(&mut self, usage: Usage, model: &CallConfig, price: Option<Price>) {
         self.usage += usage;
         let name = format!("{}/{}", model.provider, model.model);
-        match price {
-            Some(price) => self.cost += price.of(&usage),
+        match usage.cost(price.map(|price| price.for_prompt(usage.prompt_tokens()))) {
+            Some(cost) => self.cost += cost,
             None if self.unpriced.contains(&name) => {}
             None => self.unpriced.push(name),
         }

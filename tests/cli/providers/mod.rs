@@ -1,6 +1,8 @@
 //! Providers over HTTP: routes, keys, retries and the shared scheduler.
 
 mod access;
+mod local;
+mod models;
 mod retries;
 mod routes;
 

@@ -79,6 +79,8 @@ fn endless_keep_alives_meet_the_progress_deadline() {
     world.set_env("DEEPSEEK_BASE_URL", format!("http://{}", listener.local_addr().unwrap()));
     world.patch("- {id: llm-deepseek, config: {streamProgressTimeoutMs: 300, retryPolicy: {maxRetries: 0}}}");
     std::thread::spawn(move || -> std::io::Result<()> {
+        // It hangs up on the question for /props.
+        listener.accept()?.0.read_exact(&mut [0])?;
         let (mut socket, _) = listener.accept()?;
         socket.read_exact(&mut [0])?;
         socket.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;

@@ -19,7 +19,9 @@ fn every_route_runs_a_tool_turn_and_gets_its_reasoning_back() {
         let mentions = |bytes: &[u8]| String::from_utf8_lossy(bytes).matches("peek first").count();
         assert!(mentions(&second.bytes) > mentions(&first.bytes), "{route} got no reasoning back");
         assert!(second.bytes.starts_with(&first.bytes[..first.bytes.len() - 4]), "{route}: the prefix changed");
-        let counted = json!(troupe::messages::llm::Usage::new(10, 7, 64, 0));
+        // Ollama does not say what it had cached.
+        let cached = if route == "ollama" { 0 } else { 64 };
+        let counted = json!(troupe::messages::llm::Usage::new(74 - cached, 7, cached, 0));
         assert_eq!(world.root_log().data("assistant/message")[0]["usage"], counted, "{route}");
         assert_eq!(provider.traffic().connections, 1, "{route} did not keep its connection");
     }
@@ -119,12 +121,73 @@ fn a_limit_or_fallback_for_a_misspelt_provider_is_pointed_out() {
 }
 
 #[test]
-fn a_prompt_that_ollama_cut_short_is_pointed_out() {
-    for (read, warned) in [(100, true), (100_000, false)] {
-        let (_provider, world) = world();
-        let task = script("t", [Reply::text("hi").usage(read, 1)]);
-        let stderr = world.headless(["--model", "ollama/mock", &task]).success().stderr;
-        assert_eq!(stderr.contains("OLLAMA_CONTEXT_LENGTH"), warned, "{stderr}");
+fn a_refused_signature_is_left_out_from_then_on() {
+    for (route, refusal) in [
+        ("anthropic", "messages.1.content.0: Invalid `signature` in `thinking` block"),
+        ("openai", "The encrypted content could not be verified."),
+    ] {
+        let (provider, world) = world();
+        let step = |thought: &str| Reply::bash("true").reasoning(thought);
+        let replies = [step("stale"), step("fresh").after([Fault::message(400, refusal)]), Reply::text("ok")];
+        world.headless(["--model", &format!("{route}/mock"), &script("t", replies)]).success();
+
+        let signed = provider.requests().into_iter().map(|request| {
+            ["signed:stale", "signed:fresh"]
+                .map(|signature| String::from_utf8_lossy(&request.bytes).contains(signature))
+        });
+        assert_eq!(Vec::from_iter(signed), [[false, false], [true, false], [false, false], [false, true]], "{route}");
+    }
+}
+
+#[test]
+fn ids_that_a_server_refuses_are_replaced() {
+    let (provider, world) = world();
+    let refusal = Fault::message(400, "Tool call id was call_1 but must be a-z, A-Z, 0-9, with a length of 9.");
+    let replies = [Reply::calls([Call::bash("true").id("call_1")]), Reply::text("ok").after([refusal])];
+    world.headless(["--model", "openai-compatible/local", &script("t", replies)]).success();
+    assert_eq!(provider.last_request().messages[1].calls[0].id.len(), 9);
+    assert_eq!(world.root_log().data("tool/call")[0]["callId"], "call_1");
+}
+
+#[test]
+fn extra_fields_go_into_the_body() {
+    let (provider, mut world) = world();
+    world.patch(
+        "- id: llm-pi-ai
+  config:
+    providers:
+      openrouter:
+        reasoningEffort: low
+        extraBody: {provider: {zdr: true, sort: price}, reasoning: {exclude: true}, stream_options: null}
+        modelOverrides: {a/b: {extraBody: {provider: {sort: latency}}}}
+",
+    );
+    world.headless(["--model", "openrouter/a/b", "hi"]).success();
+    let body = provider.last_request().json();
+    assert_eq!(body["provider"], json!({"zdr": true, "sort": "latency"}));
+    assert_eq!((&body["reasoning"], body.get("stream_options")), (&json!({"effort": "low", "exclude": true}), None));
+
+    world.patch("- {id: llm-deepseek, config: {extraBody: {messages: []}}}");
+    assert!(world.headless(["hi"]).exits(1).stderr.contains("must not hold `messages`"));
+}
+
+#[test]
+fn each_hosted_route_has_its_variables_path_and_header() {
+    for (route, key, url, path, header) in [
+        ("gemini", "GEMINI_API_KEY", "GEMINI_BASE_URL", "/chat/completions", "authorization"),
+        ("azure", "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_ENDPOINT", "/openai/v1/responses", "authorization"),
+        ("foundry", "ANTHROPIC_FOUNDRY_API_KEY", "ANTHROPIC_FOUNDRY_BASE_URL", "/anthropic/v1/messages", "x-api-key"),
+        ("bedrock", "AWS_BEARER_TOKEN_BEDROCK", "BEDROCK_BASE_URL", "/anthropic/v1/messages", "authorization"),
+        ("vertex", "VERTEX_ACCESS_TOKEN", "VERTEX_BASE_URL", "/chat/completions", "authorization"),
+    ] {
+        let (provider, mut world) = world();
+        let arguments = ["--model", &format!("{route}/mock"), &script("t", [Reply::bash("env"), Reply::text("ok")])];
+        assert!(world.set_env(url, provider.url()).headless(arguments).exits(1).stderr.contains(key), "{route}");
+        world.set_env(key, "the-key-of-this-route").headless(arguments).success();
+        let request = provider.last_request();
+        assert_eq!(request.path, path);
+        assert!(request.header(header).is_some_and(|value| value.ends_with("the-key-of-this-route")), "{route}");
+        assert!(!request.results()[0].contains("the-key-of-this-route"), "{route}: a command saw the key");
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use troupe_messages::accounts::Accounts;
 use troupe_messages::agent::{Agent, Options};
 use troupe_messages::command::{Command, Commands};
-use troupe_messages::llm::{CallConfig, Llm};
+use troupe_messages::llm::{CallConfig, EFFORTS, Llm};
 use troupe_messages::policy::SandboxPolicy;
 use troupe_messages::session::{Durability, State};
 
@@ -24,8 +24,6 @@ const MODES: [(&str, &str, &str); 4] = [
     ("danger-full-access", "Full access", "No sandbox, and never asks"),
     (PLAN, "Plan", "Changes nothing until you approve a plan"),
 ];
-/// Those that some provider takes.
-const EFFORTS: [&str; 7] = ["off", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 pub(super) fn mode(agent: &Agent) -> Option<String> {
     let switched = agent.session().state().records.get("plan/mode").and_then(|events| events.last().cloned());
@@ -82,7 +80,10 @@ pub(super) async fn options(agent: &Agent) -> Vec<SessionConfigOption> {
     let has_default =
         resolved(agent, with_effort(model.clone(), "")).is_ok_and(|model| model.reasoning_effort.is_some());
     let unset = (!has_default).then(|| SessionConfigSelectOption::new("", "default"));
-    let efforts = EFFORTS.into_iter().filter(|effort| resolved(agent, with_effort(model.clone(), effort)).is_ok());
+    let efforts = EFFORTS.into_iter().filter(|effort| {
+        let taken = resolved(agent, with_effort(model.clone(), effort));
+        taken.is_ok_and(|model| model.reasoning_effort.as_deref() == Some(effort))
+    });
     let efforts: Vec<_> =
         unset.into_iter().chain(efforts.map(|effort| SessionConfigSelectOption::new(effort, effort))).collect();
     let efforts =

@@ -116,3 +116,8 @@ fn read(path: &Path) -> Result<Credentials, String> {
     })?;
     Ok(parsed.unwrap_or_default())
 }
+
+/// Some servers quote the key that they refuse. A short one is a placeholder, and would match ordinary words.
+pub(super) fn redact(text: &str, key: Option<&Key>) -> String {
+    key.filter(|key| key.secret.len() >= 8).map_or_else(|| text.to_owned(), |key| text.replace(&key.secret, "<key>"))
+}

@@ -1,10 +1,11 @@
 //! One provider, as its preset, its settings and the environment make it.
 
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use reqwest::Url;
@@ -14,14 +15,14 @@ use troupe_messages::host::Host;
 use troupe_messages::llm::{Adapter, CallConfig, Chunks, Failure, ModelInfo, Request, code};
 
 use super::credentials::{self, Key};
+use super::discovery::{self, Answers};
 use super::network::Network;
-use super::settings::{Settings, Thinking};
-use super::{OTHERS, Preset, Served, exchange, models};
+use super::preset::Preset;
+use super::settings::Settings;
+use super::{Served, exchange};
 use crate::attempt::failed;
-use crate::wire::{Dialect, Vendor, Wire};
+use crate::wire::Wire;
 
-const EFFORTS: &[&str] = &["off", "minimal", "low", "medium", "high", "xhigh", "max"];
-const DEEPSEEK_EFFORTS: &[&str] = &["off", "low", "high", "max"];
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// DeepSeek may queue a request for ten minutes, sending only keep-alives.
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(660);
@@ -29,13 +30,22 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_secs(660);
 pub(super) struct Endpoint {
     pub(super) name: String,
     pub(super) settings: Settings,
-    pub(super) warned_of_truncation: AtomicBool,
-    preset: Preset,
-    host: Arc<Host>,
-    url: OnceLock<Result<Url, Failure>>,
+    pub(super) preset: &'static Preset,
+    pub(super) host: Arc<Host>,
+    pub(super) answers: Answers,
+    /// A proxy in front of Ollama passes on only its OpenAI paths.
+    pub(super) lacks_ollama_api: AtomicBool,
+    base: OnceLock<Result<Base, Failure>>,
     network: OnceCell<Network>,
     /// What the last search found.
     key: Mutex<Option<Option<Arc<Key>>>>,
+}
+
+/// Where requests go.
+struct Base {
+    url: Url,
+    /// The known service that is there.
+    hosting: Option<&'static Preset>,
 }
 
 impl Adapter for Served {
@@ -43,81 +53,36 @@ impl Adapter for Served {
         self.0.resolve(config)
     }
 
+    fn discover(&self, model: &str) -> Option<BoxFuture<'static, ()>> {
+        discovery::discover(&self.0, model)
+    }
+
     fn stream(&self, request: Request) -> Chunks {
-        let (endpoint, dialect) = (self.0.clone(), self.0.dialect(&request.config.model));
-        let prompt = dialect.prompt(&request);
-        let open = exchange::open(endpoint, dialect, request.config, prompt);
+        let open = exchange::open(self.0.clone(), request);
         // Boxed apart, so that an open stream does not carry the space that connecting took.
         open.map(|opened| opened.unwrap_or_else(failed)).boxed().flatten_stream().boxed()
     }
 }
 
 impl Endpoint {
-    pub(super) fn new(name: &str, preset: Preset, settings: Settings, host: Arc<Host>) -> Self {
-        let (warned_of_truncation, url, network, key) = Default::default();
-        Self { name: name.to_owned(), settings, warned_of_truncation, preset, host, url, network, key }
+    pub(super) fn new(name: &str, settings: Settings, host: Arc<Host>) -> Self {
+        let (answers, lacks_ollama_api, base, network, key) = Default::default();
+        let (name, preset) = (name.to_owned(), Preset::named(name));
+        Self { name, settings, preset, host, answers, lacks_ollama_api, base, network, key }
     }
 
-    fn resolve(&self, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
-        let refuse = |message: String| Err(Failure::new(code::INVALID_REQUEST, message));
-        if config.model.trim().is_empty() {
-            return refuse(format!("name a model, as in {}/<model>", self.name));
-        }
-        // DeepSeek answers to any name, which would hide that `--model anthropic` lacks its second half.
-        if self.preset.vendor == Vendor::DeepSeek && OTHERS.iter().any(|other| other.name == config.model) {
-            return refuse(format!("name a model, as in {}/<model>", config.model));
-        }
-        if config.max_tokens == Some(0) {
-            return refuse("maxTokens must be at least 1".into());
-        }
-        let (efforts, default) = match (self.settings.thinking, self.preset.vendor) {
-            (Some(Thinking::Disabled), _) => (&["off"][..], Some("off")),
-            (_, Vendor::DeepSeek) => (DEEPSEEK_EFFORTS, Some("high")),
-            _ => (EFFORTS, None),
-        };
-        if config.reasoning_effort.is_none() {
-            config.reasoning_effort = self.settings.reasoning_effort.as_deref().or(default).map(str::to_owned);
-        }
-        if let Some(effort) = config.reasoning_effort.as_deref().filter(|effort| !efforts.contains(effort)) {
-            return refuse(format!("{} has no reasoning effort `{effort}`; use {}", self.name, efforts.join(", ")));
-        }
-
-        let known = models::look_up(self.preset.vendor, &config.model, self.settings.cache_retention);
-        let configured = self.settings.model(&config.model);
-        let mut info = ModelInfo::default();
-        info.context_window = self.context_window(&config.model);
-        info.price = configured.and_then(|model| model.price).or(known.price);
-        let cap = configured.and_then(|model| model.max_tokens).or(self.settings.max_tokens).map(NonZeroU64::get);
-        // Our own default gives way to a window that was made smaller.
-        let default_cap = known.cap.map(|cap| cap.min(info.context_window.map_or(cap, |window| window.div_ceil(2))));
-        config.max_tokens = config.max_tokens.or(cap).or(default_cap);
-        Ok(info)
+    pub(super) fn configured_wire(&self) -> Wire {
+        self.settings.api.unwrap_or(self.preset.api)
     }
 
-    pub(super) fn context_window(&self, model: &str) -> Option<u64> {
-        let variable = self.host.setting("CONTEXT_WINDOW");
-        let variable = variable
-            .or_else(|| self.host.var("OLLAMA_CONTEXT_LENGTH").filter(|_| self.preset.vendor == Vendor::Ollama));
-        let configured = self.settings.model(model).and_then(|model| model.context_window);
-        let configured = configured.or(self.settings.default_context_window).or_else(|| variable?.trim().parse().ok());
-        configured
-            .map(NonZeroU64::get)
-            .or_else(|| models::look_up(self.preset.vendor, model, self.settings.cache_retention).window)
+    /// Whether the base URL is that of a known hosted service.
+    pub(super) fn is_hosted(&self) -> bool {
+        self.base().is_ok_and(|base| base.hosting.is_some())
     }
 
-    /// The models that are configured, then those that are built in.
-    pub(super) fn models(&self) -> Vec<String> {
-        let built_in = models::names(self.preset.vendor).filter(|name| self.settings.model(name).is_none());
-        self.settings.model_names().map(String::from).chain(built_in.map(String::from)).collect()
-    }
-
-    fn wire(&self) -> Wire {
-        self.settings.api.unwrap_or(self.preset.wire)
-    }
-
-    fn dialect(&self, model: &str) -> Dialect {
-        let compat = self.settings.model(model).and_then(|model| model.compat).unwrap_or(self.settings.compat);
-        Dialect { wire: self.wire(), vendor: self.preset.vendor, cache: self.settings.cache_retention, compat }
+    /// Whose rules and models apply: those of the service at the base URL, whatever the provider is called.
+    pub(super) fn service(&self) -> &'static Preset {
+        self.base().ok().and_then(|base| base.hosting).unwrap_or(self.preset)
     }
 
     /// How long the server may be silent, and how long it may make no progress.
@@ -129,17 +94,20 @@ impl Endpoint {
 
     /// The setting that decides where requests go.
     pub(super) fn url_setting(&self) -> String {
-        match self.preset.variables.filter(|_| self.settings.base_url.is_none()) {
-            Some(prefix) => format!("{prefix}_BASE_URL"),
-            None => format!("the baseURL of {}", self.name),
-        }
+        let variable = self.preset.url_variable().filter(|_| self.settings.base_url.is_none());
+        variable.unwrap_or_else(|| format!("the baseURL of {}", self.name))
     }
 
+    /// The base URL.
     pub(super) fn url(&self) -> Result<&Url, Failure> {
-        self.url.get_or_init(|| self.build_url()).as_ref().map_err(Failure::clone)
+        self.base().map(|base| &base.url).map_err(Failure::clone)
     }
 
-    fn build_url(&self) -> Result<Url, Failure> {
+    fn base(&self) -> Result<&Base, &Failure> {
+        self.base.get_or_init(|| self.read_base()).as_ref()
+    }
+
+    fn read_base(&self) -> Result<Base, Failure> {
         let setting = self.url_setting();
         let base = self.settings.base_url.as_deref().or_else(|| self.host.var(&setting)).or(self.preset.base_url);
         let url = base.and_then(|base| Url::parse(base).ok()).filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -147,15 +115,31 @@ impl Endpoint {
             let message = format!("set {setting} to the server's URL, starting with http:// or https://");
             Failure::new(code::INVALID_REQUEST, message)
         })?;
-        let base = url.path().trim_end_matches('/');
-        let path = match self.wire() {
-            Wire::Messages => format!("{}/v1/messages", base.strip_suffix("/v1").unwrap_or(base)),
-            // Ollama's address is usually given without the `/v1` that this wire is under.
-            Wire::Chat if base.is_empty() && self.preset.vendor == Vendor::Ollama => "/v1/chat/completions".to_owned(),
-            Wire::Chat => format!("{base}/chat/completions"),
-            Wire::Responses => format!("{base}/responses"),
+        if url.path() == "/" {
+            url.set_path(self.preset.path);
+        }
+        Ok(Base { hosting: Preset::hosting(&url), url })
+    }
+
+    /// Where a request on `wire` goes.
+    pub(super) fn url_for(&self, wire: Wire) -> Result<Url, Failure> {
+        let path = match wire {
+            Wire::Messages => return self.url_beside_api("/v1/messages"),
+            Wire::Ollama => return self.url_beside_api("/api/chat"),
+            Wire::Chat => "/chat/completions",
+            Wire::Responses => "/responses",
         };
-        url.set_path(&path);
+        let mut url = self.url()?.clone();
+        url.set_path(&[url.path().trim_end_matches('/'), path].concat());
+        Ok(url)
+    }
+
+    /// The URL of `path`, which starts where `/v1` does. A base URL may be given with that or without.
+    pub(super) fn url_beside_api(&self, path: &str) -> Result<Url, Failure> {
+        let mut url = self.url()?.clone();
+        let base = url.path().trim_end_matches('/');
+        let ollama_root = base.strip_suffix("/api").filter(|_| self.configured_wire() == Wire::Ollama);
+        url.set_path(&[base.strip_suffix("/v1").or(ollama_root).unwrap_or(base), path].concat());
         Ok(url)
     }
 
@@ -164,7 +148,7 @@ impl Endpoint {
     }
 
     pub(super) fn key_name(&self) -> Option<String> {
-        self.settings.api_key_env.clone().or_else(|| Some(format!("{}_API_KEY", self.preset.variables?)))
+        self.settings.api_key_env.clone().or_else(|| self.preset.key_variable())
     }
 
     pub(super) async fn key(&self) -> Result<Option<Arc<Key>>, Failure> {
@@ -173,7 +157,7 @@ impl Endpoint {
         }
         let Some(name) = self.key_name() else { return Ok(None) };
         let key = credentials::find(&self.host, &name).await?;
-        if key.is_none() && (self.preset.needs_key || self.settings.api_key_env.is_some()) {
+        if key.is_none() && (self.preset.needs_key() || self.settings.api_key_env.is_some()) {
             return Err(credentials::missing(&self.host, &self.name, &name));
         }
         Ok(self.key.lock().insert(key.map(Arc::new)).clone())
@@ -188,8 +172,11 @@ impl Endpoint {
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(ACCEPT, HeaderValue::from_static("text/event-stream"));
-        let (name, scheme) = if self.wire() == Wire::Messages {
+        let is_messages = self.configured_wire() == Wire::Messages;
+        if is_messages {
             headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
+        }
+        let (name, scheme) = if is_messages && !self.preset.bearer {
             (HeaderName::from_static("x-api-key"), "")
         } else {
             (AUTHORIZATION, "Bearer ")

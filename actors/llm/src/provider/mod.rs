@@ -2,12 +2,18 @@
 
 mod accounts;
 mod credentials;
+mod discovery;
 mod endpoint;
 mod exchange;
 mod gather;
 mod keys;
 mod models;
+pub(crate) mod names;
 mod network;
+mod preset;
+mod reading;
+mod refusal;
+mod resolve;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -23,37 +29,9 @@ use troupe_messages::subprocess::SecretVariable;
 pub(crate) use self::accounts::Directory;
 use self::endpoint::Endpoint;
 pub(crate) use self::keys::Keys;
+use self::preset::{DEEPSEEK, Preset};
 use self::settings::Settings;
 use crate::retry::Policy;
-use crate::wire::{Vendor, Wire};
-
-/// A provider's defaults.
-#[derive(Clone, Copy)]
-struct Preset {
-    name: &'static str,
-    vendor: Vendor,
-    wire: Wire,
-    /// What `_API_KEY` and `_BASE_URL` are prefixed with.
-    variables: Option<&'static str>,
-    base_url: Option<&'static str>,
-    needs_key: bool,
-}
-
-const fn hosted(name: &'static str, vendor: Vendor, wire: Wire, variables: &'static str, url: &'static str) -> Preset {
-    Preset { name, vendor, wire, variables: Some(variables), base_url: Some(url), needs_key: true }
-}
-
-const DEEPSEEK: Preset =
-    hosted("deepseek-official", Vendor::DeepSeek, Wire::Messages, "DEEPSEEK", "https://api.deepseek.com/anthropic");
-const CUSTOM: Preset =
-    Preset { name: "", vendor: Vendor::Other, wire: Wire::Chat, variables: None, base_url: None, needs_key: false };
-const OTHERS: [Preset; 5] = [
-    hosted("anthropic", Vendor::Anthropic, Wire::Messages, "ANTHROPIC", "https://api.anthropic.com"),
-    hosted("openai", Vendor::OpenAi, Wire::Responses, "OPENAI", "https://api.openai.com/v1"),
-    hosted("openrouter", Vendor::OpenRouter, Wire::Chat, "OPENROUTER", "https://openrouter.ai/api/v1"),
-    Preset { needs_key: false, ..hosted("ollama", Vendor::Ollama, Wire::Chat, "OLLAMA", "http://localhost:11434/v1") },
-    Preset { name: "openai-compatible", variables: Some("OPENAI"), ..CUSTOM },
-];
 
 /// The provider `deepseek-official`.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -65,11 +43,11 @@ impl Plugin for DeepSeek {
     const INJECT: &'static [&'static str] = &["host"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        serve(&ctx, DEEPSEEK.name, DEEPSEEK, self.0)
+        serve(&ctx, DEEPSEEK, self.0)
     }
 }
 
-/// The providers `anthropic`, `openai`, `openai-compatible`, `ollama` and `openrouter`, and any of your own.
+/// Every other shipped provider, such as `anthropic`, `openai`, `gemini` and `ollama`, and any of your own.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Providers {
@@ -82,26 +60,26 @@ impl Plugin for Providers {
     const INJECT: &'static [&'static str] = &["host"];
 
     async fn start(mut self, ctx: Ctx) -> Result<(), Fault> {
-        for preset in OTHERS {
-            serve(&ctx, preset.name, preset, self.providers.remove(preset.name).unwrap_or_default())?;
+        for preset in Preset::shipped().filter(|preset| preset.name != DEEPSEEK) {
+            serve(&ctx, preset.name, self.providers.remove(preset.name).unwrap_or_default())?;
         }
         for (name, settings) in self.providers {
             if name.contains('/') {
                 return Err(format!("the provider name `{name}` must not hold a slash").into());
             }
-            serve(&ctx, &name, CUSTOM, settings)?;
+            serve(&ctx, &name, settings)?;
         }
-        Ok(())
+        Ok(ctx.provide(Arc::new(names::Registered))?)
     }
 }
 
-/// Nothing is read, parsed or connected until a request comes, so unused providers cost nothing at boot.
-fn serve(ctx: &Ctx, name: &str, preset: Preset, settings: Settings) -> Result<(), Fault> {
+/// No key or table is read and nothing is connected until a request comes, so unused providers cost nothing at boot.
+fn serve(ctx: &Ctx, name: &str, settings: Settings) -> Result<(), Fault> {
     settings.validate().map_err(|problem| format!("provider `{name}`: {problem}"))?;
     if let Some(variable) = &settings.api_key_env {
         ctx.register(SecretVariable::new(name, variable))?;
     }
-    let served = Served(Arc::new(Endpoint::new(name, preset, settings, ctx.service::<Host>()?)));
+    let served = Served(Arc::new(Endpoint::new(name, settings, ctx.service::<Host>()?)));
     ctx.register(Route::new(name, served.clone()))?;
     Ok(ctx.register(served)?)
 }

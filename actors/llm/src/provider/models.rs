@@ -1,95 +1,141 @@
-//! What is known of models before any patch. docs/providers.md gives the source and its date.
+//! What is known of models before any patch: the rows of `models.tsv`, which `scripts/refresh-models` writes.
 
-use troupe_messages::llm::Price;
+use troupe_messages::llm::{EFFORTS, Price, Tier};
 
-use crate::wire::{CacheRetention, Vendor};
+const ROWS: &str = include_str!("models.tsv");
 
-/// A model's id, its window, its default output cap, and US dollars per million tokens of input,
-/// output and cache reads. A model whose price rises with the prompt's length is given none.
-type Row = (&'static str, u64, u64, Option<[f64; 3]>);
-
-/// Peak rates, so that a budget never counts too little.
-const DEEPSEEK: &[Row] = &[
-    ("deepseek-flash", 1_000_000, 256_000, Some([0.3, 1.2, 0.006])),
-    ("deepseek-v4-flash", 1_000_000, 256_000, Some([0.3, 1.2, 0.006])),
-    ("deepseek-v4-pro", 1_000_000, 256_000, Some([1.32, 3.96, 0.044])),
-];
-
-const ANTHROPIC: &[Row] = &[
-    ("claude-fable-5-2", 1_000_000, 64_000, Some([8.0, 40.0, 0.2])),
-    ("claude-fable-5-1", 1_000_000, 64_000, Some([10.0, 50.0, 0.25])),
-    ("claude-fable-5", 1_000_000, 64_000, Some([10.0, 50.0, 1.0])),
-    ("claude-opus-5-5", 1_000_000, 64_000, Some([4.0, 20.0, 0.2])),
-    ("claude-opus-5", 1_000_000, 64_000, Some([5.0, 25.0, 0.5])),
-    ("claude-opus-4-8", 1_000_000, 64_000, Some([5.0, 25.0, 0.5])),
-    ("claude-opus-4-7", 1_000_000, 64_000, Some([5.0, 25.0, 0.5])),
-    ("claude-opus-4-6", 1_000_000, 64_000, Some([5.0, 25.0, 0.5])),
-    ("claude-opus-4-5", 200_000, 32_000, Some([5.0, 25.0, 0.5])),
-    ("claude-sonnet-5-5", 1_000_000, 64_000, Some([2.0, 10.0, 0.1])),
-    ("claude-sonnet-5", 1_000_000, 64_000, Some([2.0, 10.0, 0.2])),
-    ("claude-sonnet-4-6", 1_000_000, 64_000, Some([3.0, 15.0, 0.3])),
-    ("claude-sonnet-4-5", 200_000, 32_000, Some([3.0, 15.0, 0.3])),
-    ("claude-haiku-5-5", 1_000_000, 64_000, None),
-    ("claude-haiku-4-5", 200_000, 32_000, Some([1.0, 5.0, 0.1])),
-];
-
-/// The window is the limit on input.
-const OPENAI: &[Row] = &[
-    ("gpt-6.2-astra", 922_000, 128_000, None),
-    ("gpt-6.2-sol", 922_000, 128_000, None),
-    ("gpt-6.1-sol", 922_000, 128_000, None),
-    ("gpt-6.1-terra", 922_000, 128_000, None),
-    ("gpt-6-astra", 922_000, 128_000, None),
-    ("gpt-6-sol", 922_000, 128_000, None),
-    ("gpt-6-luna", 922_000, 128_000, None),
-    ("gpt-5.6", 922_000, 128_000, None),
-    ("gpt-5.5", 1_050_000, 128_000, None),
-    ("gpt-5.4", 1_050_000, 128_000, None),
-    ("gpt-5.4-mini", 272_000, 128_000, Some([0.75, 4.5, 0.075])),
-    ("gpt-5.4-nano", 272_000, 128_000, Some([0.2, 1.25, 0.02])),
-    ("gpt-5.3-codex", 272_000, 128_000, Some([1.75, 14.0, 0.175])),
-    ("gpt-5.2", 272_000, 128_000, Some([1.75, 14.0, 0.175])),
-    ("gpt-5.1", 272_000, 128_000, Some([1.25, 10.0, 0.125])),
-    ("gpt-5", 272_000, 128_000, Some([1.25, 10.0, 0.125])),
-    ("gpt-5-mini", 272_000, 128_000, Some([0.25, 2.0, 0.025])),
-    ("gpt-4.1", 1_047_576, 32_768, Some([2.0, 8.0, 0.5])),
-    ("gpt-4o", 128_000, 16_384, Some([2.5, 10.0, 1.25])),
-];
-
-#[derive(Default)]
-pub(super) struct Known {
+/// What a table or a server says of one model.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(super) struct Facts {
     pub(super) window: Option<u64>,
-    pub(super) cap: Option<u64>,
+    /// The longest reply that it can write.
+    pub(super) output: Option<u64>,
+    pub(super) efforts: Option<Efforts>,
     pub(super) price: Option<Price>,
 }
 
-pub(super) fn names(vendor: Vendor) -> impl Iterator<Item = &'static str> {
-    let table = match vendor {
-        Vendor::DeepSeek => DEEPSEEK,
-        Vendor::Anthropic => ANTHROPIC,
-        Vendor::OpenAi => OPENAI,
-        _ => &[],
-    };
-    table.iter().map(|row| row.0)
+impl Facts {
+    /// These facts, with their gaps filled from `other`.
+    pub(super) fn or(self, other: Self) -> Self {
+        Self {
+            window: self.window.or(other.window),
+            output: self.output.or(other.output),
+            efforts: self.efforts.or(other.efforts),
+            price: self.price.or(other.price),
+        }
+    }
 }
 
-pub(super) fn look_up(vendor: Vendor, model: &str, cache: CacheRetention) -> Known {
-    let (table, unlisted) = match vendor {
-        Vendor::DeepSeek => (DEEPSEEK, Known { window: Some(1_000_000), cap: Some(256_000), price: None }),
-        Vendor::Anthropic => (ANTHROPIC, Known { cap: Some(32_000), ..Known::default() }),
-        Vendor::OpenAi => (OPENAI, Known::default()),
-        _ => return Known::default(),
-    };
-    // Anthropic's dated snapshots, such as `-20251001`, are the same model.
-    let is_date = |suffix: &str| suffix.len() == 8 && suffix.bytes().all(|byte| byte.is_ascii_digit());
-    let model = model.rsplit_once('-').filter(|(_, suffix)| is_date(suffix)).map_or(model, |(name, _)| name);
-    let Some(&(_, window, cap, rates)) = table.iter().find(|row| row.0 == model) else { return unlisted };
-    let price = rates.map(|[input, output, cache_read]| {
-        let mut price = Price::new(input, output);
-        price.cache_read = Some(cache_read);
-        let premium = if cache == CacheRetention::Long { 2.0 } else { 1.25 };
-        price.cache_write = (vendor == Vendor::Anthropic).then_some(input * premium);
-        price
-    });
-    Known { window: Some(window), cap: Some(cap), price }
+/// Which of [`EFFORTS`] a model takes. One that does not reason takes none.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(super) struct Efforts([bool; EFFORTS.len()]);
+
+impl Efforts {
+    pub(super) fn such_that(takes: impl FnMut(&'static str) -> bool) -> Self {
+        Self(EFFORTS.map(takes))
+    }
+
+    /// The one that is nearest to `wanted`. Of two that are as near, it is the one towards `high`.
+    pub(super) fn nearest(self, wanted: &str) -> Option<&'static str> {
+        let rank = |name: &str| EFFORTS.iter().position(|effort| *effort == name);
+        let (wanted, high) = (rank(wanted)?, rank("high")?);
+        let taken = (0..EFFORTS.len()).filter(|rank| self.0[*rank]);
+        taken.min_by_key(|rank| (rank.abs_diff(wanted), rank.abs_diff(high))).map(|rank| EFFORTS[rank])
+    }
+}
+
+/// The models of one provider, newest first.
+pub(super) struct Table(Vec<Row>);
+
+struct Row {
+    model: &'static str,
+    /// A retired model is no longer offered, but stored sessions need its price.
+    retired: bool,
+    facts: Facts,
+}
+
+impl Table {
+    pub(super) fn of(provider: &str) -> Self {
+        let rows = ROWS.lines().filter_map(|line| line.strip_prefix(provider)?.strip_prefix('\t'));
+        Self(rows.filter_map(Row::parse).collect())
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.iter().filter(|row| !row.retired).map(|row| row.model)
+    }
+
+    pub(super) fn get(&self, model: &str) -> Option<Facts> {
+        let find = |model: &str| self.0.iter().find(|row| row.model == model).map(|row| row.facts);
+        find(model).or_else(|| find(without_date(model)?))
+    }
+}
+
+/// A dated snapshot is the same model as its plain name.
+fn without_date(model: &str) -> Option<&str> {
+    ["-00000000", "@00000000", "-0000-00-00"].iter().find_map(|form| {
+        let (name, date) = model.split_at_checked(model.len().checked_sub(form.len())?)?;
+        let shape = date.bytes().map(|byte| if byte.is_ascii_digit() { b'0' } else { byte });
+        shape.eq(form.bytes()).then_some(name)
+    })
+}
+
+impl Row {
+    fn parse(line: &'static str) -> Option<Self> {
+        let fields: Vec<_> = line.split('\t').collect();
+        let [model, state, window, output, efforts, rates, above, higher_rates] = fields[..] else { return None };
+        let mut price = parse_price(rates);
+        if let Some(price) = &mut price {
+            price.long_prompt =
+                above.parse().ok().zip(parse_price(higher_rates)).map(|(above, at)| Tier::of(above, at));
+        }
+        let efforts = (efforts != "-").then(|| Efforts::such_that(|name| efforts.split(',').any(|it| it == name)));
+        let facts = Facts { window: window.parse().ok(), output: output.parse().ok(), efforts, price };
+        Some(Self { model, retired: state == "retired", facts })
+    }
+}
+
+fn parse_price(rates: &str) -> Option<Price> {
+    let mut rates = rates.split(',').map(|rate| rate.parse().ok());
+    let mut price = Price::new(rates.next()??, rates.next()??);
+    (price.cache_read, price.cache_write) = (rates.next()?, rates.next()?);
+    Some(price)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::provider::preset::Preset;
+
+    #[test]
+    fn every_row_is_read_by_a_shipped_provider() {
+        let read: usize = Preset::shipped().map(|preset| preset.table().0.len()).sum();
+        assert_eq!(read, ROWS.lines().filter(|line| !line.starts_with('#')).count());
+    }
+
+    #[test]
+    fn every_model_of_the_large_vendors_has_a_window_and_a_price() {
+        for provider in ["deepseek-official", "anthropic", "openai", "gemini", "xai"] {
+            let table = Table::of(provider);
+            assert!(table.names().count() > 1, "{provider}");
+            for Row { model, facts, .. } in table.0 {
+                assert!(facts.window.is_some() && facts.price.is_some(), "{model}");
+            }
+        }
+    }
+
+    #[test]
+    fn only_a_date_is_taken_off_a_name() {
+        for name in ["m-4-5-20251001", "m-4-5@20251001", "m-4-5-2026-03-05"] {
+            assert_eq!(without_date(name), Some("m-4-5"));
+        }
+        assert_eq!(["m-5-6", "m-2025100", "é-é-é-é-é"].map(without_date), [None; 3]);
+    }
+
+    #[test]
+    fn an_effort_that_a_model_lacks_becomes_the_nearest() {
+        let efforts = Efforts::such_that(|name| ["low", "high", "max"].contains(&name));
+        let nearest = EFFORTS.map(|wanted| efforts.nearest(wanted).unwrap());
+        assert_eq!(nearest, ["low", "low", "low", "high", "high", "high", "max"]);
+        assert_eq!(Efforts::default().nearest("high"), None);
+    }
 }

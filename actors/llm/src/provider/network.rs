@@ -1,6 +1,7 @@
 //! HTTP clients for one server, and how many streams go on one connection.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, ThreadId};
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use reqwest::{Client, Response, Url, Version};
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use troupe_http::{Certificates, Connector, Error};
@@ -89,4 +91,34 @@ impl Network {
     fn client(&self) -> reqwest::Result<Client> {
         self.connector.client().connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(self.idle_sockets).build()
     }
+}
+
+/// As much of a body as arrives in time, until it has passed `limit` bytes.
+pub(super) async fn read_start(response: &mut Response, limit: usize, patience: Duration) -> Vec<u8> {
+    let mut body = Vec::new();
+    let read = async {
+        while body.len() < limit
+            && let Ok(Some(bytes)) = response.chunk().await
+        {
+            body.extend_from_slice(&bytes);
+        }
+    };
+    let _ = tokio::time::timeout(patience, read).await;
+    body
+}
+
+fn causes<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error), |error| (*error).source())
+}
+
+/// The outermost message is left out, since it holds the whole URL and that may hold a secret.
+pub(super) fn root_cause(error: &reqwest::Error) -> String {
+    causes(error).skip(1).last().map_or_else(|| "no cause was given".to_owned(), ToString::to_string)
+}
+
+pub(super) fn out_of_descriptors(error: &reqwest::Error) -> bool {
+    let mut numbers = causes(error).filter_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?));
+    numbers.any(|number| number == Errno::MFILE || number == Errno::NFILE)
 }

@@ -6,11 +6,14 @@ use std::num::{NonZeroU32, NonZeroU64};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use troupe_messages::llm::Price;
 
 use crate::retry::Policy;
 use crate::wire::{CacheRetention, Compat, Wire};
+
+/// The fields of a request's body that the log accounts for, or that the reading of the reply depends on.
+const OWN_FIELDS: [&str; 7] = ["model", "stream", "system", "instructions", "messages", "input", "tools"];
 
 /// Declares a config that also accepts some keys of dsh's for features that troupe does not have.
 macro_rules! config {
@@ -41,6 +44,8 @@ config! {
         pub(super) api_key_env: Option<String>,
         /// More headers for each request.
         headers: BTreeMap<String, String>,
+        /// More fields for each request's body. An object is merged into troupe's own, and null removes a field.
+        extra_body: Map<String, Value>,
         /// `disabled` is the effort `off`, and refuses any other.
         pub(super) thinking: Option<Thinking>,
         /// The effort of a request that names none. Default: `high` on DeepSeek, else the model's own.
@@ -49,7 +54,7 @@ config! {
         /// The output cap of a request that names none. Default: from the built-in table.
         #[serde(alias = "defaultMaxTokens")]
         pub(super) max_tokens: Option<NonZeroU64>,
-        /// The window of every model that has none under `models`. Default: `TROUPE_CONTEXT_WINDOW`, else the built-in table.
+        /// The window of every model that has none under `models`. Default: `TROUPE_CONTEXT_WINDOW`, else what the server says, else the built-in table.
         pub(super) default_context_window: Option<NonZeroU64>,
         /// Facts about models, over the built-in table.
         models: Vec<Model>,
@@ -84,6 +89,8 @@ config! {
         pub(super) price: Option<Price>,
         /// Takes the place of the provider's.
         pub(super) compat: Option<Compat>,
+        /// Applied after the provider's.
+        extra_body: Map<String, Value>,
     }
     without effect: name, description, input, input_modalities, reasoning_efforts, image_pixel_budget, image_max_bytes,
         system_prompt_update, tool_update
@@ -106,6 +113,10 @@ impl Settings {
         listed.chain(self.model_overrides.keys()).map(String::as_str)
     }
 
+    pub(super) fn extra_body(&self, model: &str) -> impl Iterator<Item = &Map<String, Value>> {
+        [&self.extra_body].into_iter().chain(self.model(model).map(|model| &model.extra_body))
+    }
+
     pub(super) fn headers(&self) -> Result<HeaderMap, String> {
         let header = |(name, value): (&String, &String)| {
             let parsed = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
@@ -118,7 +129,12 @@ impl Settings {
         if self.models.iter().any(|model| model.id.is_empty()) {
             return Err("each entry of `models` needs an `id`".into());
         }
-        let prices = self.models.iter().chain(self.model_overrides.values()).filter_map(|model| model.price);
+        let models = || self.models.iter().chain(self.model_overrides.values());
+        let mut extra_fields = models().map(|model| &model.extra_body).chain([&self.extra_body]).flat_map(Map::keys);
+        if let Some(field) = extra_fields.find(|field| OWN_FIELDS.contains(&field.as_str())) {
+            return Err(format!("`extraBody` must not hold `{field}`, which troupe writes itself"));
+        }
+        let prices = models().filter_map(|model| model.price).flat_map(|price| [price, price.for_prompt(u64::MAX)]);
         let mut rates =
             prices.flat_map(|price| [Some(price.input), Some(price.output), price.cache_read, price.cache_write]);
         if rates.any(|rate| rate.is_some_and(|rate| rate < 0.0)) {

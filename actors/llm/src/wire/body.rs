@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use bytes::{Bytes, BytesMut};
 use http_body::{Frame, SizeHint};
 use serde::Serialize;
+use serde_json::{Map, Value};
 
 /// A segment of this size goes to the socket as it is. Smaller ones are gathered as they are sent:
 /// hyper writes 16 frames a system call, which costs far more than copying so few bytes.
@@ -71,4 +72,15 @@ pub(super) fn json(value: &(impl Serialize + ?Sized)) -> Bytes {
 pub(super) fn json_inside(value: &(impl Serialize + ?Sized)) -> Bytes {
     let whole = json(value);
     whole.slice(1..whole.len() - 1)
+}
+
+/// Puts `fields` over `object`. Objects are merged, and null removes a field.
+pub(super) fn merge(object: &mut Map<String, Value>, fields: &Map<String, Value>) {
+    for (key, value) in fields {
+        match (object.get_mut(key), value) {
+            (_, Value::Null) => drop(object.shift_remove(key)),
+            (Some(Value::Object(inner)), Value::Object(fields)) => merge(inner, fields),
+            _ => drop(object.insert(key.clone(), value.clone())),
+        }
+    }
 }

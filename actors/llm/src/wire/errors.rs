@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 use troupe_messages::llm::{Failure, code};
 
-const OVERFLOW: [&str; 10] = [
+const OVERFLOW: &[&str] = &[
     "context_length_exceeded",
     "exceeds the context window",
     "prompt is too long",
@@ -16,8 +16,22 @@ const OVERFLOW: [&str; 10] = [
     "exceeds the available context size",
     "exceeds the maximum number of tokens",
     "request_too_large",
+    "input is too long",
+    "input too long",
+    "maximum input length",
+    "maximum prompt length",
+    "longer than the model's context length",
+    "longer than the context length",
+    "greater than the context length",
+    "exceeds the context length",
+    "context window exceeds limit",
+    "exceeded model token limit",
+    "reduce the length of the messages",
+    "`inputs` tokens + `max_new_tokens`",
 ];
-const NO_BALANCE: [&str; 7] = [
+/// Words for an overflow that a rate limit might use too.
+const OVER_A_LIMIT: &[&str] = &["exceed the configured limit", "while limit is"];
+const NO_BALANCE: &[&str] = &[
     "insufficient_quota",
     "insufficient balance",
     "credit balance",
@@ -25,8 +39,13 @@ const NO_BALANCE: [&str; 7] = [
     "billing_hard_limit",
     "spend limit",
     "specified api usage limits",
+    "enforced_spend_limit_reached",
 ];
-const BAD_KEY: [&str; 4] = ["authentication_error", "permission_error", "invalid_api_key", "api key not valid"];
+const WITHHELD: &[&str] =
+    &["bio_policy", "cyber_policy", "misalignment_policy_violation", "content_filter", "moderation", "guardrail"];
+/// Errors inside a stream that the same request would meet again.
+const REFUSED: &[&str] = &["invalid_request", "invalid_prompt", "data_residency_mismatch"];
+const BAD_KEY: &[&str] = &["authentication_error", "permission_error", "invalid_api_key", "api key not valid"];
 const LONGEST_EXCERPT: usize = 600;
 const LONGEST_WAIT: f64 = 30.0 * 86_400.0;
 
@@ -40,22 +59,39 @@ pub(crate) fn classify(status: Option<u16>, body: &str) -> Failure {
 
     let lower = body.to_lowercase();
     let says = |markers: &[&str]| markers.iter().any(|marker| lower.contains(marker));
-    let code = match status.or(inner_status.filter(|code| (400..600).contains(code))) {
-        _ if says(&OVERFLOW) || says(&["input token count"]) && says(&["exceeds the maximum"]) => {
+    let (kind, metadata) = (error["code"].as_str().unwrap_or_default(), &error["metadata"]);
+    let is_flagged = says(WITHHELD) || metadata["reasons"].is_array();
+    let known_status = status.or(inner_status.filter(|code| (400..600).contains(code)));
+    let code = match known_status {
+        // OpenRouter holds credit back for each open request, and frees it as they end.
+        _ if metadata["limit_source"] == "openrouter_in_flight_budget" => code::RATE_LIMIT,
+        _ if says(OVERFLOW) || says(&["input token count"]) && says(&["exceeds the maximum"]) => {
             code::CONTEXT_WINDOW_EXCEEDED
         }
-        _ if says(&NO_BALANCE) => code::QUOTA,
+        _ if says(OVER_A_LIMIT) && known_status != Some(429) => code::CONTEXT_WINDOW_EXCEEDED,
+        _ if says(NO_BALANCE) => code::QUOTA,
+        Some(403) if metadata["limit_source"].is_string() => code::QUOTA,
+        // With this code the image is taken out, and the session goes on.
+        None if kind.contains("image") => code::INVALID_REQUEST,
+        None | Some(403) if is_flagged => crate::code::CONTENT_FILTER,
         Some(413) => code::CONTEXT_WINDOW_EXCEEDED,
         Some(402) => code::QUOTA,
         Some(401 | 403) => code::AUTH,
         Some(429) => code::RATE_LIMIT,
         Some(408 | 409 | 500..) => code::SERVER,
-        _ if says(&BAD_KEY) => code::AUTH,
+        _ if says(BAD_KEY) => code::AUTH,
         None if says(&["rate_limit"]) => code::RATE_LIMIT,
-        None if !says(&["invalid_request", "invalid_prompt"]) => code::SERVER,
+        None if !says(REFUSED) => code::SERVER,
         _ => code::INVALID_REQUEST,
     };
-    let message = match (excerpt(message.unwrap_or(body)), status) {
+    let mut message = message.unwrap_or(body).to_owned();
+    if kind.contains("image") && !message.to_lowercase().contains("image") {
+        message = format!("{kind}: {message}");
+    }
+    if let Some(cause) = upstream_message(&metadata["raw"]) {
+        message = format!("{message}: {cause}");
+    }
+    let message = match (excerpt(&message), status) {
         (text, Some(status)) if text.is_empty() => format!("HTTP {status}"),
         (text, _) => text,
     };
@@ -67,11 +103,24 @@ pub(crate) fn classify(status: Option<u16>, body: &str) -> Failure {
     failure
 }
 
-/// The failure of a successful response that holds no events.
-pub(super) fn not_a_stream(body: &str) -> Failure {
-    if serde_json::from_str::<Value>(body).is_ok_and(|parsed| !parsed["error"].is_null()) {
-        return classify(None, body);
-    }
+/// OpenRouter passes on the error of the provider behind it as text, which is often JSON again.
+fn upstream_message(raw: &Value) -> Option<String> {
+    let text = raw.as_str().map(str::to_owned).or_else(|| raw.is_object().then(|| raw.to_string()))?;
+    let parsed: Value = serde_json::from_str(&text).unwrap_or_default();
+    Some(parsed["error"]["message"].as_str().map_or(text, str::to_owned))
+}
+
+/// Whether the provider turned down an earlier reply's signature or call id. Gateways give that any status.
+pub(crate) fn refuses_history(failure: &Failure) -> bool {
+    let message = failure.message.to_lowercase();
+    let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
+    says(&["encrypted content", "encrypted_content"])
+        || says(&["thinking", "thought"]) && says(&["signature", "cannot be modified", "invalid `data`"])
+        || says(&["`tool_use` ids must be unique", "tool_use.id", "call_id", "call id"])
+}
+
+/// The failure of a successful response that is neither a stream nor a whole reply.
+pub(super) fn not_a_reply(body: &str) -> Failure {
     let message =
         format!("the server did not answer with an event stream; check the base URL. It sent: {}", excerpt(body));
     Failure::new(code::INVALID_REQUEST, message)

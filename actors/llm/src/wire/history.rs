@@ -8,9 +8,9 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use troupe_messages::attachments::Image;
 use troupe_messages::content::{Block, Message, Node, Role, ToolCall};
-use troupe_messages::ids::CallId;
 
 use super::Target;
+use super::reply::GENERATION;
 use super::stretch::Stretch;
 
 const LOST_RESULT: &str = "No result was recorded for this call, so its outcome is unknown. Check before repeating it.";
@@ -25,7 +25,31 @@ pub(super) enum Part<'a> {
     Input(&'a Message),
     /// With whether something before it was replaced after it was written.
     Reply(&'a Message, Context),
-    Result(&'a Message, &'a CallId),
+    Result(&'a Message, Called<'a>),
+}
+
+/// A call, and the reply that made it.
+#[derive(Clone, Copy)]
+pub(super) struct Called<'a> {
+    pub(super) reply: &'a Message,
+    pub(super) call: &'a ToolCall,
+}
+
+impl<'a> Called<'a> {
+    /// Its own id, unless the provider has refused the history since. Then it is one that any takes, and unique even
+    /// in an imported log.
+    pub(super) fn id(self, target: &Target<'_>) -> Cow<'a, str> {
+        if target.generation == 0 || generation(self.reply) == target.generation {
+            return self.call.id.as_str().into();
+        }
+        let position = self.reply.calls().position(|call| std::ptr::eq(call, self.call));
+        plain_id(&format!("{} {position:?}", self.reply.id)).into()
+    }
+
+    /// That id, in the form that Messages and Responses require.
+    pub(super) fn wire_id(self, target: &Target<'_>) -> String {
+        identifier(&self.id(target), 64).into_owned()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +80,10 @@ pub(super) fn walk(Stretch { nodes, mut newest }: Stretch, mut visit: impl FnMut
                 // A replacement takes its place in the history, but keeps its own later seq.
                 visit(Part::Reply(&reply.message, if newest > reply.seq { Context::Edited } else { Context::Intact }));
                 answer(&reply.message, rest, &mut visit);
+                // Many servers refuse two replies in a row, and a request that ends with one.
+                if rest.is_empty() && reply.message.calls().next().is_none() {
+                    visit(Part::Input(&Message::user(NO_TEXT)));
+                }
             }
             opening => opening.iter().for_each(|node| visit(Part::Input(&node.message))),
         }
@@ -69,7 +97,7 @@ fn answer(reply: &Message, mut rest: &[Node], visit: &mut impl FnMut(Part<'_>)) 
     while let [next, after @ ..] = rest
         && let Some(call) = calls.next_if(|call| answers(next, call))
     {
-        visit(Part::Result(&next.message, &call.id));
+        visit(Part::Result(&next.message, Called { reply, call }));
         rest = after;
     }
     let mut used = Vec::new();
@@ -77,11 +105,11 @@ fn answer(reply: &Message, mut rest: &[Node], visit: &mut impl FnMut(Part<'_>)) 
         match (0..rest.len()).find(|at| answers(&rest[*at], call) && !used.contains(at)) {
             Some(at) => {
                 used.push(at);
-                visit(Part::Result(&rest[at].message, &call.id));
+                visit(Part::Result(&rest[at].message, Called { reply, call }));
             }
             None => {
                 let lost = Message::tool_result(&call.id, vec![Block::text(LOST_RESULT)], true);
-                visit(Part::Result(&lost, &call.id));
+                visit(Part::Result(&lost, Called { reply, call }));
             }
         }
     }
@@ -138,6 +166,15 @@ pub(super) fn paragraphs(message: &Message) -> String {
     if joined.is_empty() { NO_TEXT.to_owned() } else { joined }
 }
 
+/// A reply's text. It is blank only beside calls, and then empty, since gateways refuse a text of spaces.
+pub(super) fn said(reply: &Message) -> String {
+    match (reply.calls().next(), texts(reply).next()) {
+        (None, _) => paragraphs(reply),
+        (Some(_), Some(_)) => reply.text(),
+        (Some(_), None) => String::new(),
+    }
+}
+
 /// What the adapter noted when a reply arrived. It is empty for another model's reply, whose
 /// signatures this one would refuse.
 #[derive(Clone, Copy)]
@@ -160,10 +197,20 @@ impl<'a> Replay<'a> {
     }
 }
 
-/// Whether the model that is addressed wrote this reply.
+/// Whether the model that is addressed wrote this reply, and has not refused the history since.
 pub(super) fn is_own(reply: &Message, target: &Target<'_>) -> bool {
     reply.source.detail("provider") == Some(&target.config.provider)
         && reply.source.detail("model") == Some(&target.config.model)
+        && generation(reply) == target.generation
+}
+
+fn generation(reply: &Message) -> u64 {
+    reply.source.details.get("replayState").and_then(|state| state["response"][GENERATION].as_u64()).unwrap_or(0)
+}
+
+pub(super) fn latest_generation(history: &[Node]) -> u64 {
+    let latest = history.iter().rev().find(|node| node.message.role == Role::Assistant);
+    latest.map_or(0, |node| generation(&node.message))
 }
 
 /// A call's arguments as the model wrote them if they are a JSON object, and else `{}`.
@@ -182,6 +229,16 @@ pub(super) fn identifier(name: &str, longest: usize) -> Cow<'_, str> {
     }
     let start: String = name.chars().filter(allowed).take(longest - 17).collect();
     format!("{start}_{}", fingerprint([name.as_bytes()])).into()
+}
+
+/// `id` if it is nine letters and digits, which is all that Mistral takes. Otherwise such a one, always the same.
+pub(super) fn plain_id(id: &str) -> String {
+    const LENGTH: usize = 9;
+    if id.len() == LENGTH && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return id.to_owned();
+    }
+    let mut hash = fingerprint([id.as_bytes()]);
+    hash.split_off(hash.len() - LENGTH)
 }
 
 /// FNV-1a as 16 hex digits. Unlike the standard hasher it is the same in every release, as logs need.

@@ -1,17 +1,20 @@
-//! The three wire formats: requests to bytes, and bytes to chunks. Nothing here does I/O.
+//! The wire formats: requests to bytes, and bytes to chunks. Nothing here does I/O.
 
 mod body;
 mod chat;
 pub(crate) mod errors;
 mod history;
 mod messages;
+mod ollama;
 mod pattern;
 mod reply;
 mod responses;
 mod sse;
 mod stretch;
+mod tags;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -27,26 +30,34 @@ use troupe_messages::llm::{CallConfig, Chunk, Failure, Request, code};
 pub(crate) use self::body::Body;
 use self::reply::Reply;
 use self::sse::{Event, Sse};
+use self::tags::Tags;
 
 /// A wire format.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 pub(crate) enum Wire {
     #[serde(rename = "anthropic-messages")]
     Messages,
+    #[default]
     #[serde(rename = "openai-completions")]
     Chat,
     #[serde(rename = "openai-responses")]
     Responses,
+    #[serde(rename = "ollama-chat")]
+    Ollama,
 }
 
 /// Whose reading of a wire a server follows.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Vendor {
     DeepSeek,
     Anthropic,
     OpenAi,
     OpenRouter,
+    Mistral,
     Ollama,
+    LmStudio,
+    #[default]
     Other,
 }
 
@@ -68,11 +79,11 @@ pub(crate) enum CacheRetention {
 pub(crate) struct Compat {
     /// The name of the output cap. Default: `max_completion_tokens` for OpenAI's models, else `max_tokens`.
     max_tokens_field: Option<CapField>,
-    /// Whether to ask for token counts in the stream. Default: true.
+    /// Whether to ask for token counts in the stream. Default: true, except on Mistral.
     supports_usage_in_streaming: Option<bool>,
     /// Whether to send the effort. Default: true.
     supports_reasoning_effort: Option<bool>,
-    /// Whether each earlier reply needs `reasoning_content`, if only an empty one. Default: true for DeepSeek's models.
+    /// Whether each earlier reply needs `reasoning_content`, if only an empty one. Default: true for DeepSeek, Kimi and GLM models.
     requires_reasoning_content_on_assistant_messages: Option<bool>,
 }
 
@@ -84,12 +95,16 @@ enum CapField {
 }
 
 /// All that decides how a request is written, besides the request.
-#[derive(Debug, Clone, Copy, Hash)]
+#[derive(Debug, Clone, Copy, Default, Hash)]
 pub(crate) struct Dialect {
     pub(crate) wire: Wire,
     pub(crate) vendor: Vendor,
     pub(crate) cache: CacheRetention,
     pub(crate) compat: Compat,
+    /// The window to ask for, of a server that makes it to order.
+    pub(crate) window: Option<u64>,
+    /// Whether a reply's text may hold its reasoning, between tags.
+    pub(crate) reads_tags: bool,
 }
 
 /// A dialect, and the model that is addressed in it.
@@ -99,6 +114,8 @@ struct Target<'a> {
     images: &'a BTreeMap<String, Arc<str>>,
     /// The key under which encodings for this target are cached.
     form: u64,
+    /// Signatures and ids go back only with replies of this generation. One begins when the provider refuses those before.
+    generation: u64,
 }
 
 /// A request's conversation and tools, encoded. It holds no part of the request.
@@ -106,6 +123,7 @@ pub(crate) struct Prompt {
     segments: Vec<Bytes>,
     /// Identifies the system prompt and tools, where the provider binds reasoning to them.
     binding: Option<String>,
+    generation: u64,
 }
 
 impl Prompt {
@@ -117,20 +135,35 @@ impl Prompt {
 
 impl Dialect {
     pub(crate) fn prompt(self, request: &Request) -> Prompt {
+        self.encode(request, history::latest_generation(&request.history))
+    }
+
+    /// The prompt without the signatures and call ids that the log has. Later prompts do without the same ones.
+    pub(crate) fn prompt_afresh(self, request: &Request) -> Prompt {
+        self.encode(request, request.history.iter().map(|node| node.seq + 1).max().unwrap_or(0))
+    }
+
+    fn encode(self, request: &Request, generation: u64) -> Prompt {
+        let Request { config, images, .. } = request;
         let mut form = DefaultHasher::new();
-        (self, &request.config.provider, &request.config.model).hash(&mut form);
-        let target = Target { dialect: self, config: &request.config, images: &request.images, form: form.finish() };
-        let mut prompt = Prompt { segments: Vec::with_capacity(64), binding: None };
+        (self, &config.provider, &config.model, generation).hash(&mut form);
+        let target = Target { dialect: self, config, images, form: form.finish(), generation };
+        let mut prompt = Prompt { segments: Vec::with_capacity(64), binding: None, generation };
         match self.wire {
             Wire::Messages => messages::encode::prompt(&target, request, &mut prompt),
-            Wire::Chat => chat::encode::prompt(&target, request, &mut prompt.segments),
+            Wire::Chat | Wire::Ollama => chat::encode::prompt(&target, request, &mut prompt.segments),
             Wire::Responses => responses::encode::prompt(&target, request, &mut prompt.segments),
         }
         prompt
     }
 
-    /// The whole body: the settings, then the prompt.
-    pub(crate) fn body(self, config: &CallConfig, prompt: &Prompt) -> Body {
+    /// The whole body: the settings, with the user's `extra` fields over them, then the prompt.
+    pub(crate) fn body<'a>(
+        self,
+        config: &CallConfig,
+        prompt: &Prompt,
+        extra: impl IntoIterator<Item = &'a Map<String, Value>>,
+    ) -> Body {
         let mut settings =
             Map::from_iter([("model".into(), config.model.as_str().into()), ("stream".into(), true.into())]);
         let mut set = |key: &str, value: Value| drop(settings.insert(key.to_owned(), value));
@@ -138,17 +171,22 @@ impl Dialect {
             Wire::Messages => messages::encode::settings(self, config, &mut set),
             Wire::Chat => chat::encode::settings(self, config, &mut set),
             Wire::Responses => responses::encode::settings(config, &mut set),
+            Wire::Ollama => ollama::encode::settings(self, config, &mut set),
         }
+        extra.into_iter().for_each(|fields| body::merge(&mut settings, fields));
         let head = body::json(&settings);
         Body::new([head.slice(..head.len() - 1)].into_iter().chain(prompt.segments.iter().cloned()).chain(["}".into()]))
     }
 
     /// A decoder for the reply to `prompt`.
     pub(crate) fn decoder(self, config: &CallConfig, prompt: Prompt) -> Decoder {
-        let mut decoder = Decoder::new(self.wire);
+        let mut decoder = Decoder::new(self.wire, self.reads_tags);
         decoder.reply.note("model", config.model.as_str());
         if let Some(binding) = prompt.binding {
             decoder.reply.note("binding", binding);
+        }
+        if prompt.generation > 0 {
+            decoder.reply.note(reply::GENERATION, prompt.generation);
         }
         decoder
     }
@@ -167,6 +205,9 @@ trait Reader: Send {
     /// Takes one event's data. A failure ends the reply.
     fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure>;
 
+    /// Takes a whole reply, from a server that answers with one JSON object in the place of a stream.
+    fn whole(&mut self, body: &str, reply: &mut Reply) -> Result<(), Failure>;
+
     /// The body has ended. Finishes the reply, if what came amounts to one.
     fn end(&mut self, _: &mut Reply) -> Result<(), Failure> {
         Ok(())
@@ -178,20 +219,23 @@ pub(crate) struct Decoder {
     sse: Sse,
     reader: Box<dyn Reader>,
     reply: Reply,
+    tags: Option<Tags>,
 }
 
 impl Decoder {
-    fn new(wire: Wire) -> Self {
+    fn new(wire: Wire, reads_tags: bool) -> Self {
         let (reader, kind): (Box<dyn Reader>, _) = match wire {
             Wire::Messages => (Box::<messages::decode::Messages>::default(), "messages"),
             Wire::Chat => (Box::<chat::decode::Chat>::default(), "chat"),
             Wire::Responses => (Box::<responses::decode::Responses>::default(), "responses"),
+            Wire::Ollama => (Box::new(ollama::decode::Ollama), "ollama"),
         };
-        Self { sse: Sse::default(), reader, reply: Reply::new(kind) }
+        let sse = if wire == Wire::Ollama { Sse::of_json_lines() } else { Sse::default() };
+        Self { sse, reader, reply: Reply::new(kind), tags: reads_tags.then(Tags::default) }
     }
 
     pub(crate) fn feed(&mut self, bytes: &[u8]) {
-        let Self { sse, reader, reply } = self;
+        let Self { sse, reader, reply, .. } = self;
         if let Err(failure) = sse.feed(bytes, |event| Self::dispatch(event, &mut **reader, reply)) {
             reply.fail(failure);
         }
@@ -199,16 +243,33 @@ impl Decoder {
 
     /// The body has ended, cleanly or for `cause`. The reply has then ended too.
     pub(crate) fn end(&mut self, cause: Option<Failure>) {
-        let Self { sse, reader, reply } = self;
+        let Self { sse, reader, reply, .. } = self;
         let last = sse.end(|event| Self::dispatch(event, &mut **reader, reply));
         // A last event that does not parse was cut short.
         let last =
             last.or_else(|failure| if failure.code == crate::code::MALFORMED_RESPONSE { Ok(()) } else { Err(failure) });
-        let failure = last.and_then(|()| reader.end(reply)).err().or(cause).unwrap_or_else(|| match sse.other_text() {
-            Some(text) => errors::not_a_stream(&text),
-            None => Failure::new(code::STREAM_CLOSED, "the provider closed the stream before the reply was complete"),
+        let read = last.and_then(|()| match sse.other_text().filter(|_| cause.is_none()) {
+            Some(body) => Self::read_whole(&body, &mut **reader, reply),
+            None => reader.end(reply),
         });
-        reply.fail(failure);
+        let closed =
+            || Failure::new(code::STREAM_CLOSED, "the provider closed the stream before the reply was complete");
+        reply.fail(read.err().or(cause).unwrap_or_else(closed));
+    }
+
+    /// Reads a body that holds no events. The reply does not end if the body was cut short.
+    fn read_whole(body: &str, reader: &mut dyn Reader, reply: &mut Reply) -> Result<(), Failure> {
+        match serde_json::from_str::<Map<String, Value>>(body) {
+            Ok(object) if object.get("error").is_some_and(|error| !error.is_null()) => {
+                Err(errors::classify(None, body))
+            }
+            Ok(_) => {
+                reader.whole(body, reply)?;
+                if reply.has_ended() { Ok(()) } else { Err(errors::not_a_reply(body)) }
+            }
+            Err(error) if error.is_eof() => Ok(()),
+            Err(_) => Err(errors::not_a_reply(body)),
+        }
     }
 
     fn dispatch(event: Event<'_>, reader: &mut dyn Reader, reply: &mut Reply) -> Result<(), Failure> {
@@ -221,7 +282,10 @@ impl Decoder {
 
     /// The next chunk that is ready.
     pub(crate) fn pop(&mut self) -> Option<Result<Chunk, Failure>> {
-        self.reply.pop()
+        match &mut self.tags {
+            Some(tags) => tags.pop(|| self.reply.pop()),
+            None => self.reply.pop(),
+        }
     }
 
     /// Whether the finish or failure is among the chunks that are ready.
@@ -248,7 +312,7 @@ fn text<'a>(field: &'a Option<Text<'_>>) -> &'a str {
 }
 
 fn decode<'a>(wire: Wire, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
-    let mut decoder = Decoder::new(wire);
+    let mut decoder = Decoder::new(wire, true);
     pieces.into_iter().for_each(|piece| decoder.feed(piece));
     decoder.end(None);
     std::iter::from_fn(|| decoder.pop()).collect()

@@ -40,6 +40,8 @@ pub(super) enum Stop {
 pub(super) struct Reply {
     pub(super) blocks: Vec<Draft>,
     pub(super) usage: Option<Usage>,
+    /// The text or reasoning block that [`Reply::write`] adds to.
+    prose: Option<usize>,
     /// How many blocks have had their end sent. Ends go out in order.
     closed: usize,
     size: usize,
@@ -54,6 +56,7 @@ impl Reply {
         Self {
             blocks: Vec::with_capacity(1),
             usage: None,
+            prose: None,
             closed: 0,
             size: 0,
             notes,
@@ -126,6 +129,28 @@ impl Reply {
         Ok(())
     }
 
+    /// Adds text or reasoning, for a wire that does not say where blocks end. Gives the block, if there was any.
+    pub(super) fn write(&mut self, kind: BlockType, text: &str) -> Result<Option<usize>, Failure> {
+        if text.is_empty() {
+            return Ok(None);
+        }
+        let block = match self.prose.filter(|block| self.blocks[*block].kind == kind) {
+            Some(block) => block,
+            None => {
+                self.end_prose();
+                self.start(kind)?
+            }
+        };
+        self.prose = Some(block);
+        self.extend(block, text).map(|()| self.prose)
+    }
+
+    pub(super) fn end_prose(&mut self) {
+        if let Some(block) = self.prose.take() {
+            self.complete(block);
+        }
+    }
+
     /// Nothing more will be added to this block.
     pub(super) fn complete(&mut self, index: usize) {
         self.blocks[index].complete = true;
@@ -162,7 +187,8 @@ impl Reply {
 
     /// Most replies need none, and it would be stored twice with each.
     fn replay_state(&mut self) -> Option<Value> {
-        if self.blocks.iter().all(|block| block.notes.is_empty()) && !self.notes.contains_key(REASONING_DETAILS) {
+        let needed = [REASONING_DETAILS, GENERATION].iter().any(|note| self.notes.contains_key(*note));
+        if !needed && self.blocks.iter().all(|block| block.notes.is_empty()) {
             return None;
         }
         let blocks = self.blocks.iter_mut().map(|block| {
@@ -201,6 +227,8 @@ impl Reply {
 
 /// The note that holds OpenRouter's `reasoning_details`, which belong to no one block.
 pub(super) const REASONING_DETAILS: &str = "reasoningDetails";
+/// The note that holds a reply's generation, unless that is 0.
+pub(super) const GENERATION: &str = "generation";
 
 impl Draft {
     fn is_looping(&self) -> bool {

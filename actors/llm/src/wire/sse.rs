@@ -1,7 +1,7 @@
 //! Server-sent events, as model servers really send them.
 //!
 //! Beyond the standard, this reads llama.cpp's `error:` field and a last event without its blank
-//! line, bounds an event's size, and keeps the start of a body that is no event stream at all.
+//! line, bounds an event's size, and keeps a body that is no event stream at all.
 
 use encoding_rs::UTF_8;
 use troupe_messages::llm::Failure;
@@ -11,6 +11,7 @@ use crate::code;
 const LARGEST_EVENT: usize = 32 << 20;
 /// What a buffer keeps between events, as thousands of streams may be open.
 const IDLE_CAPACITY: usize = 1024;
+/// What is kept of a body that is not JSON either, to quote it.
 const OTHER_TEXT: usize = 4096;
 
 pub(super) enum Event<'a> {
@@ -27,9 +28,15 @@ pub(super) struct Sse {
     after_carriage_return: bool,
     seen_data: bool,
     other: Vec<u8>,
+    /// Whether a line that is a JSON object is an event too.
+    json_lines: bool,
 }
 
 impl Sse {
+    pub(super) fn of_json_lines() -> Self {
+        Self { json_lines: true, ..Self::default() }
+    }
+
     pub(super) fn feed(
         &mut self,
         mut bytes: &[u8],
@@ -41,7 +48,7 @@ impl Sse {
                 continue;
             }
             let end = memchr::memchr2(b'\n', b'\r', bytes);
-            if self.data.len() + self.line.len() + end.unwrap_or(bytes.len()) > LARGEST_EVENT {
+            if self.data.len() + self.other.len() + self.line.len() + end.unwrap_or(bytes.len()) > LARGEST_EVENT {
                 return Err(Failure::new(code::MALFORMED_RESPONSE, "the provider sent an event of over 32 MiB"));
             }
             let Some(end) = end else { break };
@@ -64,7 +71,7 @@ impl Sse {
         self.feed(b"\n\n", emit)
     }
 
-    /// The start of the body, if it held text and no event. A few bytes may be a field's name, cut short.
+    /// The body, if it held text and no event. A few bytes may be a field's name, cut short.
     pub(super) fn other_text(&self) -> Option<String> {
         (!self.seen_data && self.other.len() > 8).then(|| String::from_utf8_lossy(&self.other).into_owned())
     }
@@ -89,8 +96,14 @@ impl Sse {
             self.data.push(b'\n');
         } else if let Some(error) = line.strip_prefix(b"error:") {
             return emit(Event::Error(&String::from_utf8_lossy(error)));
+        } else if self.json_lines && self.other.is_empty() && line.starts_with(b"{") && line.ends_with(b"}") {
+            self.seen_data = true;
+            return emit(Event::Data(&UTF_8.decode_without_bom_handling(line).0));
         } else if ![":", "event:", "id:", "retry:"].iter().any(|field| line.starts_with(field.as_bytes())) {
-            self.other.extend(line.iter().take(OTHER_TEXT - self.other.len()));
+            let line = line.trim_ascii();
+            let may_be_a_reply = !self.seen_data && self.other.first().or(line.first()) == Some(&b'{');
+            let room = if may_be_a_reply { line.len() } else { OTHER_TEXT.saturating_sub(self.other.len()) };
+            self.other.extend(line.iter().take(room));
         }
         Ok(())
     }

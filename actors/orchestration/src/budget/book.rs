@@ -36,6 +36,8 @@ pub(super) struct Need {
     /// Dollars a token.
     pub(super) input_price: f64,
     pub(super) output_price: f64,
+    /// Money is limited, and the cost is known only once the provider reports it.
+    pub(super) unpriced: bool,
     pub(super) steps: u64,
 }
 
@@ -104,7 +106,14 @@ impl Book {
         let Some(output) = outputs.find(|output| self.spent.plus(need.amount(*output)).within(limit)) else {
             return Answer::Refused(self.shortfall(limit, need.amount(need.output.min(MIN_OUTPUT))));
         };
-        let amount = need.amount(output);
+        let mut amount = need.amount(output);
+        if let Some(max) = limit.max_cost.filter(|_| need.unpriced) {
+            if self.spent.cost >= max {
+                return Answer::Refused(format!("${:.4} of ${max} is spent", self.spent.cost));
+            }
+            // It holds all that is left, so the limit is passed by one request at most.
+            amount.cost = max - self.spent.cost;
+        }
         if self.holds > 0 && !self.spent.plus(self.reserved).plus(amount).within(limit) {
             return Answer::Wait;
         }
@@ -151,7 +160,7 @@ mod tests {
     use super::*;
 
     fn need(input: u64, output: u64) -> Need {
-        Need { input, output, input_price: 1e-6, output_price: 4e-6, steps: 1 }
+        Need { input, output, input_price: 1e-6, output_price: 4e-6, unpriced: false, steps: 1 }
     }
 
     fn tokens(max: u64) -> Budget {

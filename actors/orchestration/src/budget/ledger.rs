@@ -114,7 +114,7 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    const NEED: Need = Need { input: 100, output: 900, input_price: 0.0, output_price: 0.0, steps: 1 };
+    const NEED: Need = Need { input: 100, output: 900, input_price: 0.0, output_price: 0.0, unpriced: false, steps: 1 };
 
     fn reserve(page: &mut Page, claim: &str, spender: &str) -> Answer {
         let mut limit = Budget::default();

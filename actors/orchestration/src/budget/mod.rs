@@ -17,7 +17,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
 use troupe_messages::agent::{Agent, ChooseModel, Idle, Reason, Recovery, RequestError, Setup};
-use troupe_messages::llm::{CallConfig, Chunks, Failure, Llm, Price, Purpose, Request};
+use troupe_messages::llm::{CallConfig, Chunks, Failure, Llm, ModelInfo, Purpose, Request};
 use troupe_messages::records::Ending;
 use troupe_messages::subagent::{BUDGET_EXHAUSTED, Budget, Budgets, TREE_BUDGET_EXHAUSTED};
 use troupe_messages::tools::{Execute, Output, Tool, ToolError};
@@ -146,24 +146,26 @@ impl Enforcer {
         purpose: Purpose,
     ) -> Result<Result<Reservation, Failure>, Fault> {
         let (ctx, mut resolved) = (agent.ctx(), config.clone());
-        let price = match ctx.await_service::<dyn Llm>().await?.await_resolve(&ctx, &mut resolved).await {
-            Ok(info) => info.price,
+        let info = match ctx.await_service::<dyn Llm>().await?.await_resolve(&ctx, &mut resolved).await {
+            Ok(info) => info,
             Err(failure) => return Ok(Err(failure)),
         };
         let limits: Vec<_> = payers.iter().map(Payer::limit).collect();
-        if let Err(refusal) = limits.iter().try_for_each(|limit| check_price(limit, config, price)) {
+        if let Err(refusal) = limits.iter().try_for_each(|limit| check_price(limit, config, &info)) {
             return Ok(Err(refusal));
         }
         let caps_reply = limits.iter().any(|limit| limit.max_tokens.is_some() || limit.max_cost.is_some());
         let output = resolved.max_tokens.unwrap_or(UNKNOWN_MODEL_OUTPUT).min(self.max_output_tokens.get());
+        let price = info.price.map(|price| price.for_prompt(input));
         let need = Need {
             input,
             output: if caps_reply { output } else { 0 },
             input_price: price.map_or(0.0, |price| price.input.max(price.cache_write.unwrap_or(0.0)) / 1e6),
             output_price: price.map_or(0.0, |price| price.output / 1e6),
+            unpriced: price.is_none() && limits.iter().any(|limit| limit.max_cost.is_some()),
             steps: u64::from(purpose == Purpose::Step),
         };
-        let reservation = Reservation::make(payers, need, price).await;
+        let reservation = Reservation::make(payers, need, info.price).await;
         if let Some(reservation) = reservation.as_ref().ok().filter(|_| caps_reply) {
             config.max_tokens = Some(reservation.output());
         }
@@ -209,7 +211,7 @@ impl Budgets for Enforcer {
             (Some(cost), _) if !(cost.is_finite() && cost >= 0.0) => {
                 Err(Failure::new("INVALID_ARGS", format!("a limit on money must be 0 or more dollars, not {cost}")))
             }
-            (Some(_), Ok(llm)) => check_price(budget, model, llm.resolve(ctx, &mut model.clone())?.price),
+            (Some(_), Ok(llm)) => check_price(budget, model, &llm.resolve(ctx, &mut model.clone())?),
             // Each request checks the price again.
             _ => Ok(()),
         }
@@ -220,8 +222,8 @@ impl Budgets for Enforcer {
     }
 }
 
-fn check_price(budget: &Budget, model: &CallConfig, price: Option<Price>) -> Result<(), Failure> {
-    if budget.max_cost.is_none() || price.is_some() {
+fn check_price(budget: &Budget, model: &CallConfig, info: &ModelInfo) -> Result<(), Failure> {
+    if budget.max_cost.is_none() || info.price.is_some() || info.reports_cost {
         return Ok(());
     }
     let reason = format!(

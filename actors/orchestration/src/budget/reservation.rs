@@ -6,6 +6,7 @@ use futures::future::{BoxFuture, select_all};
 use futures::{FutureExt, StreamExt};
 use troupe_messages::llm::{Chunk, Chunks, Failure, FinishKind, Price, Usage};
 
+use super::PRICE_UNKNOWN;
 use super::account::{Hold, Payer};
 use super::book::{Amount, Need};
 
@@ -71,6 +72,11 @@ impl Reservation {
             Chunk::Usage { usage } => self.reported = *usage,
             Chunk::Finish { reason, .. } => {
                 self.finished = true;
+                if self.need.unpriced && self.reported.nano_dollars.is_none() {
+                    let reason = "a limit on money cannot be kept, because the provider did not say what its reply \
+                                  cost; add a `price` to that model in a patch, or limit tokens instead";
+                    return Err(Failure::new(PRICE_UNKNOWN, reason));
+                }
                 // Half an answer is no answer; with a larger budget the request is made again.
                 if let Some(payer) = self.capped_by.as_ref().filter(|_| reason.kind == FinishKind::MaxTokens) {
                     return Err(payer.exhausted(&format!("the reply was cut off at {} tokens", self.need.output)));
@@ -93,7 +99,8 @@ impl Reservation {
             let input = if counted { usage.input_tokens } else { self.need.input };
             usage = Usage::new(input, output, usage.cache_read_tokens, usage.cache_write_tokens);
         }
-        let cost = self.price.map_or(0.0, |price| price.of(&usage));
+        let price = self.price.map(|price| price.for_prompt(usage.prompt_tokens()));
+        let cost = usage.cost(price).unwrap_or(0.0).max(self.reported.cost(None).unwrap_or(0.0));
         Amount { tokens: usage.total_tokens, cost, steps: self.need.steps }
     }
 }

@@ -6,9 +6,11 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use troupe_messages::llm::{BlockType, Failure, Usage, code};
+use troupe_messages::llm::{BlockType, Failure, code};
 
+use super::calls::{Calls, Piece};
 use crate::wire::reply::{REASONING_DETAILS, Reply, Stop};
+use crate::wire::usage::{CacheCounts, Charge};
 use crate::wire::{Reader, Text, errors, parse, text};
 
 #[derive(Deserialize)]
@@ -24,6 +26,8 @@ struct Event<'a> {
 struct Choice<'a> {
     #[serde(borrow)]
     delta: Option<Delta<'a>>,
+    /// The whole reply, in the place of deltas.
+    message: Option<&'a RawValue>,
     finish_reason: Option<Text<'a>>,
     error: Option<&'a RawValue>,
 }
@@ -31,12 +35,20 @@ struct Choice<'a> {
 #[derive(Deserialize)]
 struct Delta<'a> {
     #[serde(borrow)]
-    content: Option<Text<'a>>,
+    content: Option<Content<'a>>,
     refusal: Option<Text<'a>>,
     reasoning_content: Option<Text<'a>>,
     reasoning: Option<Text<'a>>,
     reasoning_details: Option<&'a RawValue>,
     tool_calls: Option<Vec<CallDelta<'a>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Content<'a> {
+    Text(#[serde(borrow)] Text<'a>),
+    /// Parts of text and of reasoning, as Mistral sends them.
+    Parts(Vec<Value>),
 }
 
 #[derive(Deserialize)]
@@ -62,28 +74,13 @@ struct Counts {
     completion_tokens: Option<u64>,
     prompt_cache_hit_tokens: Option<u64>,
     prompt_tokens_details: Option<CacheCounts>,
-}
-
-#[derive(Default, Deserialize)]
-pub(in crate::wire) struct CacheCounts {
-    cached_tokens: Option<u64>,
-    cache_write_tokens: Option<u64>,
-}
-
-impl CacheCounts {
-    /// OpenAI's input count includes the cached tokens, and ours does not.
-    pub(in crate::wire) fn usage(&self, input: Option<u64>, output: Option<u64>) -> Usage {
-        let (read, written) = (self.cached_tokens.unwrap_or(0), self.cache_write_tokens.unwrap_or(0));
-        Usage::new(input.unwrap_or(0).saturating_sub(read).saturating_sub(written), output.unwrap_or(0), read, written)
-    }
+    #[serde(flatten)]
+    charge: Charge,
 }
 
 #[derive(Default)]
 pub(in crate::wire) struct Chat {
-    /// The text or reasoning block that is being written.
-    prose: Option<usize>,
-    /// The provider's index of each call, and our block for it.
-    calls: Vec<(Option<i64>, usize)>,
+    calls: Calls,
     reasoning_details: Vec<Value>,
     /// Usage may follow the finish reason, so the reply ends only with the stream.
     stop: Option<Stop>,
@@ -99,7 +96,7 @@ impl Reader for Chat {
         if let Some(counts) = event.usage {
             let mut cache = counts.prompt_tokens_details.unwrap_or_default();
             cache.cached_tokens = counts.prompt_cache_hit_tokens.or(cache.cached_tokens);
-            reply.usage = Some(cache.usage(counts.prompt_tokens, counts.completion_tokens));
+            reply.usage = Some(counts.charge.on(cache.usage(counts.prompt_tokens, counts.completion_tokens)));
         }
         if event.error.is_some() || text(&event.object) == "error" {
             return Err(errors::classify(None, data));
@@ -110,6 +107,8 @@ impl Reader for Chat {
         }
         if let Some(delta) = choice.delta {
             self.add(delta, reply)?;
+        } else if let Some(message) = choice.message.filter(|_| reply.blocks.is_empty()) {
+            self.add_whole(parse(message.get())?, reply)?;
         }
         match text(&choice.finish_reason) {
             "" => {}
@@ -121,6 +120,11 @@ impl Reader for Chat {
             _ => _ = self.stop.get_or_insert_default(),
         }
         Ok(())
+    }
+
+    fn whole(&mut self, body: &str, reply: &mut Reply) -> Result<(), Failure> {
+        self.event(body, reply)?;
+        self.end(reply)
     }
 
     fn end(&mut self, reply: &mut Reply) -> Result<(), Failure> {
@@ -136,36 +140,34 @@ impl Chat {
     fn add(&mut self, delta: Delta<'_>, reply: &mut Reply) -> Result<(), Failure> {
         // Some servers send the same text under both names.
         let fields = [("reasoning_content", text(&delta.reasoning_content)), ("reasoning", text(&delta.reasoning))];
-        if let Some((field, piece)) = fields.into_iter().find(|(_, piece)| !piece.is_empty()) {
-            let block = self.prose(BlockType::Reasoning, reply)?;
-            if reply.blocks[block].notes.is_empty() {
-                reply.blocks[block].notes.insert("field".into(), field.into());
-            }
-            reply.extend(block, piece)?;
+        if let Some((field, piece)) = fields.into_iter().find(|(_, piece)| !piece.is_empty())
+            && let Some(block) = reply.write(BlockType::Reasoning, piece)?
+            && reply.blocks[block].notes.is_empty()
+        {
+            reply.blocks[block].notes.insert("field".into(), field.into());
         }
         if let Some(details) = delta.reasoning_details {
             reply.grow(details.get().len())?;
             parse::<Vec<Value>>(details.get())?.into_iter().for_each(|detail| self.add_detail(detail));
         }
-        for piece in [text(&delta.content), text(&delta.refusal)].into_iter().filter(|piece| !piece.is_empty()) {
-            let block = self.prose(BlockType::Text, reply)?;
-            reply.extend(block, piece)?;
+        match &delta.content {
+            Some(Content::Text(Text(piece))) => _ = reply.write(BlockType::Text, piece)?,
+            Some(Content::Parts(parts)) => parts.iter().try_for_each(|part| add_part(part, BlockType::Text, reply))?,
+            None => {}
         }
+        reply.write(BlockType::Text, text(&delta.refusal))?;
         delta.tool_calls.into_iter().flatten().try_for_each(|call| self.add_call(call, reply))
     }
 
-    fn prose(&mut self, kind: BlockType, reply: &mut Reply) -> Result<usize, Failure> {
-        if let Some(block) = self.prose.filter(|block| reply.blocks[*block].kind == kind) {
-            return Ok(block);
+    fn add_whole(&mut self, mut message: Delta<'_>, reply: &mut Reply) -> Result<(), Failure> {
+        let calls = message.tool_calls.take();
+        self.add(message, reply)?;
+        for call in calls.into_iter().flatten() {
+            self.calls = Calls::default();
+            self.add_call(call, reply)?;
         }
-        self.end_prose(reply);
-        Ok(*self.prose.insert(reply.start(kind)?))
-    }
-
-    fn end_prose(&mut self, reply: &mut Reply) {
-        if let Some(block) = self.prose.take() {
-            reply.complete(block);
-        }
+        self.stop.get_or_insert_default();
+        Ok(())
     }
 
     /// A detail's text comes in pieces and its signature last. It must go back whole.
@@ -197,14 +199,15 @@ impl Chat {
             Some(quoted) if quoted.starts_with('"') => parse::<Text<'_>>(quoted)?.0,
             other => Cow::from(other.unwrap_or_default()),
         };
-        let block = match self.continued_call(delta.index, id, name, &arguments, reply) {
+        let piece = Piece { index: delta.index, id, name, arguments: &arguments };
+        let block = match self.calls.continued_by(&piece, &reply.blocks) {
             Some(block) => block,
             None if id.is_empty() && name.is_empty() && arguments.is_empty() && delta.extra_content.is_none() => {
                 return Ok(());
             }
             None => {
-                self.end_prose(reply);
-                self.calls.push((delta.index, reply.start(BlockType::ToolCall)?));
+                reply.end_prose();
+                self.calls.add(delta.index, reply.start(BlockType::ToolCall)?);
                 reply.blocks.len() - 1
             }
         };
@@ -216,30 +219,18 @@ impl Chat {
         }
         reply.extend(block, &arguments)
     }
+}
 
-    /// The call that a delta adds to. Indexes may be absent or all 0, and ids and names blank or repeated.
-    fn continued_call(
-        &self,
-        index: Option<i64>,
-        id: &str,
-        name: &str,
-        arguments: &str,
-        reply: &Reply,
-    ) -> Option<usize> {
-        let mut candidates =
-            self.calls.iter().rev().filter(|(at, _)| index.is_none() || *at == index).map(|(_, block)| *block);
-        let latest = candidates.clone().next()?;
-        let block = match reply.blocks[latest].id.as_str() {
-            known if known.is_empty() || id.is_empty() => latest,
-            _ => candidates.find(|block| reply.blocks[*block].id.as_str() == id)?,
-        };
-        let call = &reply.blocks[block];
-        let starts_again = || {
-            arguments.starts_with('{')
-                && call.content.ends_with('}')
-                && serde_json::from_str::<IgnoredAny>(&call.content).is_ok()
-        };
-        let is_another = !name.is_empty() && !call.name.is_empty() && (name != call.name || starts_again());
-        (!is_another).then_some(block)
+/// Adds a part of a list of content. Reasoning is a string, or a list of such parts again.
+fn add_part(part: &Value, kind: BlockType, reply: &mut Reply) -> Result<(), Failure> {
+    match part {
+        Value::String(text) => reply.write(kind, text).map(drop),
+        Value::Array(parts) => parts.iter().try_for_each(|part| add_part(part, kind, reply)),
+        Value::Object(_) => {
+            let is_reasoning = matches!(part["type"].as_str(), Some("thinking" | "reasoning"));
+            add_part(&part["thinking"], BlockType::Reasoning, reply)?;
+            add_part(&part["text"], if is_reasoning { BlockType::Reasoning } else { kind }, reply)
+        }
+        _ => Ok(()),
     }
 }

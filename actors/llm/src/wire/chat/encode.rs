@@ -1,26 +1,25 @@
-//! Writes a Chat Completions request.
-
-use std::borrow::Cow;
+//! Writes a Chat Completions request, and the like parts of Ollama's.
 
 use bytes::Bytes;
 use serde_json::{Value, json};
 use troupe_messages::content::{Block, Message};
-use troupe_messages::ids::CallId;
 use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, Part, Piece, Replay, identifier};
+use crate::wire::history::{self, Called, Part, Piece, Replay, identifier};
 use crate::wire::reply::REASONING_DETAILS;
 use crate::wire::stretch::{self, Stretch};
-use crate::wire::{CapField, Dialect, Target, Vendor};
+use crate::wire::{CapField, Dialect, Target, Vendor, Wire, ollama};
 
 const LONGEST_ID: usize = 40;
+/// Mistral's models refuse a user's message straight after a result.
+const AFTER_RESULTS: &str = r#"{"role":"assistant","content":"I have the results."}"#;
 /// What Gemini takes in place of a signature, on calls that it did not make.
 const NO_SIGNATURE: &str = "skip_thought_signature_validator";
 
 pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
     let Dialect { vendor, compat, .. } = dialect;
-    if compat.supports_usage_in_streaming != Some(false) {
+    if compat.supports_usage_in_streaming.unwrap_or(vendor != Vendor::Mistral) {
         set("stream_options", json!({"include_usage": true}));
     }
     if let Some(cap) = config.max_tokens {
@@ -37,7 +36,9 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
         let level = if effort == "off" { "none" } else { effort };
         match vendor {
             Vendor::OpenRouter => set("reasoning", json!({"effort": level})),
-            _ if effort == "off" && is_deepseek(dialect, config) => set("thinking", json!({"type": "disabled"})),
+            _ if effort == "off" && thinks_like_deepseek(dialect, config) => {
+                set("thinking", json!({"type": "disabled"}))
+            }
             _ => set("reasoning_effort", level.into()),
         }
     }
@@ -48,8 +49,16 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
     }
 }
 
-fn is_deepseek(dialect: Dialect, config: &CallConfig) -> bool {
-    dialect.vendor != Vendor::Ollama && config.model.starts_with("deepseek-")
+/// Whether `thinking` turns the model's reasoning off, and each reply must come back with `reasoning_content`.
+fn thinks_like_deepseek(dialect: Dialect, config: &CallConfig) -> bool {
+    !matches!(dialect.vendor, Vendor::Ollama | Vendor::Mistral)
+        && ["deepseek-", "kimi-", "glm-"].iter().any(|family| config.model.starts_with(family))
+}
+
+/// Its rules are in its models' chat templates too, so they hold on any server.
+fn is_mistral(target: &Target<'_>) -> bool {
+    let model = target.config.model.to_lowercase();
+    target.dialect.vendor == Vendor::Mistral || ["stral", "mixtral", "pixtral"].iter().any(|mark| model.contains(mark))
 }
 
 pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut Vec<Bytes>) {
@@ -69,7 +78,9 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
 }
 
 fn messages(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
-    let mut messages = Messages { out, separator: "", input: None, images: Vec::new() };
+    let is_ollama = target.dialect.wire == Wire::Ollama;
+    let is_mistral = !is_ollama && is_mistral(target);
+    let mut messages = Messages { out, is_ollama, separator: "", input: None, images: Vec::new(), before_input: None };
     history::walk(stretch, |part| match part {
         Part::Input(message) => {
             messages.push_input(part.encoded(target, || json_inside(&history::paragraphs(message))));
@@ -77,12 +88,19 @@ fn messages(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
         }
         Part::Reply(message, _) => {
             messages.end_input();
-            messages.push(part.encoded(target, || json(&reply(message, target))));
+            messages.before_input = None;
+            let write = if is_ollama { ollama::encode::reply } else { reply };
+            messages.push(part.encoded(target, || json(&write(message, target))));
         }
         Part::Result(message, call) => {
             messages.push(part.encoded(target, || {
-                json(&json!({"role": "tool", "tool_call_id": call_id(call), "content": history::paragraphs(message)}))
+                json(&if is_ollama {
+                    ollama::encode::result(message, call.call)
+                } else {
+                    result(message, call, target)
+                })
             }));
+            messages.before_input = is_mistral.then_some(AFTER_RESULTS);
             messages.show(message, target);
         }
     });
@@ -96,7 +114,10 @@ const AFTER_TEXT: &str = r#""},"#;
 /// The list of messages, as it is written.
 struct Messages<'a> {
     out: &'a mut Vec<Bytes>,
+    is_ollama: bool,
     separator: &'static str,
+    /// A message that must come first, if the next one is the user's.
+    before_input: Option<&'static str>,
     /// Where the open user's message starts in `out`.
     input: Option<usize>,
     /// Only a user's message can show images, so those of results wait here for the next.
@@ -113,6 +134,9 @@ impl Messages<'_> {
         if self.input.is_some() {
             self.out.push(r"\n\n".into());
         } else {
+            if let Some(message) = self.before_input.take() {
+                self.push(message.into());
+            }
             self.push(r#"{"role":"user","content":""#.into());
             self.input = Some(self.out.len() - 1);
         }
@@ -122,6 +146,9 @@ impl Messages<'_> {
     fn show(&mut self, message: &Message, target: &Target<'_>) {
         for image in message.images() {
             let part = match Piece::of(image, target) {
+                // Its list holds nothing but images.
+                Piece::Text(_) if self.is_ollama => continue,
+                Piece::Image(image) if self.is_ollama => image.base64.into(),
                 Piece::Text(text) => json!({"type": "text", "text": text}),
                 Piece::Image(image) => json!({"type": "image_url", "image_url": {"url": image.url()}}),
             };
@@ -136,6 +163,9 @@ impl Messages<'_> {
         let Some(start) = self.input.take() else { return };
         if self.images.is_empty() {
             self.separator = AFTER_TEXT;
+        } else if self.is_ollama {
+            self.images[0] = r#"","images":["#.into();
+            self.out.extend(self.images.drain(..).chain(["]}".into()]));
         } else {
             self.out.push(r#""}"#.into());
             self.out[start] = r#"{"role":"user","content":[{"type":"text","text":""#.into();
@@ -144,15 +174,27 @@ impl Messages<'_> {
     }
 }
 
-/// Some servers read meaning into their own ids, such as `functions.read:0`, so only length is mended.
-fn call_id(id: &CallId) -> Cow<'_, str> {
-    if (1..=LONGEST_ID).contains(&id.as_str().len()) { id.as_str().into() } else { identifier(id.as_str(), LONGEST_ID) }
+/// Some servers read meaning into their own ids, such as `functions.read:0`, so those are kept where they can be.
+fn call_id(called: Called<'_>, target: &Target<'_>) -> String {
+    let id = called.id(target);
+    if is_mistral(target) {
+        return history::plain_id(&id);
+    }
+    // A gateway hands the id on to Claude as it is.
+    let fits = (1..=LONGEST_ID).contains(&id.len()) && !target.config.model.contains("claude");
+    if fits { id.into_owned() } else { identifier(&id, LONGEST_ID).into_owned() }
+}
+
+fn result(message: &Message, call: Called<'_>, target: &Target<'_>) -> Value {
+    json!({"role": "tool", "tool_call_id": call_id(call, target), "content": history::paragraphs(message)})
 }
 
 fn reply(message: &Message, target: &Target<'_>) -> Value {
-    let replay = Replay::of(message, target);
-    let unsigned =
-        (target.config.model.contains("gemini") && !history::is_own(message, target)).then_some(NO_SIGNATURE);
+    let (replay, model) = (Replay::of(message, target), &target.config.model);
+    let details = Some(replay.response(REASONING_DETAILS)).filter(|details| details.is_array());
+    let signed =
+        details.is_some() || (0..message.content.len()).any(|index| replay.block(index, "signature").is_string());
+    let unsigned = (model.contains("gemini") && !signed).then_some(NO_SIGNATURE);
     let (mut reasoning, mut field, mut calls) = (String::new(), None, Vec::new());
     for (index, block) in message.content.iter().enumerate() {
         match block {
@@ -162,7 +204,7 @@ fn reply(message: &Message, target: &Target<'_>) -> Value {
             }
             Block::ToolCall(call) => {
                 let function = json!({"name": identifier(&call.name, 64), "arguments": history::arguments(call).get()});
-                let mut call = json!({"id": call_id(&call.id), "type": "function", "function": function});
+                let mut call = json!({"id": call_id(Called { reply: message, call }, target), "type": "function", "function": function});
                 if let Some(signature) = replay.block(index, "signature").as_str().or(unsigned) {
                     call["extra_content"] = json!({"google": {"thought_signature": signature}});
                 }
@@ -171,14 +213,15 @@ fn reply(message: &Message, target: &Target<'_>) -> Value {
             _ => {}
         }
     }
-    // Never null, which DeepSeek refuses; and not blank by itself, which others do.
-    let content = if calls.is_empty() { history::paragraphs(message) } else { message.text() };
-    let mut wire = json!({"role": "assistant", "content": content});
+    // Never null, which DeepSeek refuses.
+    let mut wire = json!({"role": "assistant", "content": history::said(message)});
     let required = target.dialect.compat.requires_reasoning_content_on_assistant_messages;
-    if let details @ Value::Array(_) = replay.response(REASONING_DETAILS) {
+    if let Some(details) = details {
         wire["reasoning_details"] = details.clone();
-    } else if required.unwrap_or_else(|| is_deepseek(target.dialect, target.config)) {
-        wire["reasoning_content"] = reasoning.into();
+    } else if required.unwrap_or_else(|| thinks_like_deepseek(target.dialect, target.config)) {
+        // Kimi takes an empty one for none.
+        wire["reasoning_content"] =
+            if reasoning.is_empty() && model.starts_with("kimi-") { " " } else { &reasoning }.into();
     } else if let Some(field) = field {
         wire[field] = reasoning.into();
     }

@@ -1,4 +1,5 @@
 //! OpenAI Chat Completions, and the many servers that follow it.
 
+mod calls;
 pub(super) mod decode;
 pub(super) mod encode;

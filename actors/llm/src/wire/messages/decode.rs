@@ -9,6 +9,7 @@ use troupe_messages::llm::{BlockType, Failure, Usage};
 
 use crate::wire::pattern::Pattern;
 use crate::wire::reply::{Reply, Stop};
+use crate::wire::usage::Charge;
 use crate::wire::{Reader, Text, errors, parse, text};
 
 #[derive(Deserialize)]
@@ -75,12 +76,25 @@ struct Counts {
     output_tokens: Option<u64>,
     cache_read_input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
+    #[serde(flatten)]
+    charge: Charge,
+}
+
+/// A reply that is not streamed.
+#[derive(Deserialize)]
+struct Whole<'a> {
+    #[serde(borrow)]
+    content: Option<Vec<Content<'a>>>,
+    stop_reason: Option<Text<'a>>,
+    usage: Option<Counts>,
 }
 
 #[derive(Default)]
 pub(in crate::wire) struct Messages {
     /// Our block for each of the provider's open ones. One is made only when it gets content.
     open: BTreeMap<u32, usize>,
+    /// The provider's latest call, unless a tool that the server runs itself has started since.
+    latest_call: Option<u32>,
     /// The arguments that a call started with, which count unless deltas follow.
     whole_input: Option<(usize, Box<str>)>,
     /// The last event, if it only added to this block.
@@ -115,21 +129,20 @@ impl Reader for Messages {
             "message_start" => count(event.message.and_then(|message| message.usage), reply),
             "content_block_start" => {
                 self.close(index, reply)?;
+                self.latest_call = (text(&content.kind) == "tool_use").then_some(index);
                 self.add(index, &content, reply)?;
             }
             "content_block_delta" => {
                 self.add(index, &content, reply)?;
                 let pattern = content.only_piece().and_then(|piece| Pattern::around(data, piece));
-                self.repeating = pattern.zip(self.open.get(&index).copied());
+                let is_arguments = content.partial_json.is_some();
+                let fits = |block: &usize| (reply.blocks[*block].kind == BlockType::ToolCall) == is_arguments;
+                self.repeating = pattern.zip(self.open.get(&index).copied().filter(fits));
             }
             "content_block_stop" => self.close(index, reply)?,
             "message_delta" => {
                 count(event.usage, reply);
-                match text(&content.stop_reason) {
-                    "max_tokens" | "model_context_window_exceeded" => self.stop = Stop::OutOfTokens,
-                    "refusal" => self.stop = Stop::Filtered,
-                    _ => {}
-                }
+                self.stop_for(text(&content.stop_reason));
             }
             "message_stop" => {
                 self.use_whole_input(reply)?;
@@ -139,9 +152,28 @@ impl Reader for Messages {
         }
         Ok(())
     }
+
+    fn whole(&mut self, body: &str, reply: &mut Reply) -> Result<(), Failure> {
+        let Whole { content: Some(blocks), stop_reason, usage } = parse(body)? else { return Ok(()) };
+        for (index, block) in (0..).zip(&blocks) {
+            self.add(index, block, reply)?;
+            self.close(index, reply)?;
+        }
+        count(usage, reply);
+        self.stop_for(text(&stop_reason));
+        reply.finish(self.stop)
+    }
 }
 
 impl Messages {
+    fn stop_for(&mut self, reason: &str) {
+        match reason {
+            "max_tokens" | "model_context_window_exceeded" => self.stop = Stop::OutOfTokens,
+            "refusal" => self.stop = Stop::Filtered,
+            _ => {}
+        }
+    }
+
     fn add(&mut self, index: u32, content: &Content<'_>, reply: &mut Reply) -> Result<(), Failure> {
         match text(&content.kind) {
             "tool_use" => {
@@ -154,7 +186,10 @@ impl Messages {
             "redacted_thinking" => self.note(index, "redacted", text(&content.data), reply)?,
             // Without a call of ours, the arguments are those of a tool that the server runs itself.
             "input_json_delta" => {
-                if let Some(&block) = self.open.get(&index) {
+                let call_at =
+                    |index| self.open.get(&index).filter(|block| reply.blocks[**block].kind == BlockType::ToolCall);
+                // Some servers change a call's index midway.
+                if let Some(&block) = call_at(index).or_else(|| call_at(self.latest_call?)) {
                     reply.extend(block, text(&content.partial_json))?;
                 }
             }
@@ -216,10 +251,11 @@ fn count(counts: Option<Counts>, reply: &mut Reply) {
     let Some(counts) = counts else { return };
     let known = reply.usage.unwrap_or_default();
     let latest = |new: Option<u64>, old| new.filter(|count| *count > 0).unwrap_or(old);
-    reply.usage = Some(Usage::new(
+    let usage = Usage::new(
         latest(counts.input_tokens, known.input_tokens),
         latest(counts.output_tokens, known.output_tokens),
         latest(counts.cache_read_input_tokens, known.cache_read_tokens),
         latest(counts.cache_creation_input_tokens, known.cache_write_tokens),
-    ));
+    );
+    reply.usage = Some(counts.charge.on(usage));
 }

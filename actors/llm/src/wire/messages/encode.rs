@@ -7,11 +7,10 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use troupe_messages::content::{Block, Message};
-use troupe_messages::ids::CallId;
 use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, Context, NO_TEXT, Part, Piece, Replay, identifier};
+use crate::wire::history::{self, Called, Context, NO_TEXT, Part, Piece, Replay, identifier};
 use crate::wire::stretch::{self, Stretch};
 use crate::wire::{Dialect, Prompt, Target, Vendor};
 
@@ -20,6 +19,7 @@ const DEFAULT_CAP: u64 = 32_000;
 const SMALLEST_BUDGET: u64 = 1024;
 /// Models from before adaptive thinking, which take a budget instead.
 const BUDGETED: [&str; 5] = ["claude-3", "-4-0", "-4-1", "-4-2025", "-4-5"];
+const BEFORE_CLAUDE_5: [&str; 2] = ["claude-3", "-4"];
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -39,12 +39,12 @@ enum WireBlock<'a> {
         data: &'a str,
     },
     ToolUse {
-        id: Cow<'a, str>,
+        id: String,
         name: Cow<'a, str>,
         input: &'a RawValue,
     },
     ToolResult {
-        tool_use_id: Cow<'a, str>,
+        tool_use_id: String,
         content: Vec<WireBlock<'a>>,
         is_error: bool,
     },
@@ -61,6 +61,10 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
     let cap = config.max_tokens.unwrap_or(DEFAULT_CAP);
     set("max_tokens", cap.into());
     match config.reasoning_effort.as_deref() {
+        // These think unasked, and by default keep that from us, together with their remarks between calls.
+        None if is_claude(config) && !BEFORE_CLAUDE_5.iter().any(|mark| config.model.contains(mark)) => {
+            set("thinking", json!({"type": "adaptive", "display": "summarized"}));
+        }
         None => {}
         Some("off") => set("thinking", json!({"type": "disabled"})),
         Some(effort) if BUDGETED.iter().any(|mark| config.model.contains(mark)) => {
@@ -74,7 +78,12 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
             }
         }
         Some(effort) => {
-            set("thinking", json!({"type": if dialect.vendor == Vendor::DeepSeek { "enabled" } else { "adaptive" }}));
+            let thinking = match dialect.vendor {
+                Vendor::DeepSeek => json!({"type": "enabled"}),
+                _ if is_claude(config) => json!({"type": "adaptive", "display": "summarized"}),
+                _ => json!({"type": "adaptive"}),
+            };
+            set("thinking", thinking);
             set("output_config", json!({"effort": if effort == "minimal" { "low" } else { effort }}));
         }
     }
@@ -84,13 +93,22 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
     }
 }
 
+fn is_claude(config: &CallConfig) -> bool {
+    config.model.contains("claude")
+}
+
+/// Claude checks signatures wherever it is served.
+fn checks_signatures(target: &Target<'_>) -> bool {
+    target.dialect.vendor == Vendor::Anthropic || is_claude(target.config) && target.dialect.vendor != Vendor::DeepSeek
+}
+
 /// DeepSeek caches without being asked.
 fn cache_control(dialect: Dialect) -> Option<Value> {
     (dialect.vendor != Vendor::DeepSeek).then(|| dialect.cache_control())?
 }
 
 pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &mut Prompt) {
-    let Prompt { segments: out, binding } = prompt;
+    let Prompt { segments: out, binding, .. } = prompt;
     if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
         let encode = || match cache_control(target.dialect) {
             // A breakpoint of its own lets every agent with these tools and this prompt share them.
@@ -105,7 +123,7 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &m
             .map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.parameters}));
         out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
     }
-    if target.dialect.vendor == Vendor::Anthropic {
+    if checks_signatures(target) {
         *binding = Some(history::fingerprint(out.iter().map(|segment| &segment[..])));
     }
 
@@ -138,7 +156,7 @@ fn messages(stretch: Stretch, target: &Target<'_>, binding: Option<&str>, out: &
     out.extend(in_reply.map(|_| "]}".into()));
 }
 
-/// Anthropic binds reasoning to the system prompt, tools and messages before it. Others do not care.
+/// Claude binds reasoning to the system prompt, tools and messages before it. Others do not care.
 fn judge_context<'a>(part: Part<'a>, target: &Target<'_>, binding: Option<&str>) -> Part<'a> {
     let Part::Reply(message, context) = part else { return part };
     let rebound = |now| Replay::of(message, target).response("binding").as_str().is_some_and(|then| then != now);
@@ -161,27 +179,27 @@ fn input<'a>(message: &'a Message, target: &Target<'a>) -> Vec<WireBlock<'a>> {
     if blocks.is_empty() { vec![WireBlock::Text { text: NO_TEXT }] } else { blocks }
 }
 
-fn result<'a>(message: &'a Message, call: &'a CallId, target: &Target<'a>) -> WireBlock<'a> {
+fn result<'a>(message: &'a Message, call: Called<'_>, target: &Target<'a>) -> WireBlock<'a> {
     let is_error = message.is_error == Some(true);
     let content = if is_error { input(message, target) } else { blocks(message, target) };
-    WireBlock::ToolResult { tool_use_id: identifier(call.as_str(), 64), content, is_error }
+    WireBlock::ToolResult { tool_use_id: call.wire_id(target), content, is_error }
 }
 
 fn reply<'a>(message: &'a Message, context: Context, target: &Target<'_>) -> Vec<WireBlock<'a>> {
-    let (replay, vendor) = (Replay::of(message, target), target.dialect.vendor);
-    let is_own = history::is_own(message, target);
-    let takes_unsigned = vendor == Vendor::DeepSeek || vendor != Vendor::Anthropic && is_own;
+    let replay = Replay::of(message, target);
+    let is_deepseek = target.dialect.vendor == Vendor::DeepSeek || target.config.model.starts_with("deepseek-");
+    let takes_unsigned = is_deepseek || !checks_signatures(target) && history::is_own(message, target);
     let blocks = message.content.iter().enumerate().filter_map(|(index, block)| match block {
         Block::Text { text } if !text.trim().is_empty() => Some(WireBlock::Text { text }),
         Block::Reasoning { text } if context == Context::Intact => {
-            if let Some(data) = replay.block(index, "redacted").as_str().filter(|_| vendor != Vendor::DeepSeek) {
+            if let Some(data) = replay.block(index, "redacted").as_str().filter(|_| !is_deepseek) {
                 return Some(WireBlock::RedactedThinking { data });
             }
             let signature = replay.block(index, "signature").as_str();
             (signature.is_some() || takes_unsigned).then_some(WireBlock::Thinking { thinking: text, signature })
         }
         Block::ToolCall(call) => Some(WireBlock::ToolUse {
-            id: identifier(call.id.as_str(), 64),
+            id: Called { reply: message, call }.wire_id(target),
             name: identifier(&call.name, 64),
             input: history::arguments(call),
         }),
@@ -193,10 +211,8 @@ fn reply<'a>(message: &'a Message, context: Context, target: &Target<'_>) -> Vec
     {
         blocks.push(WireBlock::Text { text: NO_TEXT });
     }
-    // DeepSeek wants reasoning with every call, even one that another provider's model made without.
-    let foreign = message.source.detail("provider").is_some_and(|provider| provider != target.config.provider);
-    let reasoned = blocks.iter().any(|block| matches!(block, WireBlock::Thinking { .. }));
-    if vendor == Vendor::DeepSeek && foreign && !reasoned && message.calls().next().is_some() {
+    // DeepSeek refuses a request with tools while any reply lacks reasoning, even one that was written without.
+    if is_deepseek && !blocks.iter().any(|block| matches!(block, WireBlock::Thinking { .. })) {
         blocks.insert(0, WireBlock::Thinking { thinking: "", signature: None });
     }
     blocks

@@ -5,8 +5,8 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use troupe_messages::llm::{BlockType, Failure};
 
-use crate::wire::chat::decode::CacheCounts;
 use crate::wire::reply::{Reply, Stop};
+use crate::wire::usage::{CacheCounts, Charge};
 use crate::wire::{Reader, Text, errors, parse, text};
 
 /// Payloads stay raw until the type is known, as new kinds of event reuse their names.
@@ -25,6 +25,7 @@ struct Event<'a> {
 
 #[derive(Deserialize)]
 struct Response<'a> {
+    status: Option<String>,
     usage: Option<Counts>,
     incomplete_details: Option<Value>,
     #[serde(borrow)]
@@ -37,6 +38,8 @@ struct Counts {
     input_tokens: Option<u64>,
     output_tokens: Option<u64>,
     input_tokens_details: Option<CacheCounts>,
+    #[serde(flatten)]
+    charge: Charge,
 }
 
 /// An output item that has a block.
@@ -84,6 +87,16 @@ impl Reader for Responses {
         };
         self.extend(place, kind, text(&parse(payload(event.delta))?), reply)
     }
+
+    fn whole(&mut self, body: &str, reply: &mut Reply) -> Result<(), Failure> {
+        let response: Response<'_> = parse(body)?;
+        match response.status.as_deref().unwrap_or("completed") {
+            status @ ("completed" | "incomplete" | "failed") if response.output.is_some() => {
+                self.ended(&format!("response.{status}"), response, reply)
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Responses {
@@ -102,17 +115,33 @@ impl Responses {
         Ok(self.items.len() - 1)
     }
 
-    fn item(&mut self, place: Place<'_>, kind: BlockType, reply: &mut Reply) -> Result<&mut Item, Failure> {
-        let position = self.find(place, kind, reply).map_or_else(|| self.start(place, kind, reply), Ok)?;
-        Ok(&mut self.items[position])
-    }
-
     fn extend(&mut self, place: Place<'_>, kind: BlockType, piece: &str, reply: &mut Reply) -> Result<(), Failure> {
         if piece.is_empty() {
             return Ok(());
         }
-        let block = self.item(place, kind, reply)?.block;
-        reply.extend(block, piece)
+        let known = self.find(place, kind, reply).or_else(|| self.open_call(kind, reply));
+        let position = known.map_or_else(|| self.start(place, kind, reply), Ok)?;
+        reply.extend(self.items[position].block, piece)
+    }
+
+    /// The latest call that is not done. Some servers change a call's id or index midway.
+    fn open_call(&self, kind: BlockType, reply: &Reply) -> Option<usize> {
+        let is_open = |item: &Item| !item.done && reply.blocks[item.block].kind == kind;
+        self.items.iter().rposition(is_open).filter(|_| kind == BlockType::ToolCall)
+    }
+
+    /// The call that a finished item ends, unless none of it has come.
+    fn finished_call(&self, place: Place<'_>, item: &Value, reply: &Reply) -> Option<usize> {
+        let draft = |position: usize| &reply.blocks[self.items[position].block];
+        let id = field(item, "call_id");
+        let has_id = |position: &usize| !id.is_empty() && draft(*position).id.as_str() == id;
+        let placed = self.find(place, BlockType::ToolCall, reply).filter(|position| !self.items[*position].done);
+        let is_start = |position: &usize| {
+            draft(*position).name == field(item, "name")
+                && field(item, "arguments").starts_with(&draft(*position).content)
+        };
+        let by_id = placed.filter(has_id).or_else(|| (0..self.items.len()).rev().find(has_id));
+        by_id.or(placed).or_else(|| self.open_call(BlockType::ToolCall, reply).filter(is_start))
     }
 
     /// A message gets its block only with its first text, so that an empty one leaves none.
@@ -135,7 +164,12 @@ impl Responses {
         if kind == BlockType::Text && whole.is_empty() && self.find(place, kind, reply).is_none() {
             return Ok(());
         }
-        let known = self.item(place, kind, reply)?;
+        let position = match kind {
+            BlockType::ToolCall => self.finished_call(place, &item, reply),
+            _ => self.find(place, kind, reply),
+        };
+        let position = position.map_or_else(|| self.start(place, kind, reply), Ok)?;
+        let known = &mut self.items[position];
         if std::mem::replace(&mut known.done, true) {
             return Ok(());
         }
@@ -159,7 +193,8 @@ impl Responses {
 
     fn ended(&mut self, kind: &str, response: Response<'_>, reply: &mut Reply) -> Result<(), Failure> {
         reply.usage = response.usage.map(|counts| {
-            counts.input_tokens_details.unwrap_or_default().usage(counts.input_tokens, counts.output_tokens)
+            let cache = counts.input_tokens_details.unwrap_or_default();
+            counts.charge.on(cache.usage(counts.input_tokens, counts.output_tokens))
         });
         if kind == "response.failed" {
             return Err(errors::classify(None, response.error.map_or("the response failed", RawValue::get)));

@@ -7,7 +7,7 @@ use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::Target;
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, NO_TEXT, Part, Piece, Replay, identifier};
+use crate::wire::history::{self, Called, NO_TEXT, Part, Piece, Replay, identifier};
 use crate::wire::stretch::{self, Stretch};
 
 const SMALLEST_CAP: u64 = 16;
@@ -61,7 +61,7 @@ fn items(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
             Part::Reply(message, _) => json_inside(&reply(message, target)),
             Part::Result(message, call) => {
                 let output = with_images(message, target).unwrap_or_else(|| history::paragraphs(message).into());
-                let id = identifier(call.as_str(), 64);
+                let id = call.wire_id(target);
                 json(&json!({"type": "function_call_output", "call_id": id, "output": output}))
             }
         }));
@@ -87,7 +87,7 @@ fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
     };
     let items = message.content.iter().enumerate().filter_map(|(index, block)| match block {
         Block::Reasoning { .. } => Some(replay.block(index, "item").clone()).filter(Value::is_object),
-        Block::Text { text } if !text.is_empty() => {
+        Block::Text { text } if !text.trim().is_empty() => {
             let mut item = said(text);
             if let Some(phase) = replay.block(index, "phase").as_str() {
                 item["phase"] = phase.into();
@@ -96,7 +96,7 @@ fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
         }
         Block::ToolCall(call) => Some(json!({
             "type": "function_call",
-            "call_id": identifier(call.id.as_str(), 64),
+            "call_id": Called { reply: message, call }.wire_id(target),
             "name": identifier(&call.name, 64),
             "arguments": history::arguments(call).get(),
         })),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::wire::errors::{classify, room_for_output};
+use crate::wire::errors::{classify, refuses_history, room_for_output};
 
 #[test]
 fn wording_counts_as_well_as_status() {
@@ -17,6 +17,17 @@ fn wording_counts_as_well_as_status() {
         (500, "", "the request exceeds the available context size", OVERFLOW),
         (400, "", "The input token count (9) exceeds the maximum (8)", OVERFLOW),
         (413, "", "", OVERFLOW),
+        (400, "", "Input is too long for requested model.", OVERFLOW),
+        (400, "", "The input (9 tokens) is longer than the model's context length (8 tokens).", OVERFLOW),
+        (400, "", "Input tokens exceed the configured limit of 272000 tokens.", OVERFLOW),
+        (400, "", "Current length is 9 while limit is 8", OVERFLOW),
+        (400, "", "the prompt is longer than the context length currently available to the model", OVERFLOW),
+        (400, "", "the input length exceeds the context length", OVERFLOW),
+        (400, "", "This model's maximum prompt length is 131072", OVERFLOW),
+        (400, "", "invalid params, context window exceeds limit", OVERFLOW),
+        (400, "", "Your request exceeded model token limit: 262144", OVERFLOW),
+        (429, "", "Your requests exceed the configured limit", "RATE_LIMIT"),
+        (429, "enforced_spend_limit_reached", "You have reached your monthly cap", "QUOTA"),
         (429, "insufficient_quota", "You exceeded your current quota", "QUOTA"),
         (400, "invalid_request_error", "Your credit balance is too low", "QUOTA"),
         (402, "", "", "QUOTA"),
@@ -74,5 +85,56 @@ fn the_room_for_output_is_read_from_each_wording() {
     ];
     for (message, room) in cases {
         assert_eq!(room_for_output(message, 40_000), room, "{message}");
+    }
+}
+
+#[test]
+fn openrouter_says_in_its_metadata_what_a_status_means() {
+    let classified = |status, metadata| {
+        classify(
+            Some(status),
+            &json!({"error": {"message": "Provider returned error", "metadata": metadata}}).to_string(),
+        )
+    };
+    for (status, metadata, code) in [
+        (402, json!({"limit_source": "openrouter_in_flight_budget"}), "RATE_LIMIT"),
+        (402, json!({"limit_source": "openrouter_credits"}), "QUOTA"),
+        (403, json!({"limit_source": "openrouter_guardrail_budget"}), "QUOTA"),
+        (403, json!({"reasons": ["violence"], "flagged_input": "…"}), "CONTENT_FILTER"),
+    ] {
+        assert_eq!(classified(status, metadata).code, code);
+    }
+    for raw in ["no such field", r#"{"error":{"message":"no such field"}}"#] {
+        assert_eq!(classified(400, json!({"raw": raw})).message, "Provider returned error: no such field");
+    }
+}
+
+#[test]
+fn a_refusal_inside_a_stream_is_not_taken_for_a_passing_fault() {
+    let classified = |code| classify(None, &json!({"code": code, "message": "No."}).to_string());
+    for (kind, code) in [
+        ("bio_policy", "CONTENT_FILTER"),
+        ("misalignment_policy_violation", "CONTENT_FILTER"),
+        ("data_residency_mismatch", "INVALID_REQUEST"),
+        ("image_content_policy_violation", "INVALID_REQUEST"),
+        ("server_error", "SERVER"),
+    ] {
+        assert_eq!(classified(kind).code, code, "{kind}");
+    }
+    assert_eq!(classified("invalid_image").message, "invalid_image: No.");
+}
+
+#[test]
+fn a_refused_signature_or_id_is_told_from_other_refusals() {
+    for (message, refused) in [
+        ("messages.1.content.0: Invalid `signature` in `thinking` block", true),
+        ("The encrypted content for item rs_1 could not be verified.", true),
+        ("Corrupted thought signature.", true),
+        ("messages.3.content.0: `tool_use` ids must be unique", true),
+        ("Tool call id was call_1 but must be a-z, A-Z, 0-9, with a length of 9.", true),
+        ("thinking.type: disabled is not supported", false),
+        ("The request signature we calculated does not match", false),
+    ] {
+        assert_eq!(refuses_history(&classify(Some(400), message)), refused, "{message}");
     }
 }

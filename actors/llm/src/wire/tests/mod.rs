@@ -4,6 +4,7 @@ mod errors;
 mod requests;
 mod splits;
 mod streams;
+mod tags;
 
 use serde_json::Value;
 use troupe_messages::content::{Block, ToolCall};

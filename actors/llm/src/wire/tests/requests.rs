@@ -15,7 +15,7 @@ const CHAT: (Wire, Vendor) = (Wire::Chat, Vendor::Other);
 const RESPONSES: (Wire, Vendor) = (Wire::Responses, Vendor::OpenAi);
 
 fn dialect((wire, vendor): (Wire, Vendor)) -> Dialect {
-    Dialect { wire, vendor, cache: Default::default(), compat: Default::default() }
+    Dialect { wire, vendor, ..Dialect::default() }
 }
 
 /// A reply of the model `p/m`, with notes on its blocks.
@@ -34,7 +34,7 @@ fn request(history: impl IntoIterator<Item = Message>) -> Request {
 }
 
 fn bytes(target: (Wire, Vendor), request: &Request) -> Vec<u8> {
-    let mut body = dialect(target).body(&request.config, &dialect(target).prompt(request));
+    let mut body = dialect(target).body(&request.config, &dialect(target).prompt(request), []);
     let declared = http_body::Body::size_hint(&body).exact();
     let bytes: Vec<u8> = std::iter::from_fn(|| body.next_frame()).flatten().collect();
     assert_eq!(declared, Some(bytes.len() as u64));
@@ -161,7 +161,7 @@ fn broken_arguments_and_names_are_replayed_in_a_form_that_is_accepted() {
     for broken in [r#"{"x":"#, "", "[1]", "null", r#"{"x":"\ud800"}"#] {
         let request =
             request(["go".into(), reply(vec![call("a", "no such.tool", broken)], Value::Null), result("a", "")]);
-        let sent = &body(DEEPSEEK, &request)["messages"][1]["content"][0];
+        let sent = &body(ANTHROPIC, &request)["messages"][1]["content"][0];
         assert_eq!(sent["input"], json!({}));
         assert!(sent["name"].as_str().unwrap().starts_with("nosuchtool_"));
         assert_eq!(body(CHAT, &request)["messages"][1]["tool_calls"][0]["function"]["arguments"], "{}");
@@ -269,4 +269,88 @@ fn a_long_history_is_the_same_bytes_in_few_segments_however_it_grows_or_is_edite
             assert!(dialect(target).prompt(&step).segments.len() < 160);
         }
     }
+}
+
+fn addressed_to(model: &str, mut request: Request) -> Request {
+    request.config.model = model.into();
+    request
+}
+
+#[test]
+fn deepseek_gets_reasoning_with_every_reply() {
+    let (called, said) = (vec![call("a", "f", "{}")], vec![Block::text("done")]);
+    let history = ["go".into(), reply(called, Value::Null), result("a", ""), reply(said, Value::Null), "more".into()];
+    let sent = body(DEEPSEEK, &request(history));
+    for position in [1, 3] {
+        assert_eq!(sent["messages"][position]["content"][0], json!({"type": "thinking", "thinking": ""}));
+    }
+}
+
+#[test]
+fn claude_keeps_its_rules_on_any_route() {
+    let (gateway, model) = ((Wire::Messages, Vendor::Other), "us.anthropic.claude-opus-5-5");
+    let thought = |notes| {
+        let mut reply = reply(vec![reasoning("hm"), Block::text("ok")], notes);
+        reply.source = reply.source.with("model", model);
+        reply
+    };
+    let history = ["go".into(), thought(json!([{"signature": "s"}])), "on".into(), thought(Value::Null), "on".into()];
+    let mut request = addressed_to(model, request(history));
+    let first_blocks =
+        |request: &Request| [1, 3].map(|n| body(gateway, request)["messages"][n]["content"][0]["type"].clone());
+    assert_eq!(first_blocks(&request), ["thinking", "text"]);
+    Arc::make_mut(&mut request.history)[0].seq = 9;
+    assert_eq!(first_blocks(&request), ["text", "text"]);
+
+    assert_eq!(body(gateway, &request)["thinking"], json!({"type": "adaptive", "display": "summarized"}));
+    assert_eq!(body(ANTHROPIC, &addressed_to("claude-opus-4-8", request)).get("thinking"), None);
+}
+
+#[test]
+fn mistral_gets_its_ids_and_its_order_of_roles() {
+    let sent = body((Wire::Chat, Vendor::Mistral), &exchange());
+    let messages = sent["messages"].as_array().unwrap();
+    let roles: Vec<_> = messages.iter().map(|message| &message["role"]).collect();
+    assert_eq!(roles, ["system", "user", "assistant", "tool", "assistant", "user"]);
+    let id = messages[2]["tool_calls"][0]["id"].as_str().unwrap();
+    assert!(id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()), "{id}");
+    assert_eq!((&messages[3]["tool_call_id"], sent.get("stream_options")), (&json!(id), None));
+    assert_eq!(body(CHAT, &addressed_to("Devstral-Small", exchange()))["messages"][3]["tool_call_id"], id);
+}
+
+#[test]
+fn roles_alternate_and_no_text_is_blank() {
+    let (said, called) = (|| vec![Block::text("a")], vec![Block::text("\n\n"), call("a", "f", "{}")]);
+    let replies = [said(), called, said()].map(|content| reply(content, Value::Null));
+    let sent = body(CHAT, &request(["go".into()].into_iter().chain(replies)));
+    let roles: Vec<_> = sent["messages"].as_array().unwrap().iter().map(|message| &message["role"]).collect();
+    assert_eq!(roles, ["user", "assistant", "user", "assistant", "tool", "assistant", "user"]);
+    assert_eq!(sent["messages"][3]["content"], "");
+}
+
+#[test]
+fn ollama_is_asked_for_a_window_and_to_cut_nothing() {
+    let mut request = exchange();
+    let image = troupe_messages::attachments::Image::new("picture".to_owned(), "image/png", 1, 1, 1);
+    Arc::make_mut(&mut Arc::make_mut(&mut request.history)[3].message).content.push(Block::image(image));
+    request.images.insert("picture".into(), "AAAA".into());
+    let dialect = Dialect { window: Some(20_000), ..dialect((Wire::Ollama, Vendor::Ollama)) };
+    let mut body = dialect.body(&request.config, &dialect.prompt(&request), []);
+    let sent: Value =
+        serde_json::from_slice(&Vec::from_iter(std::iter::from_fn(|| body.next_frame()).flatten())).unwrap();
+    let expected = json!({
+        "model": "m", "stream": true, "truncate": false, "shift": false, "think": "high",
+        "options": {"num_ctx": 20_000, "num_predict": 9000},
+        "tools": [{"type": "function", "function": {"name": "read", "description": "Reads.", "parameters": {"type": "object"}}}],
+        "messages": [
+            {"role": "system", "content": "be brief"},
+            {"role": "user", "content": "go \"now\"\n\ncontext"},
+            {"role": "assistant", "content": "on it", "thinking": "hm", "tool_calls": [
+                {"id": "a", "function": {"name": "read", "arguments": {"x": 1}}},
+            ]},
+            {"role": "tool", "tool_call_id": "a", "tool_name": "read", "content": "out"},
+            {"role": "user", "content": "note", "images": ["AAAA"]},
+        ],
+    });
+    assert_eq!(sent, expected);
 }

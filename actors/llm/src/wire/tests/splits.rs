@@ -49,7 +49,7 @@ impl Sample {
                         [json!({"reasoning": piece}), json!({"content": piece}), json!({"tool_calls": [call]})];
                     json!({"choices": [{"delta": deltas[kind]}]})
                 })),
-                Wire::Responses => {
+                _ => {
                     let (item, delta) = [
                         ("reasoning", "response.reasoning_summary_text.delta"),
                         ("message", "response.output_text.delta"),
@@ -65,7 +65,7 @@ impl Sample {
         events.push(match wire {
             Wire::Messages => json!({"type": "message_stop"}),
             Wire::Chat => json!({"choices": [{"finish_reason": "stop"}]}),
-            Wire::Responses => json!({"type": "response.completed", "response": {}}),
+            _ => json!({"type": "response.completed", "response": {}}),
         });
         events
     }

@@ -125,6 +125,36 @@ fn chat_tells_calls_apart_however_a_server_labels_them() {
         ),
         ("one id twice", json!([[0, "a", "f", "{\"x\":1}"], [1, "a", "g", "{\"y\":2}"]]), ["a", "a"]),
         ("no index or id", json!([[null, "", "f", "{\"x\":1}"], [null, "", "g", "{\"y\":2}"]]), ["", ""]),
+        (
+            "the id changes",
+            json!([[0, "a", "f", "{\"x\":"], [0, "a2", null, "1}"], [1, "b", "g", ""], [1, "b2", null, "{\"y\":2}"]]),
+            ["a", "b"],
+        ),
+        (
+            "a new id with each repeat of the name",
+            json!([[0, "a", "f", "{\"x\""], [0, "a2", "f", ":1}"], [0, "b", "g", ""], [0, "b2", "g", "{\"y\":2}"]]),
+            ["a", "b"],
+        ),
+        (
+            "the index changes",
+            json!([[0, "a", "f", ""], [1, null, null, "{\"x\""], [2, null, null, ":1}"], [3, "b", "g", "{\"y\":2}"]]),
+            ["a", "b"],
+        ),
+        (
+            "both change",
+            json!([[0, "a", "f", "{\"x\":"], [1, "a2", null, "1}"], [2, "b", "g", "{\"y\""], [0, "b", null, ":2}"]]),
+            ["a", "b"],
+        ),
+        (
+            "interleaved under one index",
+            json!([[0, "a", "f", "{\"x\""], [0, "b", "g", "{\"y\""], [0, "a", null, ":1}"], [0, "b", null, ":2}"]]),
+            ["a", "b"],
+        ),
+        (
+            "announced before they are named",
+            json!([[0, "a", null, ""], [1, "b", null, ""], [0, null, "f", "{\"x\":1}"], [1, null, "g", "{\"y\":2}"]]),
+            ["a", "b"],
+        ),
         ("objects", json!([[0, "a", "f", {"x": 1}], [1, "b", "g", {"y": 2}]]), ["a", "b"]),
     ];
     for (case, pieces, [first, second]) in cases {
@@ -133,6 +163,24 @@ fn chat_tells_calls_apart_however_a_server_labels_them() {
             chat(pieces.into_iter().map(|[index, id, name, arguments]| piece(index, id, name, arguments)), "stop");
         assert_eq!(outcome.blocks, [call(first, "f", r#"{"x":1}"#), call(second, "g", r#"{"y":2}"#)], "{case}");
         assert_eq!(outcome.end, Ok(FinishKind::ToolCalls), "{case}");
+    }
+    for pieces in [
+        json!([[0, "a", "f", ""], [0, null, null, "{\"x\":1}"], [0, "b", "f", ""], [0, null, null, "{\"y\":2}"]]),
+        json!([[0, "a", "f", ""], [1, "b", "f", ""], [0, null, null, "{\"x\":1}"], [1, null, null, "{\"y\":2}"]]),
+        json!([
+            [null, null, "f", ""],
+            [null, null, null, "{\"x\":1}"],
+            [null, null, "f", ""],
+            [null, null, null, "{\"y\":2}"]
+        ]),
+    ] {
+        let pieces: Vec<[Value; 4]> = serde_json::from_value(pieces).unwrap();
+        let deltas = pieces.iter().cloned().map(|[index, id, name, arguments]| piece(index, id, name, arguments));
+        let calls = chat(deltas, "stop").blocks.into_iter().map(|block| match block {
+            Block::ToolCall(call) => format!("{} {}", call.name, call.arguments),
+            other => panic!("{other:?}"),
+        });
+        assert_eq!(Vec::from_iter(calls), [r#"f {"x":1}"#, r#"f {"y":2}"#], "one tool twice: {pieces:?}");
     }
     let unlabelled = piece(Value::Null, "".into(), "f".into(), "{}".into());
     assert_eq!(chat([unlabelled.clone(), unlabelled], "stop").blocks, [call("", "f", "{}"), call("", "f", "{}")]);
@@ -252,4 +300,89 @@ fn an_endless_line_is_refused() {
     let megabyte = vec![b'x'; 1 << 20];
     let outcome = Outcome::from_chunks(super::decode(Wire::Chat, std::iter::repeat_n(&megabyte[..], 33)));
     assert_eq!(outcome.code(), "MALFORMED_RESPONSE");
+}
+
+#[test]
+fn a_call_survives_a_change_of_label_on_the_other_wires() {
+    let arguments = |index, piece| json!({"type": "content_block_delta", "index": index, "delta": {"type": "input_json_delta", "partial_json": piece}});
+    let mut moved = block(0, json!({"type": "tool_use", "id": "a", "name": "f", "input": {}}), &[]);
+    moved.splice(1..1, [arguments(0, "{\"x\""), arguments(1, ":"), arguments(1, "1}")]);
+    assert_eq!(messages(&[moved], "tool_use").blocks, [call("a", "f", r#"{"x":1}"#)]);
+
+    let item = |event: &str, index: u32, id: &str, arguments: &str| {
+        let item = json!({"type": "function_call", "id": id, "call_id": id, "name": "f", "arguments": arguments});
+        json!({"type": format!("response.output_item.{event}"), "output_index": index, "item": item})
+    };
+    let body = events([
+        item("added", 0, "a", ""),
+        json!({"type": "response.function_call_arguments.delta", "item_id": "other", "delta": "{\"x\""}),
+        item("done", 1, "a2", r#"{"x":1}"#),
+        item("done", 0, "b", r#"{"y":2}"#),
+        json!({"type": "response.completed", "response": {}}),
+    ]);
+    assert_eq!(
+        Outcome::of(Wire::Responses, &body).blocks,
+        [call("a", "f", r#"{"x":1}"#), call("b", "f", r#"{"y":2}"#)]
+    );
+}
+
+#[test]
+fn chat_reads_content_as_a_list_of_parts() {
+    let thinking = json!({"type": "thinking", "thinking": [{"type": "text", "text": "hm"}, {"type": "reference"}]});
+    let parts = json!([{"type": "thinking", "thinking": "m"}, {"type": "text", "text": "Fix"}]);
+    let outcome = chat([json!({"content": [thinking]}), json!({"content": parts}), json!({"content": " it"})], "stop");
+    assert_eq!(outcome.blocks, [reasoning("hmm"), Block::text("Fix it")]);
+}
+
+#[test]
+fn a_json_body_stands_for_a_stream_on_every_wire() {
+    let said = (0..2000).map(|n| format!("{n} ")).collect::<String>();
+    let calls =
+        |arguments: Value| ["a", "b"].map(|id| json!({"id": id, "function": {"name": "f", "arguments": arguments}}));
+    let uses = ["a", "b"].map(|id| json!({"type": "tool_use", "id": id, "name": "f", "input": {}}));
+    let items = ["a", "b"].map(|id| json!({"type": "function_call", "call_id": id, "name": "f", "arguments": "{}"}));
+    let usage = json!({"input_tokens": 5, "output_tokens": 2, "prompt_tokens": 5, "completion_tokens": 2});
+    let thought = json!({"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]});
+    let message = json!({"type": "message", "content": [{"type": "output_text", "text": said}]});
+    let content = json!([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": said}, uses[0], uses[1]]);
+    let chosen = json!({"content": said, "reasoning_content": "hm", "tool_calls": calls("".into())});
+    let piece = json!({"content": said, "thinking": "hm", "tool_calls": calls(json!({}))});
+    for (wire, body) in [
+        (Wire::Messages, json!({"content": content, "stop_reason": "tool_use", "usage": usage})),
+        (Wire::Chat, json!({"choices": [{"message": chosen}], "usage": usage})),
+        (Wire::Responses, json!({"output": [thought, message, items[0], items[1]], "error": null, "usage": usage})),
+        (Wire::Ollama, json!({"message": piece, "done": true, "prompt_eval_count": 5, "eval_count": 2})),
+    ] {
+        for body in [format!("{body}"), format!("\u{feff}\n{body:#}\n")] {
+            let outcome = Outcome::of(wire, &body);
+            let expected = [reasoning("hm"), Block::text(&said), call("a", "f", "{}"), call("b", "f", "{}")];
+            assert_eq!(outcome.blocks, expected, "{wire:?}");
+            assert_eq!((outcome.end, outcome.usage), (Ok(FinishKind::ToolCalls), Some(Usage::new(5, 2, 0, 0))));
+            assert_eq!(Outcome::of(wire, &body[..100]).code(), "STREAM_CLOSED", "{wire:?}");
+        }
+        assert!(Outcome::of(wire, r#"{"status":"ok"}"#).end.is_err(), "{wire:?}");
+    }
+}
+
+#[test]
+fn ollama_ends_at_its_cap_or_with_an_error_but_never_by_falling_silent() {
+    let after_a_word =
+        |line: &str| Outcome::of(Wire::Ollama, &format!("{{\"message\":{{\"content\":\"a\"}}}}\n{line}"));
+    assert_eq!(after_a_word(r#"{"done":true,"done_reason":"length"}"#).end, Ok(FinishKind::MaxTokens));
+    assert_eq!(after_a_word(r#"{"error":"the runner stopped"}"#).code(), "SERVER");
+    assert_eq!(after_a_word("").code(), "STREAM_CLOSED");
+}
+
+#[test]
+fn the_cost_that_a_gateway_reports_is_kept() {
+    let upstream = json!({"upstream_inference_cost": 2.0});
+    for (usage, cost) in [
+        (json!({"cost": 0.25, "cost_details": upstream, "is_byok": false}), Some(0.25)),
+        (json!({"cost": 0.25, "cost_details": upstream, "is_byok": true}), Some(2.25)),
+        (json!({"cost": {"total_cost": 1}}), None),
+        (json!({"cost": -1}), None),
+    ] {
+        let body = events([delta(json!({"content": "hi"})), finish("stop"), json!({"usage": usage})]);
+        assert_eq!(Outcome::of(Wire::Chat, &body).usage.unwrap().cost(None), cost, "{usage}");
+    }
 }

@@ -1,0 +1,245 @@
+//! Asks a server about a model, once, where no table can know: a local server's window and whether it passes tools
+//! on, and the limits of a model that is newer than this release.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use reqwest::header::{ACCEPT, HeaderValue};
+use reqwest::{StatusCode, Url};
+use serde_json::{Value, json};
+use troupe_messages::llm::{Price, Tier};
+
+use super::endpoint::Endpoint;
+use super::models::{Efforts, Facts};
+use super::network::read_start;
+use crate::wire::{Vendor, Wire};
+
+const DEADLINE: Duration = Duration::from_secs(3);
+/// llama-server as a router answers only once it has loaded the model, which the request would wait for anyway.
+const LOADING_DEADLINE: Duration = Duration::from_secs(120);
+const LARGEST_ANSWER: usize = 4 << 20;
+/// Agents can name models, so past this many all answers are forgotten.
+const KEPT_MODELS: usize = 256;
+
+/// What a server said of a model.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Found {
+    pub(super) facts: Facts,
+    /// The server gives no larger window than this, whatever is configured.
+    pub(super) largest_window: Option<u64>,
+    pub(super) server: Server,
+    pub(super) lacks_tools: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Server {
+    #[default]
+    Other,
+    Llama,
+    Ollama,
+}
+
+/// The server is down or still starting, so it is asked again before the next request.
+#[derive(Clone, Copy)]
+struct NotReady;
+
+type Answer = Result<Found, NotReady>;
+
+/// Each model's answer. All who need one that is under way wait for the same request.
+pub(super) struct Answers(DashMap<String, Shared<BoxFuture<'static, Answer>>>);
+
+impl Default for Answers {
+    fn default() -> Self {
+        Self(DashMap::with_shard_amount(2))
+    }
+}
+
+impl Answers {
+    pub(super) fn get(&self, model: &str) -> Option<Found> {
+        self.0.get(model)?.peek()?.ok()
+    }
+
+    /// For when the server may have been restarted with other settings.
+    pub(super) fn forget(&self, model: &str) {
+        self.0.remove(model);
+    }
+}
+
+/// What to wait for, unless the answer is known.
+pub(super) fn discover(endpoint: &Arc<Endpoint>, model: &str) -> Option<BoxFuture<'static, ()>> {
+    let Answers(answers) = &endpoint.answers;
+    if endpoint.answers.get(model).is_some() {
+        return None;
+    }
+    answers.remove_if(model, |_, answer| answer.peek().is_some_and(Result::is_err));
+    if answers.len() >= KEPT_MODELS {
+        answers.clear();
+    }
+    let start = || {
+        let question = Question { endpoint: endpoint.clone(), model: model.to_owned() };
+        // A task of its own, so that the answer does not depend on the turn that first asked.
+        let asking = tokio::spawn(async move { question.ask().await });
+        asking.map(|answer| answer.unwrap_or(Err(NotReady))).boxed().shared()
+    };
+    Some(answers.entry(model.to_owned()).or_insert_with(start).clone().map(drop).boxed())
+}
+
+struct Question {
+    endpoint: Arc<Endpoint>,
+    model: String,
+}
+
+/// An answer to a request. The body is a string unless it is JSON.
+#[derive(Default)]
+struct Page {
+    status: StatusCode,
+    body: Value,
+}
+
+impl Question {
+    async fn ask(&self) -> Answer {
+        let Self { endpoint, model } = self;
+        if endpoint.configured_wire() == Wire::Ollama {
+            return self.ask_ollama().await;
+        }
+        let service = endpoint.service();
+        let facts = match service.vendor {
+            Vendor::Anthropic if model.starts_with("claude") && service.table().get(model).is_none() => {
+                from_anthropic(&self.get(&format!("/v1/models/{model}")).await?.body)
+            }
+            Vendor::OpenRouter => from_openrouter(&self.get(&format!("/v1/model/{model}")).await?.body["data"]),
+            Vendor::LmStudio => {
+                let page = self.get(&format!("/api/v0/models/{model}")).await?;
+                // It loads a model at its first request, and only then knows the window.
+                if page.body["state"] == "not-loaded" {
+                    return Err(NotReady);
+                }
+                Facts { window: count(&page.body["loaded_context_length"]), ..Facts::default() }
+            }
+            _ => Facts::default(),
+        };
+        if endpoint.is_hosted() || facts.window.is_some() {
+            return Ok(Found { facts, ..Found::default() });
+        }
+        self.ask_unknown_server().await
+    }
+
+    /// llama-server and Ollama both speak every wire, so either may be behind any route.
+    async fn ask_unknown_server(&self) -> Answer {
+        let mut props = self.get("/props").await?;
+        if props.body["role"] == "router" {
+            let mut url = self.url("/props")?;
+            url.query_pairs_mut().append_pair("model", &self.model);
+            props = self.send(url, None, LOADING_DEADLINE).await?;
+        }
+        if props.body["error"]["message"] == "Loading model" {
+            return Err(NotReady);
+        }
+        // These are the words of Go's web server, so few others get the second request.
+        if props.body == "404 page not found" && self.get("/").await?.body == "Ollama is running" {
+            return self.ask_ollama().await;
+        }
+        Ok(from_llama(&props.body).unwrap_or_default())
+    }
+
+    async fn ask_ollama(&self) -> Answer {
+        let page = self.send(self.url("/api/show")?, Some(json!({"model": self.model})), DEADLINE).await?;
+        // The model may be pulled later.
+        if page.status == StatusCode::NOT_FOUND && page.body["error"].as_str().is_some_and(|it| it.contains("model")) {
+            return Err(NotReady);
+        }
+        Ok(from_ollama(&page.body))
+    }
+
+    fn url(&self, path: &str) -> Result<Url, NotReady> {
+        self.endpoint.url_beside_api(path).map_err(|_| NotReady)
+    }
+
+    async fn get(&self, path: &str) -> Result<Page, NotReady> {
+        self.send(self.url(path)?, None, DEADLINE).await
+    }
+
+    /// A server that takes the connection and gives no answer has nothing to say.
+    async fn send(&self, url: Url, body: Option<Value>, deadline: Duration) -> Result<Page, NotReady> {
+        let key = self.endpoint.key().await.map_err(|_| NotReady)?;
+        let network = self.endpoint.network().await.map_err(|_| NotReady)?;
+        let lease = network.lease().await.map_err(|_| NotReady)?;
+        let mut headers = self.endpoint.headers(key.as_deref());
+        headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
+        let request = match body {
+            Some(body) => lease.client.post(url).body(body.to_string()),
+            None => lease.client.get(url),
+        };
+        let mut response = match request.headers(headers).timeout(deadline).send().await {
+            Ok(response) => response,
+            Err(error) if error.is_connect() && !error.is_timeout() => return Err(NotReady),
+            Err(_) => return Ok(Page::default()),
+        };
+        let bytes = read_start(&mut response, LARGEST_ANSWER, deadline).await;
+        let body = serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).trim().into());
+        Ok(Page { status: response.status(), body })
+    }
+}
+
+fn count(value: &Value) -> Option<u64> {
+    value.as_u64().filter(|count| *count > 0)
+}
+
+fn from_llama(props: &Value) -> Option<Found> {
+    let window = count(&props["default_generation_settings"]["n_ctx"]).or(count(&props["n_ctx"]));
+    let takes_tools = props["chat_template_caps"]["supports_tools"].as_bool();
+    // A model may have a second template, which requests with tools use.
+    let lacks_tools = takes_tools == Some(false) && props["chat_template_tool_use"].is_null();
+    let facts = Facts { window, ..Facts::default() };
+    let found = Found { facts, largest_window: window, server: Server::Llama, lacks_tools };
+    (window.is_some() || takes_tools.is_some()).then_some(found)
+}
+
+fn from_ollama(shown: &Value) -> Found {
+    let info = &shown["model_info"];
+    let architecture = info["general.architecture"].as_str().unwrap_or_default();
+    let trained = count(&info[format!("{architecture}.context_length")]);
+    let mut parameters = shown["parameters"].as_str().unwrap_or_default().lines();
+    let chosen = parameters.find_map(|line| line.strip_prefix("num_ctx ")?.trim().parse().ok());
+    let in_cloud = shown["remote_host"].is_string();
+    let lacks = |name: &str| shown["capabilities"].as_array().is_some_and(|all| !all.iter().any(|it| it == name));
+    let facts = Facts {
+        window: if in_cloud { trained } else { chosen.filter(|window| *window > 0) },
+        efforts: lacks("thinking").then(Efforts::default),
+        ..Facts::default()
+    };
+    Found { facts, largest_window: trained, server: Server::Ollama, lacks_tools: lacks("tools") }
+}
+
+fn from_anthropic(model: &Value) -> Facts {
+    let capabilities = &model["capabilities"];
+    let takes = |effort| match effort {
+        "off" => capabilities["thinking"]["types"]["disabled"]["supported"] == true,
+        _ => capabilities["effort"][effort]["supported"] == true,
+    };
+    let efforts = (capabilities["effort"]["supported"] == true).then(|| Efforts::such_that(takes));
+    Facts { window: count(&model["max_input_tokens"]), output: count(&model["max_tokens"]), efforts, price: None }
+}
+
+fn from_openrouter(model: &Value) -> Facts {
+    let pricing = &model["pricing"];
+    // Rates are dollars a token, as text. A model that only picks among others has negative ones.
+    let price_in = |rates: &Value| {
+        let rate = |key| {
+            let text = rates[key].as_str().or(pricing[key].as_str())?;
+            text.parse::<f64>().ok().filter(|rate| rate.is_finite() && *rate >= 0.0).map(|rate| rate * 1e6)
+        };
+        let mut price = Price::new(rate("prompt")?, rate("completion")?);
+        (price.cache_read, price.cache_write) = (rate("input_cache_read"), rate("input_cache_write"));
+        Some(price)
+    };
+    let tier = |rates: &Value| Some(Tier::of(rates["min_prompt_tokens"].as_f64()? as u64, price_in(rates)?));
+    let mut price = price_in(pricing);
+    if let Some(price) = &mut price {
+        price.long_prompt = pricing["overrides"].as_array().into_iter().flatten().find_map(tier);
+    }
+    Facts { window: count(&model["context_length"]), price, ..Facts::default() }
+}

@@ -1,0 +1,132 @@
+//! The shipped providers, which are the rows of `routes.json`.
+
+use std::sync::{LazyLock, OnceLock};
+
+use reqwest::Url;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::models::{Facts, Table};
+use crate::wire::{Vendor, Wire};
+
+/// The provider that has a profile row of its own, as in dsh.
+pub(super) const DEEPSEEK: &str = "deepseek-official";
+
+static SHIPPED: LazyLock<Vec<Preset>> =
+    LazyLock::new(|| serde_json::from_str(include_str!("routes.json")).expect("every boot reads routes.json"));
+static CUSTOM: LazyLock<Preset> = LazyLock::new(Preset::default);
+
+/// What a provider is when nothing is configured.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub(super) struct Preset {
+    pub(super) name: &'static str,
+    pub(super) vendor: Vendor,
+    pub(super) api: Wire,
+    /// What `_API_KEY` and `_BASE_URL` are prefixed with.
+    variables: Option<&'static str>,
+    key_variable: Option<&'static str>,
+    url_variable: Option<&'static str>,
+    /// Whether the key goes in `Authorization` even on the Messages wire.
+    pub(super) bearer: bool,
+    #[serde(rename = "baseURL")]
+    pub(super) base_url: Option<&'static str>,
+    /// What completes a base URL that has no path.
+    pub(super) path: &'static str,
+    /// How the host names of a hosted service end. Such a service needs a key.
+    domain: Option<&'static str>,
+    /// How the names of the models that this provider makes begin.
+    families: Vec<&'static str>,
+    /// Whether it serves other vendors' models, with their limits and at their prices.
+    pub(super) resells: bool,
+    /// The largest output cap that is sent by default.
+    pub(super) max_tokens: Option<u64>,
+    #[allow(dead_code, reason = "scripts/refresh-models reads it")]
+    catalogue: IgnoredAny,
+    #[serde(skip)]
+    table: OnceLock<Table>,
+}
+
+impl Preset {
+    pub(super) fn shipped() -> impl Iterator<Item = &'static Self> {
+        SHIPPED.iter()
+    }
+
+    /// The shipped provider of this name, or else the defaults of a user's own.
+    pub(super) fn named(name: &str) -> &'static Self {
+        Self::shipped().find(|preset| preset.name == name).unwrap_or(&CUSTOM)
+    }
+
+    /// The hosted service that `url` belongs to.
+    pub(super) fn hosting(url: &Url) -> Option<&'static Self> {
+        let host = url.host_str()?;
+        let is_under = |domain: &str| {
+            host.strip_suffix(domain).is_some_and(|start| start.is_empty() || start.ends_with(['.', '-']))
+        };
+        Self::shipped().find(|preset| preset.domain.is_some_and(is_under))
+    }
+
+    /// The provider that makes the model of this name.
+    pub(super) fn maker_of(model: &str) -> Option<&'static Self> {
+        // A tag, as in `qwen3:8b`, marks a local copy, and OpenAI does not serve its open weights.
+        if model.contains(':') || model.starts_with("gpt-oss") {
+            return None;
+        }
+        let begins = |family: &&str| model.get(..family.len()).is_some_and(|start| start.eq_ignore_ascii_case(family));
+        Self::shipped().find(|preset| preset.families.iter().any(begins))
+    }
+
+    pub(super) fn makes_models(&self) -> bool {
+        !self.families.is_empty()
+    }
+
+    pub(super) fn needs_key(&self) -> bool {
+        self.domain.is_some()
+    }
+
+    pub(super) fn key_variable(&self) -> Option<String> {
+        self.key_variable.map(str::to_owned).or_else(|| Some(format!("{}_API_KEY", self.variables?)))
+    }
+
+    pub(super) fn url_variable(&self) -> Option<String> {
+        self.url_variable.map(str::to_owned).or_else(|| Some(format!("{}_BASE_URL", self.variables?)))
+    }
+
+    pub(super) fn table(&self) -> &Table {
+        self.table.get_or_init(|| Table::of(self.name))
+    }
+
+    /// What a model's maker lists of it, under a name such as `anthropic/claude-opus-5.5` or `anthropic.claude-opus-5`.
+    pub(super) fn facts_from_maker(model: &str) -> Option<Facts> {
+        let name = model.rsplit('/').next()?;
+        let name = name.rsplit_once("anthropic.").map_or(name, |(_, name)| name);
+        let table = Self::maker_of(name)?.table();
+        table.get(name).or_else(|| table.get(&name.replace('.', "-")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hosted_service_is_known_by_its_address() {
+        let hosting = |url: &str| Preset::hosting(&url.parse().unwrap()).map(|preset| preset.name);
+        for preset in Preset::shipped().filter(|preset| preset.needs_key()) {
+            assert!(preset.base_url.is_none_or(|url| hosting(url) == Some(preset.name)), "{}", preset.name);
+        }
+        assert_eq!(hosting("https://mine.openai.azure.com"), Some("azure"));
+        assert_eq!(hosting("https://us-east5-aiplatform.googleapis.com/v1"), Some("vertex"));
+        assert_eq!(hosting("https://notopenrouter.ai"), None);
+        assert_eq!(hosting("http://localhost:8080"), None);
+    }
+
+    #[test]
+    fn a_resold_model_is_found_under_its_makers_name() {
+        let opus = Preset::named("anthropic").table().get("claude-opus-5-5");
+        assert!(opus.is_some());
+        for name in ["anthropic/claude-opus-5.5", "us.anthropic.claude-opus-5-5", "claude-opus-5-5"] {
+            assert_eq!(Preset::facts_from_maker(name), opus, "{name}");
+        }
+    }
+}
