@@ -45,6 +45,8 @@ pub struct Tool {
     pub parallel: bool,
     /// When a call is cancelled for taking too long.
     pub timeout: Option<Duration>,
+    /// Whether it is given arguments that its schema does not list. Otherwise such a call is refused.
+    pub keeps_extras: bool,
     body: Body,
 }
 
@@ -71,7 +73,7 @@ impl Tool {
         F: Future<Output = Result<Output, ToolError>> + Send + 'static,
     {
         let body: Body = Arc::new(move |call| body(call).boxed());
-        Self { spec: Arc::new(spec), effects: Effects::Once, parallel: false, timeout: None, body }
+        Self { spec: Arc::new(spec), effects: Effects::Once, parallel: false, timeout: None, keeps_extras: false, body }
     }
 
     /// Declares what it does to the world.
@@ -87,6 +89,11 @@ impl Tool {
     /// Limits how long a call may take.
     pub fn timeout(self, limit: Duration) -> Self {
         Self { timeout: Some(limit), ..self }
+    }
+
+    /// Lets arguments that its schema does not list reach it.
+    pub fn keeping_extras(self) -> Self {
+        Self { keeps_extras: true, ..self }
     }
 
     /// Runs the bare function, with no policy. Use [`Tools::execute`].
@@ -108,7 +115,11 @@ pub fn schema_of<T: JsonSchema>() -> Value {
         settings.meta_schema = None;
     });
     let plain = schemars::transform::RecursiveTransform(|schema: &mut schemars::Schema| {
+        // Each keyword costs tokens in every request, and these tell a model nothing.
         schema.remove("format");
+        if schema.get("minimum").is_some_and(|minimum| minimum == 0) {
+            schema.remove("minimum");
+        }
         if let Some(Value::Array(types)) = schema.get_mut("type")
             && let [only, null] = &types[..]
             && null == "null"
@@ -139,7 +150,7 @@ pub struct Call {
     pub id: CallId,
     /// What is called.
     pub tool: Arc<Tool>,
-    /// Always a JSON object.
+    /// Always a JSON object. Policy and the tool see it with the names and types of the tool's schema.
     pub arguments: Arc<Value>,
     /// Fires on a cancel or a timeout. A tool that has not returned 5 s later is abandoned.
     pub cancel: CancellationToken,

@@ -4,18 +4,21 @@
 //! loop in `turn`; each call that the model makes goes through `pipeline`.
 
 mod activity;
+mod arguments;
 mod closing;
 mod driver;
 mod inbox;
 mod live;
 mod load;
 mod model;
+mod names;
 mod orphans;
 mod persona;
 mod pipeline;
 mod presets;
 mod prompt;
 mod registry;
+mod small_window;
 mod startup;
 mod structured;
 mod turn;

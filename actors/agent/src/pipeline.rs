@@ -18,6 +18,7 @@ use troupe_messages::tools::{
     ToolError, Tools,
 };
 
+use crate::arguments;
 use crate::closing::aborted_before_dispatch;
 
 /// The most text that one result may put in the log, whatever the listeners left.
@@ -69,11 +70,16 @@ struct Pipeline {
 
 #[async_trait]
 impl Tools for Pipeline {
-    async fn execute(&self, call: Call) -> Arc<Output> {
+    async fn execute(&self, mut call: Call) -> Arc<Output> {
+        // Scripts and plugins make calls too, and policy must see what the tool will.
+        let fitted = arguments::fit(&call.ctx, &call.tool, Arc::make_mut(&mut call.arguments));
         let ctx = &call.ctx;
-        let permitted = across_restart(|| permit(&call)).await.unwrap_or_else(|fault| {
-            Err(ToolError::new("POLICY_UNAVAILABLE", format!("the call was not run: {fault}")))
-        });
+        let permitted = match fitted {
+            Err(error) => Err(error),
+            Ok(_) => across_restart(|| permit(&call)).await.unwrap_or_else(|fault| {
+                Err(ToolError::new("POLICY_UNAVAILABLE", format!("the call was not run: {fault}")))
+            }),
+        };
         let output: Output = match permitted {
             Err(error) => error.into(),
             Ok(()) => {

@@ -10,9 +10,11 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Entries, Fault, Plugin};
 use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
-use troupe_messages::llm::ToolSet;
+use troupe_messages::llm::{Llm, ToolSet};
 use troupe_messages::prompt::{Assembly, Context, Section, SystemPrompt, Variable};
 use troupe_messages::tools::Tool;
+
+use crate::small_window;
 
 const IDENTITY: &str = "You are an AI agent running in troupe.";
 const CONTEXT_HEADING: &str = "Runtime context as of now. It replaces any earlier runtime context.";
@@ -36,6 +38,8 @@ pub(crate) struct SystemPromptConfig {
     persona_suffix: Option<String>,
     /// The order in which the model is told of tools. Default: by name.
     tool_order: Option<Vec<String>>,
+    /// A model whose window has at most this many tokens is offered fewer tools. 0 offers all. Default: 32768.
+    small_window: Option<u64>,
 }
 
 impl Plugin for SystemPromptConfig {
@@ -58,6 +62,7 @@ impl Plugin for SystemPromptConfig {
         Ok(ctx.provide::<dyn SystemPrompt>(Arc::new(Assembler {
             runtime_context: self.include_runtime_context != Some(false),
             tool_order: self.tool_order.unwrap_or_default(),
+            small_window: self.small_window.unwrap_or(32_768),
             tool_sets: Mutex::default(),
         }))?)
     }
@@ -66,20 +71,42 @@ impl Plugin for SystemPromptConfig {
 struct Assembler {
     runtime_context: bool,
     tool_order: Vec<String>,
-    /// Most recently used first. Agents that see the same tools share a set, and its wire form.
-    tool_sets: Mutex<VecDeque<(Entries<Tool>, Arc<ToolSet>)>>,
+    small_window: u64,
+    /// Most recently used first. Agents that are offered the same tools share a set, and its wire form.
+    tool_sets: Mutex<VecDeque<(Offer, Arc<ToolSet>)>>,
+}
+
+/// The tools that an agent sees, less those that its model has no room for.
+#[derive(Clone)]
+struct Offer {
+    tools: Entries<Tool>,
+    left_out: Vec<&'static str>,
+}
+
+impl Offer {
+    fn has(&self, name: &str) -> bool {
+        self.tools.named(name).is_some() && !self.left_out.contains(&name)
+    }
+
+    fn same_as(&self, other: &Self) -> bool {
+        self.tools.same_as(&other.tools) && self.left_out == other.left_out
+    }
 }
 
 #[async_trait]
 impl SystemPrompt for Assembler {
     async fn assemble(&self, agent: &Agent) -> Result<Assembly, Fault> {
         let ctx = agent.ctx();
+        let window = window_of(agent).await.filter(|window| *window <= self.small_window);
         loop {
             // A plugin's restart must not show in a request, where it would also spoil the provider's cache.
             let (tools, sections) = (ctx.await_entries::<Tool>().await, ctx.await_entries::<Section>().await);
             let (variables, facts) = (ctx.await_entries().await, ctx.await_entries().await);
-            let applies =
-                |section: &&Arc<Section>| section.tool.as_ref().is_none_or(|name| tools.named(name).is_some());
+            let context = self.context(&facts, agent);
+            let left_out =
+                window.map(|window| small_window::left_out(&tools, window, &agent.session().state(), &context));
+            let offer = Offer { tools, left_out: left_out.unwrap_or_default() };
+            let applies = |section: &&Arc<Section>| section.tool.as_ref().is_none_or(|name| offer.has(name));
             let mut sections: Vec<_> = sections.iter().filter(applies).collect();
             sections.sort_by_key(|section| section.order);
             let render =
@@ -87,11 +114,11 @@ impl SystemPrompt for Assembler {
             let complete = sections.iter().find(|section| section.complete).map(render);
             let system = complete.clone().unwrap_or_else(|| paragraphs(sections.iter().map(render)));
 
-            let assembly = Assembly::new(agent.clone(), system, self.context(&facts, agent), self.tool_set(&tools));
+            let assembly = Assembly::new(agent.clone(), system, context, self.tool_set(&offer));
             let mut assembly = ctx.waterfall(assembly, |assembly| async { Ok(assembly) }).await?;
             assembly.system = complete.unwrap_or(assembly.system);
             // A listener may have registered a tool for this very step.
-            if ctx.entries::<Tool>().same_as(&tools) {
+            if ctx.entries::<Tool>().same_as(&offer.tools) {
                 return Ok(assembly);
             }
         }
@@ -104,19 +131,28 @@ impl Assembler {
         if facts.is_empty() { facts } else { format!("{CONTEXT_HEADING}\n\n{facts}") }
     }
 
-    fn tool_set(&self, tools: &Entries<Tool>) -> Arc<ToolSet> {
+    fn tool_set(&self, offer: &Offer) -> Arc<ToolSet> {
         let mut cache = self.tool_sets.lock();
-        let known = cache.iter().position(|(seen, _)| seen.same_as(tools)).and_then(|index| cache.remove(index));
-        let (tools, set) = known.unwrap_or_else(|| {
+        let known = cache.iter().position(|(seen, _)| seen.same_as(offer)).and_then(|index| cache.remove(index));
+        let (offer, set) = known.unwrap_or_else(|| {
             let place = |name: &str| self.tool_order.iter().position(|listed| listed == name);
-            let mut specs: Vec<_> = tools.iter().map(|tool| tool.spec.clone()).collect();
+            let mut specs: Vec<_> = offer.tools.iter().map(|tool| tool.spec.clone()).collect();
+            specs.retain(|spec| offer.has(&spec.name));
             specs.sort_by_key(|spec| place(&spec.name).or_else(|| place(OTHER_TOOLS)).unwrap_or(usize::MAX));
-            (tools.clone(), Arc::new(ToolSet::new(specs)))
+            (offer.clone(), Arc::new(ToolSet::new(specs)))
         });
         cache.truncate(CACHED_TOOL_SETS - 1);
-        cache.push_front((tools, set.clone()));
+        cache.push_front((offer, set.clone()));
         set
     }
+}
+
+/// The window of the agent's model. A model that is refused has none here; the loop reports that.
+async fn window_of(agent: &Agent) -> Option<u64> {
+    let ctx = agent.ctx();
+    let mut config = agent.options().model?;
+    let llm = ctx.await_service::<dyn Llm>().await.ok()?;
+    llm.await_resolve(&ctx, &mut config).await.ok()?.context_window
 }
 
 fn variable(variables: &Entries<Variable>, agent: &Agent, name: &str) -> Option<String> {

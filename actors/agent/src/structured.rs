@@ -76,7 +76,8 @@ async fn install(agent: &Agent) {
 }
 
 fn tool(schema: Value) -> Tool {
-    let wrapped = schema.get("type").is_none_or(|kind| kind != "object");
+    let has_branches = ["anyOf", "oneOf", "allOf"].iter().any(|keyword| schema.get(keyword).is_some());
+    let wrapped = has_branches || schema.get("type").is_none_or(|kind| kind != "object");
     let parameters = if wrapped { wrap(schema.clone()) } else { schema.clone() };
     let validator = OnceLock::new();
     let body = move |call: Call| {
@@ -85,10 +86,11 @@ fn tool(schema: Value) -> Tool {
             validator.get_or_init(|| Validator::new(&schema).map(Arc::new).map_err(|error| error.to_string()));
         accept(call, value, validator.clone())
     };
-    Tool::untyped(ToolSpec::new(NAME, DESCRIPTION, parameters), body).effects(Effects::None)
+    // The caller's schema alone says which names a result may have.
+    Tool::untyped(ToolSpec::new(NAME, DESCRIPTION, parameters), body).effects(Effects::None).keeping_extras()
 }
 
-/// Providers only take an object at the top. Definitions stay there, where references look for them.
+/// Providers only take a plain object at the top. Definitions stay there, where references look for them.
 fn wrap(mut schema: Value) -> Value {
     let mut wrapper = json!({"type": "object", "properties": {}, "required": ["value"]});
     for key in ["$defs", "definitions"] {
@@ -128,6 +130,13 @@ async fn accept(call: Call, value: Value, validator: Result<Arc<Validator>, Stri
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_object_with_branches_is_offered_below_the_top() {
+        let schema = json!({"type": "object", "anyOf": [{"required": ["a"]}, {"required": ["b"]}]});
+        let offered = tool(schema.clone());
+        assert_eq!(offered.spec.parameters["properties"], json!({"value": schema}));
+    }
 
     #[test]
     fn a_list_keeps_its_references_under_either_name_for_definitions() {

@@ -51,23 +51,20 @@ impl Default for WorkflowTool {
 
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
-    /// Plain JavaScript. It may use await, and ends with return.
     script: String,
     meta: Meta,
-    /// The script's `args`.
     args: Option<Map<String, Value>>,
-    /// Return a job id at once. The result comes later as a message.
+    /// The result then comes later, as a message.
     run_in_background: Option<bool>,
 }
 
-/// The rest of dsh's `meta` is for display, and stays in the logged call.
+// The rest of dsh's `meta` is for display, and stays in the logged call.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[expect(dead_code, reason = "these fields make the schema")]
 struct Meta {
     /// A few words in kebab-case.
     name: String,
-    /// One line on what it does.
     description: String,
     when_to_use: Option<String>,
     phases: Option<Vec<Map<String, Value>>>,

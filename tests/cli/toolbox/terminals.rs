@@ -30,7 +30,9 @@ impl Desk {
     }
 
     fn begin(&self, session: &str, tool: &str, mut arguments: Value) {
-        arguments["sessionId"] = self.id.clone().into();
+        if !matches!(tool, "open" | "list") {
+            arguments["sessionId"] = self.id.clone().into();
+        }
         self.sdk.prompt(session, &script("t", [Reply::call(&format!("terminal_{tool}"), arguments)]));
     }
 

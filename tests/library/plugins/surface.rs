@@ -37,7 +37,7 @@ async fn the_other_examples_add_tools_commands_sections_records_guards_and_a_mod
     let agent = troupe.agent().create().await?;
 
     assert_eq!(call(&agent, "take_note", json!({ "text": "中文 it is" })).await?, "Noted (1 so far).");
-    assert!(call(&agent, "take_note", json!({ "text": 1 })).await?.contains("invalid arguments at `/text`"));
+    assert!(call(&agent, "take_note", json!({ "text": [1] })).await?.contains("invalid arguments at `/text`"));
     assert!(model.requests()[0].system.as_ref().context("no prompt")?.text().contains("record it with take_note"));
     agent.close().await?;
     let notes = troupe.service::<dyn Commands>().await?.run(&agent.load().await?, "/notes").await;

@@ -83,7 +83,7 @@ async fn bad_calls_get_errors_and_the_turn_goes_on() -> Result<()> {
     let calls = [
         raw("same", "read", r#"{"file_path": "#),
         raw("same", "read", "[1]"),
-        raw("", "read", r#"{"file_path": 7}"#),
+        raw("", "read", r#"{"file_path": [7]}"#),
         raw("", "nothing", "{}"),
     ];
     let replies = [

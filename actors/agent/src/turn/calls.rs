@@ -4,23 +4,22 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use serde_json::{Map, Value};
 use troupe_kernel::{Entries, Fault};
-use troupe_messages::agent::Delivery;
+use troupe_messages::agent::{Delivery, Turn};
 use troupe_messages::content::ToolCall;
 use troupe_messages::records::At;
 use troupe_messages::session::{Durability, State, Unanswered};
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError, Tools};
 
 use super::Running;
-use crate::{closing, inbox};
+use crate::{arguments, closing, inbox, names};
 
 impl Running {
     /// On a cancel, calls that have not started are left for the driver to answer.
     pub(super) async fn run_calls(&self) -> Result<(), Fault> {
         let (at, calls) = (self.at(), self.progress().unanswered);
         let tools = self.turn.ctx.await_entries::<Tool>().await;
-        let parallel = |owed: &Unanswered| tools.named(&owed.call.name).is_some_and(|tool| tool.parallel);
+        let parallel = |owed: &Unanswered| names::find_tool(&tools, &owed.call.name).is_some_and(|tool| tool.parallel);
         let groups: Vec<_> = calls.chunk_by(|a, b| parallel(a) && parallel(b)).collect();
         for group in groups {
             let run = |index: usize| self.run_call(at, &group[index]);
@@ -42,46 +41,32 @@ impl Running {
         if self.turn.cancel.is_cancelled() {
             return Ok(None);
         }
-        let call = self.prepare(&owed.call, &self.turn.ctx.await_entries().await);
+        let mut as_run = owed.call.clone();
+        let call = self.prepare(&mut as_run, &self.turn.ctx.await_entries().await);
         if owed.started.is_none() {
             let harmless = call.as_ref().map_or(true, |call| call.tool.effects == Effects::None);
             let durability = if harmless { Durability::Buffered } else { Durability::Synced };
-            self.session.append_all(durability, vec![closing::called(at, &owed.call)]).await?;
+            self.session.append_all(durability, vec![closing::called(at, &as_run)]).await?;
         }
+        drop(as_run);
+        let repeatable = call.as_ref().is_ok_and(|call| call.tool.effects != Effects::Once);
         Ok(Some(match call {
             // A crash caught it in flight.
-            Ok(call) if owed.started.is_some() && call.tool.effects == Effects::Once => {
-                Arc::new(closing::outcome_unknown().into())
-            }
-            Err(error) if owed.started.is_some() && error.code == "UNKNOWN_TOOL" => {
-                Arc::new(closing::outcome_unknown().into())
-            }
+            _ if owed.started.is_some() && !repeatable => Arc::new(closing::outcome_unknown().into()),
             Err(error) => Arc::new(error.into()),
             Ok(call) => self.turn.ctx.await_service::<dyn Tools>().await?.execute(call).await,
         }))
     }
 
-    fn prepare(&self, call: &ToolCall, tools: &Entries<Tool>) -> Result<Call, ToolError> {
-        let Running { turn, .. } = self;
-        let tool = tools.named(&call.name).cloned();
-        let tool =
-            tool.ok_or_else(|| ToolError::new("UNKNOWN_TOOL", format!("there is no tool named `{}`", call.name)))?;
-        let arguments: Map<String, Value> = match call.arguments.trim() {
-            "" => Map::new(),
-            text => serde_json::from_str(text).map_err(|error| {
-                ToolError::new(
-                    "INVALID_ARGS",
-                    format!("the arguments are not a JSON object ({error}), so the call was not run"),
-                )
-            })?,
-        };
-        Ok(Call::new(
-            turn.agent.clone(),
-            call.id.clone(),
-            tool,
-            Arc::new(arguments.into()),
-            turn.cancel.clone(),
-            turn.ctx.clone(),
-        ))
+    /// Reads `call` as the model meant it, and respells it to match, so that the log shows what runs.
+    fn prepare(&self, call: &mut ToolCall, tools: &Entries<Tool>) -> Result<Call, ToolError> {
+        let Turn { agent, cancel, ctx, .. } = &self.turn;
+        let tool = names::find_tool(tools, &call.name).ok_or_else(|| names::unknown_tool(tools, &call.name))?;
+        call.name.clone_from(&tool.spec.name);
+        let mut arguments = arguments::parse(&call.arguments)?;
+        if arguments::fit(ctx, tool, &mut arguments)? || call.arguments.trim_start().starts_with('"') {
+            call.arguments = arguments.to_string();
+        }
+        Ok(Call::new(agent.clone(), call.id.clone(), tool.clone(), Arc::new(arguments), cancel.clone(), ctx.clone()))
     }
 }

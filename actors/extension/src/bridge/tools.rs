@@ -82,6 +82,7 @@ impl Offer {
         if !(1..=64).contains(&name.len()) || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
             return Err(format!("{name:?} is no tool name; use up to 64 letters, digits, `_` and `-`").into());
         }
+        let takes_anything = parameters.is_none();
         let schema = parameters.unwrap_or_else(|| json!({ "type": "object", "properties": {} }));
         let wrong = |why: &dyn std::fmt::Display| format!("the parameters of `{name}` must be a JSON Schema: {why}");
         if schema["type"] != "object" {
@@ -100,6 +101,7 @@ impl Offer {
                 call.cancel.run_until_cancelled(run(&link, &call, limit)).await.unwrap_or_else(cancelled)
             }
         });
+        let tool = if takes_anything { tool.keeping_extras() } else { tool };
         let tool = tool.effects(match effects {
             Declared::None => Effects::None,
             Declared::Repeatable => Effects::Repeatable,
