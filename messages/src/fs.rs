@@ -39,6 +39,10 @@ pub struct Observed {
     pub path: String,
     /// What it held.
     pub version: Version,
+    /// The lines that were cut or not shown this time, each run as its first and last. Unknown if absent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub unseen: Option<Vec<(usize, usize)>>,
 }
 
 impl Record for Observed {
@@ -159,6 +163,11 @@ pub struct Walk {
     /// Dot files too, and what `.gitignore` names. Version control's own directories never are.
     #[new(default)]
     pub ignored: bool,
+    /// The project's own files: dot files too, but no folder of dependencies unless `root` or `glob`
+    /// names one. What `.gitignore` names is looked at only if no other file is selected.
+    #[serde(default)]
+    #[new(default)]
+    pub own_files: bool,
 }
 
 /// An entry that a walk came by.

@@ -21,7 +21,8 @@ use troupe_messages::ids::CallId;
 use troupe_messages::remote::{Disk, LocalDisk, Remote};
 use troupe_messages::tools::{Call, Output, PostExecute};
 
-const BYTES_PER_TOKEN: usize = 4;
+use crate::BYTES_PER_TOKEN;
+
 /// Marks our own directories, so that cleaning a shared root touches nothing else.
 const PREFIX: &str = "spill-";
 
@@ -147,7 +148,7 @@ pub(crate) async fn save(ctx: &Ctx, call: &Call, text: impl FnOnce() -> String +
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct SpillPolicy {
-    /// The most of a result that is shown, at four bytes a token.
+    /// The most of a result that is shown, at four bytes a token. It is never over a quarter of the model's window.
     max_inline_tokens: usize,
 }
 
@@ -167,6 +168,7 @@ impl Plugin for SpillPolicy {
             let (ctx, call) = (own.clone(), event.call.clone());
             async move {
                 let output = next.run(event).await?;
+                let limit = limit.min(crate::room_for_a_result(&call.agent));
                 let length = |block: &Block| if let Block::Text { text } = block { text.len() } else { 0 };
                 // `read` has bounds of its own, and is how a spill file is read.
                 let fits = call.name() == "read" || output.content.iter().map(length).sum::<usize>() <= limit;

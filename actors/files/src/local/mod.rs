@@ -1,10 +1,12 @@
 //! The `fs` seam on this machine's own file system. Each operation is one job on the blocking pool.
 
 mod change;
+mod near_miss;
 mod place;
 mod problem;
 mod read;
 mod search;
+mod selection;
 mod splice;
 mod store;
 #[cfg(test)]

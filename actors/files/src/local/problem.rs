@@ -39,8 +39,9 @@ pub(super) enum Problem {
     NotObserved,
     #[error("the file has changed since you read it; read it again, then redo the change")]
     Stale,
-    #[error("the text to replace does not occur; it must match exactly, whitespace included, without line numbers")]
-    NoMatch,
+    /// With what is nearest to it.
+    #[error("the text to replace does not occur{0}")]
+    NoMatch(String),
     #[error("the file ends its lines with a lone carriage return, so write \\r where the text has \\n")]
     LoneReturns,
     #[error("the text to replace occurs {0} times; include more of what surrounds the one that you mean")]
@@ -69,7 +70,7 @@ impl Problem {
             Self::Unwritable(_) | Self::Hidden(_) | Self::Process => "FS_SANDBOX_DENIED",
             Self::NotObserved => "FS_NOT_OBSERVED",
             Self::Stale => "FS_STALE_VERSION",
-            Self::NoMatch | Self::LoneReturns => "FS_EDIT_NOT_FOUND",
+            Self::NoMatch(_) | Self::LoneReturns => "FS_EDIT_NOT_FOUND",
             Self::Ambiguous(_) => "FS_AMBIGUOUS_EDIT",
             Self::Pointless(_) => "INVALID_ARGS",
             Self::Pattern(_) => "SEARCH_INVALID_PATTERN",

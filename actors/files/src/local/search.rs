@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
-use globset::GlobBuilder;
 use grep_regex::RegexMatcherBuilder;
 use grep_searcher::{BinaryDetection, SearcherBuilder, sinks};
 use ignore::{DirEntry, WalkBuilder};
@@ -14,6 +13,7 @@ use troupe_messages::fs::{Access, Found, Line, Listed, Matches, Walk};
 
 use super::place;
 use super::problem::Problem;
+use super::selection::{Glob, Reach, is_dependencies};
 
 const VERSION_CONTROL: [&str; 6] = [".git", ".svn", ".hg", ".bzr", ".jj", ".sl"];
 /// A file with a longer line is counted as unreadable.
@@ -79,56 +79,66 @@ fn visit<T>(
     let (cwd, root) = (place::resolve(&access.cwd)?, place::resolve(&access.cwd.join(&walk.root))?);
     place::check_read(&access.confinement, &root)?;
     root.metadata()?;
-    let glob = walk.glob.as_deref().map(|glob| {
-        let matcher = GlobBuilder::new(glob.trim_start_matches("./")).literal_separator(true).build();
-        matcher.map(|matcher| (matcher.compile_matcher(), glob.contains('/')))
-    });
-    let glob = glob.transpose().map_err(|error| Problem::Pattern(error.to_string()))?;
-    let selected = |entry: &DirEntry| match &glob {
-        None => true,
-        Some((glob, false)) => glob.is_match(entry.file_name()),
-        // Models write such a pattern from any of these places.
-        Some((glob, true)) => [&root, &cwd, Path::new("")]
-            .into_iter()
-            .any(|base| entry.path().strip_prefix(base).is_ok_and(|relative| glob.is_match(relative))),
-    };
+    let glob = walk.glob.as_deref().map(Glob::new).transpose()?;
+    let selected = |entry: &DirEntry| glob.as_ref().is_none_or(|glob| glob.matches(entry.path(), [&root, &cwd]));
 
-    let (confinement, passed_over) = (access.confinement.clone(), Arc::new(AtomicUsize::new(0)));
-    let (ignoring, count) = (!walk.ignored && root.ancestors().all(has_plain_ignore_files), passed_over.clone());
-    let mut builder = WalkBuilder::new(&root);
-    // The user's global excludes would be found through the process's environment.
-    builder.standard_filters(ignoring).git_global(false).hidden(!walk.ignored);
-    builder.max_depth(walk.max_depth).sort_by_file_name(Ord::cmp).filter_entry(move |entry| {
-        let allowed = !VERSION_CONTROL.iter().any(|name| entry.file_name() == *name)
-            && place::check_read(&confinement, entry.path()).is_ok();
-        let trapped = allowed && ignoring && is_directory(entry) && !has_plain_ignore_files(entry.path());
-        count.fetch_add(usize::from(trapped), Ordering::Relaxed);
-        allowed && !trapped
-    });
-
-    let (mut found, mut room) = (Found::new(Vec::new(), 0), walk.max_bytes);
-    for entry in builder.build() {
-        match entry {
-            Ok(entry) if selected(&entry) => {
-                let shown = entry.path().strip_prefix(&cwd).unwrap_or(entry.path()).to_owned();
-                match examine(&entry, shown, &mut room) {
-                    Ok(item) => found.items.extend(item),
-                    Err(_) => found.unreadable += 1,
+    let mut found = Found::new(Vec::new(), 0);
+    for reach in Reach::in_turn(walk, root.strip_prefix(&cwd).unwrap_or(&root)) {
+        let passed_over = Arc::new(AtomicUsize::new(0));
+        let mut selected_a_file = false;
+        let mut room = walk.max_bytes;
+        found = Found::new(Vec::new(), 0);
+        for entry in walker(access, &root, reach, passed_over.clone()).max_depth(walk.max_depth).build() {
+            match entry {
+                Ok(entry) if selected(&entry) => {
+                    selected_a_file |= !is_directory(&entry);
+                    let shown = entry.path().strip_prefix(&cwd).unwrap_or(entry.path()).to_owned();
+                    match examine(&entry, shown, &mut room) {
+                        Ok(item) => found.items.extend(item),
+                        Err(_) => found.unreadable += 1,
+                    }
                 }
+                Ok(_) => {}
+                // Anything else is a bad line in an ignore file, which git passes over too.
+                Err(error) => found.unreadable += usize::from(error.is_io()),
             }
-            Ok(_) => {}
-            // Anything else is a bad line in an ignore file, which git passes over too.
-            Err(error) => found.unreadable += usize::from(error.is_io()),
+            if access.cancel.is_cancelled() {
+                return Err(Problem::Cancelled);
+            }
+            if room == 0 {
+                return Err(Problem::TooMany(walk.max_bytes));
+            }
         }
-        if access.cancel.is_cancelled() {
-            return Err(Problem::Cancelled);
-        }
-        if room == 0 {
-            return Err(Problem::TooMany(walk.max_bytes));
+        found.unreadable += passed_over.load(Ordering::Relaxed);
+        if selected_a_file {
+            break;
         }
     }
-    found.unreadable += passed_over.load(Ordering::Relaxed);
     Ok(found)
+}
+
+/// Counts in `passed_over` the directories that it dare not enter.
+fn walker(access: &Access, root: &Path, reach: Reach, passed_over: Arc<AtomicUsize>) -> WalkBuilder {
+    let confinement = access.confinement.clone();
+    let ignoring = matches!(reach, Reach::Visible | Reach::Own) && root.ancestors().all(has_plain_ignore_files);
+    let skips_dependencies = matches!(reach, Reach::Own | Reach::OwnAndIgnored);
+    let in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
+
+    let mut builder = WalkBuilder::new(root);
+    builder.standard_filters(ignoring).hidden(reach == Reach::Visible);
+    // The user's global excludes would be found through the process's environment.
+    builder.git_global(false);
+    // An unpacked archive has a `.gitignore` too, but nothing marks how far up its project goes.
+    builder.require_git(in_repository).parents(ignoring && in_repository);
+    builder.sort_by_file_name(Ord::cmp).filter_entry(move |entry| {
+        let skipped = VERSION_CONTROL.iter().any(|name| entry.file_name() == *name)
+            || (skips_dependencies && is_dependencies(entry.file_name()));
+        let allowed = !skipped && place::check_read(&confinement, entry.path()).is_ok();
+        let trapped = allowed && ignoring && is_directory(entry) && !has_plain_ignore_files(entry.path());
+        passed_over.fetch_add(usize::from(trapped), Ordering::Relaxed);
+        allowed && !trapped
+    });
+    builder
 }
 
 fn is_directory(entry: &DirEntry) -> bool {

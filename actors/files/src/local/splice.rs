@@ -7,6 +7,7 @@ use std::time::Duration;
 use memchr::memmem;
 use troupe_messages::fs::{Change, Hunk};
 
+use super::near_miss;
 use super::problem::Problem;
 use super::text::MAX_BYTES;
 
@@ -25,6 +26,11 @@ pub(super) struct Splice {
 impl Splice {
     pub(super) fn of(change: Change, body: &str) -> Result<Self, Problem> {
         match change {
+            Change::Write(text)
+                if !body.is_empty() && near_miss::is_numbered(&text) && !near_miss::is_numbered(body) =>
+            {
+                Err(Problem::Pointless("each line starts with the number that `read` shows; leave those out"))
+            }
             Change::Write(text) => Ok(write(body, text)),
             Change::Replace { old, new, all } => replace(body, &with_lf(&old), &with_lf(&new), all),
             Change::Insert { after, text } => insert(body, after, &with_lf(&text)),
@@ -103,7 +109,11 @@ fn replace(body: &str, old: &str, new: &str, all: bool) -> Result<Splice, Proble
     let finder = memmem::Finder::new(old);
     let Some(first) = finder.find(plain.as_bytes()) else {
         let lone_returns = old.contains('\n') && body.contains(&old.replace('\n', "\r"));
-        return Err(if lone_returns { Problem::LoneReturns } else { Problem::NoMatch });
+        return Err(if lone_returns {
+            Problem::LoneReturns
+        } else {
+            Problem::NoMatch(near_miss::explain(body, old, new))
+        });
     };
     let count = finder.find_iter(&plain.as_bytes()[first..]).count();
     // A second occurrence may overlap the first, which the count leaves out.

@@ -61,7 +61,7 @@ impl Plugin for ToolFs {
         let shared = Files::new(self, &ctx)?;
         if shared.config.read {
             let (files, limit) = (shared.clone(), shared.config.read_limit);
-            let about = format!("Read a text file as numbered lines, up to {limit} at a time. Prefer this to cat.");
+            let about = format!("Read a text file as numbered lines, up to {limit} at a time.");
             let tool = Tool::new("read", &about, move |arguments, call| read(files.clone(), arguments, call));
             ctx.register(tool.effects(Effects::None).parallel())?;
         }
@@ -70,11 +70,11 @@ impl Plugin for ToolFs {
         }
         if shared.config.write {
             let files = shared.clone();
-            let about = "Create a text file, with any missing directories, or replace all of one that you have read.";
+            let about = "Create a text file and its folders, or replace one that you have read whole.";
             ctx.register(Tool::new("write", about, move |arguments, call| write(files.clone(), arguments, call)))?;
         }
         if shared.config.edit {
-            let about = "Replace exact text in a file that you have read. The rest of the file stays as it is.";
+            let about = "Replace exact text in a file that you have read.";
             ctx.register(Tool::new("edit", about, move |arguments, call| edit(shared.clone(), arguments, call)))?;
         }
         Ok(())
@@ -83,17 +83,17 @@ impl Plugin for ToolFs {
 
 #[derive(Deserialize, JsonSchema)]
 struct ReadArguments {
-    /// Absolute, or relative to the working directory.
     file_path: String,
-    /// The first line to show, from 1.
-    offset: Option<NonZeroUsize>,
-    /// The most lines to show.
+    /// The first line, from 1.
+    offset: Option<usize>,
+    /// How many lines.
     limit: Option<NonZeroUsize>,
 }
 
 async fn read(files: Arc<Files<ToolFs>>, arguments: ReadArguments, call: Call) -> Result<Output, ToolError> {
     let ToolFs { read_limit, read_max_line_length, read_max_bytes, .. } = files.config;
-    let offset = arguments.offset.map_or(1, NonZeroUsize::get);
+    // Some models count from 0.
+    let offset = arguments.offset.unwrap_or(1).max(1);
     let limit = arguments.limit.map_or(read_limit, |limit| limit.min(read_limit));
     let window = Window::new(offset, limit.get(), read_max_line_length.get(), read_max_bytes.get());
     let Page { observed, lines, total_lines: total, .. } = files.read(&call, &arguments.file_path, window).await?;
@@ -146,9 +146,7 @@ fn envelope(path: &str, content: &str) -> Output {
 
 #[derive(Deserialize, JsonSchema)]
 struct WriteArguments {
-    /// Absolute, or relative to the working directory.
     file_path: String,
-    /// The file's whole text.
     content: String,
     #[serde(flatten)]
     escalation: Escalation,
@@ -156,7 +154,7 @@ struct WriteArguments {
 
 async fn write(files: Arc<Files<ToolFs>>, arguments: WriteArguments, call: Call) -> Result<Output, ToolError> {
     let WriteArguments { file_path, content, escalation } = arguments;
-    let changed = files.change(&call, &escalation, &file_path, Change::Write(content), None).await?;
+    let changed = files.change(&call, &escalation, &file_path, Change::Write(content)).await?;
     let (operation, done) = if changed.created { ("create", "Created file") } else { ("update", "Updated file") };
     let mut meta = diff_meta(&changed);
     meta["operation"] = operation.into();
@@ -165,13 +163,10 @@ async fn write(files: Arc<Files<ToolFs>>, arguments: WriteArguments, call: Call)
 
 #[derive(Deserialize, JsonSchema)]
 struct EditArguments {
-    /// Absolute, or relative to the working directory.
     file_path: String,
-    /// The text to replace, without line numbers. It must occur exactly once, unless replace_all is set.
+    /// Without line numbers. It must occur once, unless replace_all is set.
     old_string: String,
-    /// What takes its place.
     new_string: String,
-    /// Replace every occurrence.
     replace_all: Option<bool>,
     #[serde(flatten)]
     escalation: Escalation,
@@ -180,7 +175,7 @@ struct EditArguments {
 async fn edit(files: Arc<Files<ToolFs>>, arguments: EditArguments, call: Call) -> Result<Output, ToolError> {
     let EditArguments { file_path, old_string: old, new_string: new, replace_all, escalation } = arguments;
     let all = replace_all == Some(true);
-    let changed = files.change(&call, &escalation, &file_path, Change::Replace { old, new, all }, None).await?;
+    let changed = files.change(&call, &escalation, &file_path, Change::Replace { old, new, all }).await?;
     let how = if all { ". All occurrences were successfully replaced" } else { " successfully" };
     let done = format!("The file {} has been updated{how}.", changed.observed.path);
     Ok(Output::from(done).with_meta(diff_meta(&changed)))

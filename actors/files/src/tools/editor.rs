@@ -7,11 +7,11 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
-use troupe_messages::fs::{Change, Expect, Walk, Window};
+use troupe_messages::fs::{Change, Changed, Expect, Walk, Window};
 use troupe_messages::policy::Escalation;
 use troupe_messages::tools::{Call, Output, Tool, ToolError};
 
-use super::{Files, diff_meta};
+use super::{Files, NOT_OBSERVED, diff_meta, named};
 use crate::count;
 
 const CLIPPED: &str = "<response clipped>";
@@ -71,28 +71,36 @@ struct Arguments {
 
 async fn run(files: Arc<Files<StrReplaceEditor>>, arguments: Arguments, call: Call) -> Result<Output, ToolError> {
     let Arguments { command, path, file_text, old_str, new_str, insert_line, view_range } = arguments;
-    let (change, expect) = match command {
+    let escalation = Escalation::default();
+    let changed = match command {
         Command::View => return view(&files, &call, &path, view_range.as_deref()).await,
-        Command::Create => (Change::Write(needed(file_text, "file_text")?), Some(Expect::Absent)),
+        Command::Create => create(&files, &call, &path, needed(file_text, "file_text")?).await?,
         Command::StrReplace => {
-            (Change::Replace { old: needed(old_str, "old_str")?, new: new_str.unwrap_or_default(), all: false }, None)
+            let change =
+                Change::Replace { old: needed(old_str, "old_str")?, new: new_str.unwrap_or_default(), all: false };
+            files.change(&call, &escalation, &path, change).await?
         }
         Command::Insert => {
-            (Change::Insert { after: needed(insert_line, "insert_line")?, text: needed(new_str, "new_str")? }, None)
+            let change =
+                Change::Insert { after: needed(insert_line, "insert_line")?, text: needed(new_str, "new_str")? };
+            files.change(&call, &escalation, &path, change).await?
         }
-    };
-    let creating = expect.is_some();
-    let changed = match files.change(&call, &Escalation::default(), &path, change, expect).await {
-        Err(error) if creating && error.code == "FS_NOT_OBSERVED" => {
-            return Err(ToolError::new(error.code, format!("{path} exists, and create never overwrites; edit it")));
-        }
-        changed => changed?,
     };
     let done = match (changed.created, &changed.observed.path) {
         (true, path) => format!("New file created successfully at: {path}"),
         (false, path) => format!("The file {path} has been edited successfully."),
     };
     Ok(Output::from(done).with_meta(diff_meta(&changed)))
+}
+
+async fn create(files: &Files<StrReplaceEditor>, call: &Call, path: &str, text: String) -> Result<Changed, ToolError> {
+    let access = files.access(call, &Escalation::default()).await?;
+    match files.apply(call, &access, named(path)?, Change::Write(text), Expect::Absent, true).await {
+        Err(error) if error.code == NOT_OBSERVED => {
+            Err(ToolError::new(error.code, format!("{path} exists, and create never overwrites; edit it")))
+        }
+        created => created,
+    }
 }
 
 fn needed<T>(argument: Option<T>, name: &str) -> Result<T, ToolError> {

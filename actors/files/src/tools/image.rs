@@ -26,7 +26,8 @@ pub(super) fn tool(files: Arc<Files<ToolFs>>) -> Tool {
 async fn read(files: Arc<Files<ToolFs>>, path: String, call: Call) -> Result<Output, ToolError> {
     let attachments = files.ctx.await_service::<dyn Attachments>().await?;
     let access = files.access(&call, &Escalation::default()).await?;
-    let file = files.fs.bytes(&access, named(&path)?, attachments.max_bytes()).await?;
+    let file = files.fs.bytes(&access, named(&path)?, attachments.max_bytes()).await;
+    let file = files.or_nearest(&access, path.as_ref(), file).await?;
     let about = |error: ToolError| ToolError::new(error.code, format!("cannot show \"{path}\": {}", error.message));
     let image = attachments.store(file).await.map_err(about)?;
     let scaled = image.original_dimensions.map(|was| format!(", scaled down from {}x{}", was.width, was.height));

@@ -3,6 +3,7 @@
 mod basic;
 mod editor;
 mod image;
+mod nearest;
 mod search;
 
 use std::path::Path;
@@ -17,7 +18,9 @@ use troupe_messages::tools::{Call, ToolError};
 pub(crate) use self::basic::ToolFs;
 pub(crate) use self::editor::StrReplaceEditor;
 pub(crate) use self::search::ToolFsSearch;
-use crate::observation::ObservationPolicy;
+use crate::observation::{self, Known, ObservationPolicy};
+
+const NOT_OBSERVED: &str = "FS_NOT_OBSERVED";
 
 /// A tool plugin's config and its way to the files.
 struct Files<C> {
@@ -36,34 +39,81 @@ impl<C> Files<C> {
         Ok(Access::new(call.agent.cwd(), policy.confine(call, escalation).await?, call.cancel.clone()))
     }
 
-    /// Reads, and logs which version the agent saw.
-    async fn read(&self, call: &Call, path: &str, window: Window) -> Result<Page, ToolError> {
-        let access = self.access(call, &Escalation::default()).await?;
-        let page = self.fs.read(&access, named(path)?, window).await?;
+    /// Passes a result on, with the nearest name if it failed because `path` is not there.
+    async fn or_nearest<T>(&self, access: &Access, path: &Path, result: Result<T, ToolError>) -> Result<T, ToolError> {
+        match result {
+            Ok(value) => Ok(value),
+            Err(error) => Err(nearest::suggest(&*self.fs, access, path, error).await),
+        }
+    }
+
+    /// Reads, and logs which version the agent saw, and how much of it.
+    async fn read(&self, call: &Call, path: &str, mut window: Window) -> Result<Page, ToolError> {
+        let (path, access) = (named(path)?, self.access(call, &Escalation::default()).await?);
+        window.max_bytes = window.max_bytes.min(crate::room_for_a_result(&call.agent));
+        let mut page = self.or_nearest(&access, path, self.fs.read(&access, path, window).await).await?;
+        page.observed.unseen = Some(observation::unseen(&page));
         call.agent.session().append(page.observed.clone()).await?;
         Ok(page)
     }
 
-    /// Changes a file, which must be as the agent last saw it unless the caller expects otherwise.
+    /// Changes a file, which must be as the agent last saw it. To replace all of it, it must have seen all of it.
     async fn change(
         &self,
         call: &Call,
         escalation: &Escalation,
         path: &str,
         change: Change,
-        expect: Option<Expect>,
     ) -> Result<Changed, ToolError> {
         let (path, access) = (named(path)?, self.access(call, escalation).await?);
-        let expect = match (expect, self.ctx.service::<ObservationPolicy>()) {
-            (Some(expect), _) => expect,
-            (None, Ok(policy)) => policy.expectation(&call.agent, &self.fs.resolve(&access, path).await?),
-            (None, Err(_)) => Expect::Anything,
+        let Ok(policy) = self.ctx.service::<ObservationPolicy>() else {
+            return self.apply(call, &access, path, change, Expect::Anything, false).await;
         };
-        let changed = self.fs.change(&access, path, change, expect).await?;
+        match policy.known(&call.agent, &self.fs.resolve(&access, path).await?) {
+            None => self.apply(call, &access, path, change, Expect::Absent, false).await,
+            // The file may be gone by now, and then nothing is lost.
+            Some(known) if matches!(change, Change::Write(_)) && !known.is_whole() => {
+                let written = self.apply(call, &access, path, change, Expect::Absent, false).await;
+                written.map_err(|error| if error.code == NOT_OBSERVED { partly_seen(path, &known) } else { error })
+            }
+            Some(known) => {
+                let seen_whole = known.is_whole();
+                self.apply(call, &access, path, change, Expect::Version(known.version), seen_whole).await
+            }
+        }
+    }
+
+    /// Makes a change, and logs the new version. `seen_whole` is whether the agent knew all of the old one.
+    async fn apply(
+        &self,
+        call: &Call,
+        access: &Access,
+        path: &Path,
+        change: Change,
+        expect: Expect,
+        seen_whole: bool,
+    ) -> Result<Changed, ToolError> {
+        let seen_whole = seen_whole || matches!(change, Change::Write(_));
+        let mut changed = self.or_nearest(access, path, self.fs.change(access, path, change, expect).await).await?;
+        changed.observed.unseen = seen_whole.then(Vec::new);
         // The file has changed, whatever becomes of the log. At worst the agent must read it again.
         let _ = call.agent.session().append(changed.observed.clone()).await;
         Ok(changed)
     }
+}
+
+fn partly_seen(path: &Path, known: &Known) -> ToolError {
+    let missing = match known.unseen.as_deref() {
+        Some([(first, last), ..]) if first == last => format!("line {first}"),
+        Some([(first, last), ..]) => format!("lines {first}-{last}"),
+        _ => "the part".to_owned(),
+    };
+    let why = format!(
+        "cannot write \"{}\": that would lose {missing} of it, which `read` cut or did not show. Use edit to change \
+         a part, or read the rest first. To discard all of it, remove the file",
+        path.display()
+    );
+    ToolError::new(NOT_OBSERVED, why)
 }
 
 fn named(path: &str) -> Result<&Path, ToolError> {

@@ -65,10 +65,10 @@ impl Plugin for ToolFsSearch {
         let limit = Duration::from_millis(self.timeout_ms.get() as u64);
         let add = |tool: Tool| ctx.register(tool.effects(Effects::None).parallel().timeout(limit));
         let files = Files::new(self, &ctx)?;
-        let about = "Find files by name, hidden and ignored ones too. The most recently changed come last.";
+        let about = "Find files by name, the newest last. Ignored files are listed only if no others match.";
         let shared = files.clone();
         add(Tool::new("glob", about, move |arguments, call| glob(shared.clone(), arguments, call)))?;
-        let about = "Find lines in files. Hidden, ignored and binary files are skipped unless path names them.";
+        let about = "Search the text of files. Ignored ones, such as node_modules, only if `path` names them.";
         Ok(add(Tool::new("grep", about, move |arguments, call| grep(files.clone(), arguments, call)))?)
     }
 }
@@ -78,7 +78,9 @@ impl Files<ToolFsSearch> {
         if pattern.is_empty() {
             return Err(ToolError::invalid("the pattern is empty"));
         }
-        Ok(Walk::new(path.unwrap_or_default(), self.config.raw_output_max_bytes.get()))
+        let mut walk = Walk::new(path.unwrap_or_default(), self.config.raw_output_max_bytes.get());
+        walk.own_files = true;
+        Ok(walk)
     }
 }
 
@@ -90,14 +92,17 @@ fn unreadable_note(count: usize) -> String {
 struct GlobArguments {
     /// Such as `src/**/*.{ts,tsx}`. Without a `/` it matches names at any depth.
     pattern: String,
-    /// The directory to search. Default: the working directory.
+    /// The folder to search.
     path: Option<String>,
 }
 
 async fn glob(files: Arc<Files<ToolFsSearch>>, arguments: GlobArguments, call: Call) -> Result<Output, ToolError> {
     let mut walk = files.walk(&arguments.pattern, arguments.path)?;
-    (walk.glob, walk.ignored) = (Some(arguments.pattern), true);
-    let found = files.fs.list(&files.access(&call, &Escalation::default()).await?, walk).await?;
+    let (outside, pattern) = split_outside(&arguments.pattern);
+    walk.root.extend(outside);
+    walk.glob = Some(pattern);
+    let (root, access) = (walk.root.clone(), files.access(&call, &Escalation::default()).await?);
+    let found = files.or_nearest(&access, &root, files.fs.list(&access, walk).await).await?;
 
     let ToolFsSearch { glob_max_results: limit, sample_over_cap_glob_results: sample, .. } = files.config;
     let (all, shown) = tokio::task::spawn_blocking(move || arrange(found.items, limit.get(), sample)).await?;
@@ -109,6 +114,15 @@ async fn glob(files: Arc<Files<ToolFsSearch>>, arguments: GlobArguments, call: C
     }
     text += &unreadable_note(found.unreadable);
     Ok(Output::from(text).with_meta(json!({"shape": "paths", "paths": shown, "truncated": truncated, "total": total})))
+}
+
+/// The folder that a glob such as `/etc/*.conf` or `../*.md` starts in, and the rest of it.
+fn split_outside(glob: &str) -> (Option<&str>, String) {
+    let fixed = &glob[..glob.find(['*', '?', '[', '{']).unwrap_or(glob.len())];
+    match fixed.rfind('/').filter(|_| glob.starts_with('/') || glob.starts_with("../")) {
+        Some(slash) => (Some(&glob[..=slash]), format!(".{}", &glob[slash..])),
+        None => (None, glob.to_owned()),
+    }
 }
 
 /// All files from the oldest on, and those to show.
@@ -134,11 +148,11 @@ fn arrange(mut entries: Vec<Listed>, limit: usize, sample: bool) -> (Vec<String>
 
 #[derive(Deserialize, JsonSchema)]
 struct GrepArguments {
-    /// A regular expression, as ripgrep takes it.
+    /// A regular expression.
     pattern: String,
-    /// The file or directory to search. Default: the working directory.
+    /// The file or folder to search.
     path: Option<String>,
-    /// One glob that files must match, such as `*.{ts,tsx}`.
+    /// A glob for the files, such as `*.{ts,tsx}`.
     include: Option<String>,
 }
 
@@ -148,8 +162,9 @@ async fn grep(files: Arc<Files<ToolFsSearch>>, arguments: GrepArguments, call: C
     if walk.glob.as_ref().is_some_and(|glob| glob.starts_with('!') || (glob.contains(',') && !glob.contains('{'))) {
         return Err(ToolError::invalid("include takes one glob, without `!`; write alternatives as `*.{ts,tsx}`"));
     }
-    let access = files.access(&call, &Escalation::default()).await?;
-    let found = files.fs.grep(&access, walk, &arguments.pattern, files.config.grep_max_line_bytes.get()).await?;
+    let (root, access) = (walk.root.clone(), files.access(&call, &Escalation::default()).await?);
+    let found = files.fs.grep(&access, walk, &arguments.pattern, files.config.grep_max_line_bytes.get()).await;
+    let found = files.or_nearest(&access, &root, found).await?;
 
     let (all, limit) = (found.items, files.config.grep_max_matches.get());
     let total: usize = all.iter().map(|file| file.lines.len()).sum();
