@@ -145,7 +145,12 @@ impl Ask {
                 ask["kind"] = "questions".into();
                 ask["questions"] = json!(request.questions);
                 for (index, question) in request.questions.iter().enumerate() {
-                    ask["questions"][index]["html"] = markdown.render(&question.question).into_string().into();
+                    let shown = &mut ask["questions"][index];
+                    shown["html"] = markdown.render(&question.question).into_string().into();
+                    // The tool's spelling is dsh's, and the API's is camel case.
+                    if let Some(several) = shown.as_object_mut().and_then(|shown| shown.shift_remove("multi_select")) {
+                        shown["multiSelect"] = several;
+                    }
                 }
             }
         }

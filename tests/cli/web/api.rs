@@ -60,10 +60,16 @@ fn each_answer_reaches_only_the_child_that_asked() -> Result<()> {
 fn a_question_survives_a_reconnect_and_a_stop_withdraws_it() -> Result<()> {
     let (provider, world) = world();
     let server = Server::start(&world)?;
-    let ask = |id| Reply::calls([Call::new("ask_user_question", json!({"questions": [{"id": id, "question": "?"}]}))]);
+    let ask = |id| {
+        Reply::calls([Call::new(
+            "ask_user_question",
+            json!({"questions": [{"id": id, "question": "?", "multi_select": true}]}),
+        )])
+    };
     let session = server.prompt(&script("ask", [ask("first"), ask("second")]))?;
     let asked = server.asks(1)?;
     assert_eq!(server.asks(1)?, asked);
+    assert_eq!(asked[0]["questions"][0]["multiSelect"], true);
     let answers = json!({"answers": [{"id": "first", "custom": "teal"}]});
     server.call(&format!("POST /api/asks/{}", text(&asked[0]["id"])?), answers)?;
     assert_eq!(server.asks(1)?[0]["questions"][0]["id"], "second");
