@@ -9,6 +9,10 @@ use troupe_kernel::{Entry, Fault, Service, Waterfall};
 use crate::agent::Agent;
 use crate::llm::ToolSet;
 
+/// Opens the last part of the runtime context, which tells of the world outside and so differs from run to run.
+#[doc(hidden)]
+pub const ENVIRONMENT_HEADING: &str = "\n\nToday is ";
+
 type Render = Box<dyn Fn(&Agent) -> Option<String> + Send + Sync>;
 
 /// A part of the system prompt. `{{name}}` in it stands for a [`Variable`].

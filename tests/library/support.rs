@@ -10,8 +10,10 @@ pub(crate) struct Scratch(TempDir);
 
 impl Scratch {
     pub(crate) fn new() -> Self {
-        // Not under /tmp, which sandboxes leave writable.
-        let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a scratch directory");
+        // Not under /tmp, which sandboxes treat apart, nor under `target`, which lies in this repository.
+        let base = std::env::home_dir().expect("the user has a home").join(".cache/troupe-lab");
+        std::fs::create_dir_all(&base).expect("the user's cache is writable");
+        let root = tempfile::tempdir_in(base.canonicalize().expect("it exists")).expect("a scratch directory");
         std::fs::create_dir(root.path().join("workspace")).expect("a workspace");
         Self(root)
     }

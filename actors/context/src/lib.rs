@@ -2,9 +2,12 @@
 
 mod commands;
 mod compaction;
+mod conduct;
+mod environment;
 mod meter;
 mod plan_mode;
 mod repeats;
+mod stalls;
 mod todo;
 
 use troupe_kernel::Definition;
@@ -21,6 +24,9 @@ pub fn plugins() -> Vec<Definition> {
         Definition::of::<plan_mode::PlanMode>(),
         Definition::of::<repeats::RepeatToolReminder>(),
         Definition::of::<repeats::StepLimit>(),
+        Definition::of::<stalls::ReplyRepair>(),
         Definition::of::<todo::ToolTodo>(),
+        Definition::of::<conduct::Conduct>(),
+        Definition::of::<environment::Environment>(),
     ]
 }

@@ -17,5 +17,11 @@
       name: command-compact
     - id: repeat-tool-reminder
       name: repeat-tool-reminder
+    - id: reply-repair
+      name: reply-repair
+    - id: conduct
+      name: conduct
+    - id: environment
+      name: environment
     - id: step-limit
       name: step-limit

@@ -10,6 +10,7 @@ use troupe::messages::ids::{CallId, Seq, SessionId};
 use troupe::messages::llm::{Failure, code};
 use troupe::messages::log::{Event, Header, Record, SurfaceOp};
 use troupe::messages::policy::Verdict;
+use troupe::messages::prompt::ENVIRONMENT_HEADING;
 use troupe::messages::records::{
     AssistantAttempt, AssistantMessage, At, EndSeed, Ending, InboxSpliced, Queue, RequestHeader, StepEnd, StepStart,
     SystemMessage, ToolResult, TurnEnd, UserMessage,
@@ -64,12 +65,13 @@ pub(super) struct Observer {
     compare: Compare,
     at: At,
     tools: Option<String>,
+    context: Option<String>,
     calls: HashMap<CallId, String>,
 }
 
 impl Observer {
     pub(super) fn new(compare: Compare) -> Self {
-        Self { compare, at: At::default(), tools: None, calls: HashMap::new() }
+        Self { compare, at: At::default(), tools: None, context: None, calls: HashMap::new() }
     }
 
     pub(super) fn point(&mut self, event: &Event) -> Option<Point> {
@@ -92,6 +94,13 @@ impl Observer {
                 match (&*message.source.kind, self.compare) {
                     ("user", _) => ("the prompt".into(), text_of(message.content.get(..1)?), Kind::Other),
                     (_, Compare::Results) | ("runtime-context", Compare::AllButContext) => return None,
+                    ("runtime-context", _) => {
+                        // The date and the state of git are not the replay's to bring about.
+                        let text = message.text();
+                        let text = text.split(ENVIRONMENT_HEADING).next()?.to_owned();
+                        (self.context.replace(text.clone()).as_ref() != Some(&text)).then_some(())?;
+                        ("a notice (runtime-context)".into(), text, Kind::Other)
+                    }
                     (kind, _) => (format!("a notice ({kind})"), message.text(), Kind::Other),
                 }
             }

@@ -1,0 +1,173 @@
+//! Replies that look finished and are not: a tool call written as text, or reasoning alone.
+//!
+//! A call that can be read without a guess is run. Anything else goes back to the model, and the
+//! turn fails if that does not help. The count comes from the history, so it survives a restart.
+
+mod written;
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use troupe_kernel::{Ctx, Fault, Next, Plugin};
+use troupe_messages::agent::TurnStopping;
+use troupe_messages::content::{Block, Message, Node, Role, Source, ToolCall};
+use troupe_messages::llm::{BlockType, Chunk, Chunks, Failure, Finish, FinishKind, Purpose, Request, ToolSet};
+
+use self::written::Written;
+
+/// Runs or sends back a tool call that the model wrote as text, and asks again after reasoning alone.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct ReplyRepair {
+    /// How many such replies in a row are sent back before the turn fails. Default: 2.
+    max_repairs: Option<usize>,
+}
+
+impl Plugin for ReplyRepair {
+    const NAME: &'static str = "reply-repair";
+
+    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        let max_repairs = self.max_repairs.unwrap_or(2);
+        ctx.around(move |request: Request, next: Next<Request>| async move {
+            if request.purpose != Purpose::Step {
+                return next.run(request).await;
+            }
+            let watcher = Watcher::new(request.tools.clone(), repairs_in_a_row(&request.history) >= max_repairs);
+            Ok(watcher.watch(next.run(request).await?))
+        });
+        // First, since hooks and goals must not take such a reply for the end.
+        ctx.first().on_serial(|stopping: Arc<TurnStopping>| async move {
+            let Some(stall) = latest_stall(&stopping) else { return Ok(None) };
+            stopping.agent.steer(Message::notice(Source::new(Self::NAME), stall.advice())).await?;
+            Ok(Some(()))
+        });
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Stall {
+    CallAsText,
+    NoAnswer,
+}
+
+impl Stall {
+    /// What is wrong with a reply that says `text` and makes no call.
+    fn of(text: &str, tools: &ToolSet) -> Option<Self> {
+        if text.trim().is_empty() { Some(Self::NoAnswer) } else { written::find(text, tools).map(|_| Self::CallAsText) }
+    }
+
+    fn advice(self) -> &'static str {
+        match self {
+            Self::CallAsText => {
+                "Your reply holds a tool call as text, so nothing ran. Make it as a real tool call, or end your reply \
+                 with valid JSON in this form: <tool_call>{\"name\": \"…\", \"arguments\": {…}}</tool_call>\n\
+                 If you only meant to show it, put it in a code block and add a sentence after it."
+            }
+            Self::NoAnswer => "Your reply had no answer and no tool call. Call a tool, or give your answer.",
+        }
+    }
+
+    fn failure(self) -> Failure {
+        let why = match self {
+            Self::CallAsText => {
+                "the model keeps writing its tool calls as text that cannot be run; check that the server uses the \
+                 model's own chat template and tool parser, or choose another model"
+            }
+            Self::NoAnswer => {
+                "the model keeps ending its reply with no answer and no tool call; check the server's reasoning \
+                 parser, or choose another model"
+            }
+        };
+        Failure::new("STALLED_REPLY", why)
+    }
+}
+
+fn latest_stall(stopping: &TurnStopping) -> Option<Stall> {
+    let session = stopping.agent.session();
+    let state = session.state();
+    let open = state.open.as_ref()?;
+    // A turn that was cut off already ends as such.
+    if open.called || open.truncated {
+        return None;
+    }
+    let reply = &state.history.last().filter(|node| node.message.role == Role::Assistant)?.message;
+    Stall::of(&reply.text(), &state.prefix.as_ref()?.tools)
+}
+
+/// How often the model has been asked again since it last made a call or a person last spoke.
+fn repairs_in_a_row(history: &[Node]) -> usize {
+    let messages = history.iter().rev().map(|node| &node.message);
+    let recent = messages.take_while(|message| message.role != Role::Tool && message.source.kind != "user");
+    recent.filter(|message| message.source.kind == ReplyRepair::NAME).count()
+}
+
+/// Follows one reply, and changes only its end.
+struct Watcher {
+    tools: Arc<ToolSet>,
+    last_chance: bool,
+    /// The text blocks that have ended, with their indexes.
+    texts: Vec<(u32, String)>,
+    next_index: u32,
+    made_a_call: bool,
+}
+
+impl Watcher {
+    fn new(tools: Arc<ToolSet>, last_chance: bool) -> Self {
+        Self { tools, last_chance, texts: Vec::new(), next_index: 0, made_a_call: false }
+    }
+
+    fn watch(mut self, chunks: Chunks) -> Chunks {
+        let passed_on = chunks.flat_map(move |chunk| {
+            let in_its_place = chunk.as_ref().ok().and_then(|chunk| self.see(chunk));
+            let unchanged = in_its_place.is_none().then_some(chunk);
+            stream::iter(unchanged.into_iter().chain(in_its_place.unwrap_or_default()))
+        });
+        passed_on.boxed()
+    }
+
+    /// What to send in place of `chunk`, if anything else.
+    fn see(&mut self, chunk: &Chunk) -> Option<Vec<Result<Chunk, Failure>>> {
+        match chunk {
+            Chunk::BlockEnd { index, block } => {
+                self.next_index = self.next_index.max(index.saturating_add(1));
+                match block {
+                    Block::Text { text } => self.texts.push((*index, text.clone())),
+                    Block::ToolCall(_) => self.made_a_call = true,
+                    _ => {}
+                }
+                None
+            }
+            Chunk::Finish { reason, .. } if reason.kind != FinishKind::MaxTokens && !self.made_a_call => self.ending(),
+            _ => None,
+        }
+    }
+
+    fn ending(&self) -> Option<Vec<Result<Chunk, Failure>>> {
+        let text: String = self.texts.iter().map(|(_, text)| text.as_str()).collect();
+        if let Some(Written::Calls { before, calls }) = written::find(&text, &self.tools) {
+            return Some(self.as_calls(before, calls).into_iter().map(Ok).collect());
+        }
+        let stall = self.last_chance.then(|| Stall::of(&text, &self.tools))??;
+        Some(vec![Err(stall.failure())])
+    }
+
+    /// Ends the text blocks again without the calls, since a message is made from the last end of each block.
+    fn as_calls(&self, before: &str, calls: Vec<ToolCall>) -> Vec<Chunk> {
+        let kept = std::iter::once(before).chain(std::iter::repeat(""));
+        let end_text =
+            |((index, _), text): (&(u32, String), &str)| Chunk::BlockEnd { index: *index, block: Block::text(text) };
+        let mut chunks: Vec<_> = self.texts.iter().zip(kept).map(end_text).collect();
+        for (call, index) in calls.into_iter().zip(self.next_index..) {
+            let ToolCall { id, name, arguments, .. } = call.clone();
+            chunks.push(Chunk::BlockStart { index, block_type: BlockType::ToolCall });
+            chunks.push(Chunk::ToolCallDelta { index, id, name: Some(name), arguments_delta: arguments });
+            chunks.push(Chunk::BlockEnd { index, block: Block::ToolCall(call) });
+        }
+        // The provider's notes on the reply describe other blocks than these.
+        chunks.push(Chunk::Finish { reason: Finish::new(FinishKind::ToolCalls), replay_state: None });
+        chunks
+    }
+}
