@@ -41,6 +41,8 @@ struct Offered {
     spec: Arc<ToolSpec>,
     renamed: Arc<Renamed>,
     read_only: bool,
+    /// Its schema lists no names, where that of a tool without parameters has an empty list.
+    takes_anything: bool,
 }
 
 impl Listing {
@@ -85,6 +87,7 @@ impl Listing {
             let mut tool = Tool::untyped(ToolSpec::new("", "", Value::Null), body);
             // One copy of the schema serves every agent.
             tool.spec = offered.spec.clone();
+            tool.keeps_extras = offered.takes_anything;
             if offered.read_only { tool.effects(Effects::None).parallel() } else { tool }
         })
     }
@@ -95,7 +98,11 @@ fn offered(server: &str, tool: &Value) -> Result<Offered, &'static str> {
     let mut texts = ["description", "title"].into_iter().filter_map(|key| tool[key].as_str());
     let description = shorten(texts.find(|text| !text.trim().is_empty()).unwrap_or(name), MAX_DESCRIPTION_CHARS);
     let (parameters, renamed) = schema::mend(&tool["inputSchema"])?;
+    let takes_anything = tool["inputSchema"].get("properties").is_none()
+        && parameters["properties"].as_object().is_none_or(|names| names.is_empty())
+        && parameters["additionalProperties"] != false;
     Ok(Offered {
+        takes_anything,
         name: name.into(),
         spec: Arc::new(ToolSpec::new(public_name(server, name), description, parameters)),
         renamed: Arc::new(renamed),
