@@ -83,10 +83,10 @@ impl Confinement {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Escalation {
-    /// A wider mode for this one call, after the sandbox has denied it. The user must approve.
+    /// Only after the sandbox has denied this call. The user must approve.
     #[schemars(with = "Option<String>", extend("enum" = ["workspace-write", "danger-full-access"]))]
     pub sandbox_permissions: Option<Mode>,
-    /// Why the wider mode is needed, in one sentence for the user.
+    /// Why it needs sandbox_permissions.
     pub justification: Option<String>,
 }
 

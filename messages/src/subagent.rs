@@ -25,15 +25,18 @@ use crate::tools::ToolError;
 #[non_exhaustive]
 pub struct Budget {
     /// Tokens, input and output together.
+    #[schemars(description = "")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_tokens: Option<u64>,
     /// US dollars.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_cost: Option<f64>,
     /// Model requests.
+    #[schemars(description = "")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_steps: Option<u64>,
     /// Milliseconds of work.
+    #[schemars(description = "")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_time_ms: Option<u64>,
 }

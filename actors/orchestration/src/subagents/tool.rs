@@ -17,6 +17,12 @@ use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
 use super::{check_depth, kinds};
 use crate::text::child_id;
 
+const FRESH: &str = "Start a subagent in the background. It sees none of this conversation, so put all that it needs \
+    in the prompt. Its report comes as a message, so go on with other work, end your turn, or call wait_agents. \
+    Start as many as you need.";
+const FORK: &str = "Start a subagent in the background that knows this conversation up to the present turn. Its \
+    report comes as a message.";
+
 /// A tool that starts children through one provider.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -66,17 +72,15 @@ struct Arguments {
     description: String,
     /// The task, and what to report.
     prompt: String,
-    /// Its workspace. Default: yours.
+    /// Its workspace.
     cwd: Option<PathBuf>,
-    /// `provider/model`. Default: yours.
+    /// `provider/model`.
     model: Option<String>,
-    /// An agent preset. Default: yours.
     preset: Option<String>,
-    /// A JSON Schema of an object that it must give as its result.
+    /// A JSON Schema for its result.
     output_schema: Option<Map<String, Value>>,
-    /// The most that it and its own subagents may spend.
+    /// For it and all below it.
     budget: Option<Budget>,
-    /// Stop it after so many milliseconds of running.
     timeout_ms: Option<NonZeroU64>,
     /// Run it in a new git worktree of HEAD; you get the branch and diff.
     worktree: Option<bool>,
@@ -90,18 +94,13 @@ impl Plugin for SubagentTool {
     const INJECT: &'static [&'static str] = &[<dyn Subagents>::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let knows = match self.provider.as_str() {
-            "fork" => "It starts with this conversation as it was before the present turn.",
-            _ => "It sees none of this conversation, so put all that it needs in the prompt.",
+        let description = match self.provider.as_str() {
+            "fork" => FORK,
+            _ => FRESH,
         };
-        let description = format!(
-            "Start a subagent in the background and get its id. {knows} Its report comes to you as a message when \
-             it ends, so go on with other work, end your turn, or call wait_agents. Start as many as the task \
-             needs; they queue."
-        );
         let (name, row) = (self.tool_name.clone().unwrap_or_else(|| "subagent".into()), Arc::new(self));
         let takes_kinds = row.provider == "spawn";
-        let tool = Tool::new(&name, &description, move |arguments, call| row.clone().call(arguments, call));
+        let tool = Tool::new(&name, description, move |arguments, call| row.clone().call(arguments, call));
         let tool = tool.effects(Effects::Repeatable).parallel();
         if takes_kinds {
             kinds::offer_through(&ctx, tool.clone());

@@ -41,7 +41,6 @@ pub(crate) struct SkillTool {
 
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
-    /// The skill's name, as the catalogue gives it.
     name: String,
 }
 
