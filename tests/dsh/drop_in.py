@@ -110,7 +110,8 @@ class DropIn(unittest.TestCase):
             self.assertEqual(harness.resume_session("old").run("go on").final_response, "from troupe")
 
         after = blocks(self.model.requests[-1])
-        self.assertEqual(after[: len(before) + 1], [*before, ("assistant", say("from dsh"))])
+        no_reasoning = ("assistant", {"type": "thinking", "thinking": ""})  # DeepSeek wants some with every reply.
+        self.assertEqual(after[: len(before) + 2], [*before, no_reasoning, ("assistant", say("from dsh"))])
         self.assertIn("go on", json.dumps(after[len(before) :]))
         self.assertEqual({path: path.read_bytes() for path in originals.rglob("*") if path.is_file()}, stored)
 

@@ -15,7 +15,7 @@ from typing import Any
 import trustme
 from h2.config import H2Configuration
 from h2.connection import H2Connection
-from h2.events import DataReceived, StreamEnded
+from h2.events import DataReceived, RequestReceived, StreamEnded
 
 STREAMS_PER_CONNECTION = 100  # What the h2 library allows, like many real servers.
 PATIENCE = 120
@@ -35,12 +35,17 @@ class Model:
     async def serve(self, reader: StreamReader, writer: StreamWriter) -> None:
         connection = H2Connection(H2Configuration(client_side=False))
         connection.initiate_connection()
+        posts = set()
         with suppress(OSError):
             while data := await reader.read(1 << 16):
                 for event in connection.receive_data(data):
                     if isinstance(event, DataReceived):
                         connection.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
-                    elif isinstance(event, StreamEnded):
+                    elif isinstance(event, RequestReceived) and (b":method", b"POST") in event.headers:
+                        posts.add(event.stream_id)
+                    elif isinstance(event, RequestReceived):
+                        connection.send_headers(event.stream_id, [(":status", "404")], end_stream=True)
+                    elif isinstance(event, StreamEnded) and event.stream_id in posts:
                         self.waiting.append((connection, writer, event.stream_id))
                 writer.write(connection.data_to_send())
                 if len(self.waiting) >= self.quorum:
