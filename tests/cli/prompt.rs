@@ -65,6 +65,21 @@ fn a_small_window_gets_the_few_tools_and_others_once_they_are_needed() {
 }
 
 #[test]
+fn a_tiny_window_gets_a_parameter_only_once_it_is_needed() {
+    let (provider, mut world) = crate::world();
+    with_window(&mut world, 8192);
+
+    world.headless([script("t", [Reply::bash("touch ../outside")])]).success();
+
+    let bash = |step| provider.request("t", step).json()["tools"][0]["input_schema"].clone();
+    assert_eq!(
+        bash(0),
+        json!({"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]})
+    );
+    assert_eq!(bash(1)["properties"]["justification"], json!({"type": "string"}));
+}
+
+#[test]
 fn one_result_takes_at_most_a_quarter_of_a_small_window() {
     let (provider, mut world) = crate::world();
     with_window(&mut world, 16_000);

@@ -14,7 +14,7 @@ use troupe_messages::llm::{Llm, ToolSet};
 use troupe_messages::prompt::{Assembly, Context, Section, SystemPrompt, Variable};
 use troupe_messages::tools::Tool;
 
-use crate::small_window;
+use crate::small_window::Cuts;
 
 const IDENTITY: &str = "You are an AI agent running in troupe.";
 const CONTEXT_HEADING: &str = "Runtime context as of now. It replaces any earlier runtime context.";
@@ -76,20 +76,20 @@ struct Assembler {
     tool_sets: Mutex<VecDeque<(Offer, Arc<ToolSet>)>>,
 }
 
-/// The tools that an agent sees, less those that its model has no room for.
+/// The tools that an agent sees, less what its model has no room for.
 #[derive(Clone)]
 struct Offer {
     tools: Entries<Tool>,
-    left_out: Vec<&'static str>,
+    cuts: Cuts,
 }
 
 impl Offer {
     fn has(&self, name: &str) -> bool {
-        self.tools.named(name).is_some() && !self.left_out.contains(&name)
+        self.tools.named(name).is_some() && !self.cuts.leave_out(name)
     }
 
     fn same_as(&self, other: &Self) -> bool {
-        self.tools.same_as(&other.tools) && self.left_out == other.left_out
+        self.tools.same_as(&other.tools) && self.cuts == other.cuts
     }
 }
 
@@ -103,9 +103,8 @@ impl SystemPrompt for Assembler {
             let (tools, sections) = (ctx.await_entries::<Tool>().await, ctx.await_entries::<Section>().await);
             let (variables, facts) = (ctx.await_entries().await, ctx.await_entries().await);
             let context = self.context(&facts, agent);
-            let left_out =
-                window.map(|window| small_window::left_out(&tools, window, &agent.session().state(), &context));
-            let offer = Offer { tools, left_out: left_out.unwrap_or_default() };
+            let cuts = window.map(|window| Cuts::to_fit(&tools, window, &agent.session().state(), &context));
+            let offer = Offer { tools, cuts: cuts.unwrap_or_default() };
             let applies = |section: &&Arc<Section>| section.tool.as_ref().is_none_or(|name| offer.has(name));
             let mut sections: Vec<_> = sections.iter().filter(applies).collect();
             sections.sort_by_key(|section| section.order);
@@ -136,8 +135,7 @@ impl Assembler {
         let known = cache.iter().position(|(seen, _)| seen.same_as(offer)).and_then(|index| cache.remove(index));
         let (offer, set) = known.unwrap_or_else(|| {
             let place = |name: &str| self.tool_order.iter().position(|listed| listed == name);
-            let mut specs: Vec<_> = offer.tools.iter().map(|tool| tool.spec.clone()).collect();
-            specs.retain(|spec| offer.has(&spec.name));
+            let mut specs: Vec<_> = offer.tools.iter().filter_map(|tool| offer.cuts.apply(&tool.spec)).collect();
             specs.sort_by_key(|spec| place(&spec.name).or_else(|| place(OTHER_TOOLS)).unwrap_or(usize::MAX));
             (offer.clone(), Arc::new(ToolSet::new(specs)))
         });

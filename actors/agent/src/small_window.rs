@@ -1,9 +1,13 @@
-//! Which tools a model with a small window is not offered. It can still call them.
+//! What a model with a small window is not told of the tools. It can still call them in full.
 //!
 //! Only the shipped tools listed here are ever left out, and each comes back once the conversation calls for it.
 
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
 use troupe_kernel::Entries;
 use troupe_messages::content::Message;
+use troupe_messages::llm::ToolSpec;
 use troupe_messages::session::State;
 use troupe_messages::tools::Tool;
 
@@ -42,23 +46,70 @@ const OPTIONAL: [Group; 12] = [
     Group { tools: &["job_output", "job_kill", "job_list"], asked_by: &[], needed_after: &["background job"] },
 ];
 
-/// The names of the tools to leave out, so that the rest fit their share of `window` as nearly as they can.
-pub(crate) fn left_out(tools: &Entries<Tool>, window: u64, state: &State, context: &str) -> Vec<&'static str> {
-    let room = window / SHARE * BYTES_PER_TOKEN;
-    let mut taken: u64 = tools.iter().map(|tool| size(tool)).sum();
-    let conversation = Conversation::of(state, context);
-    let mut left_out = Vec::new();
-    for group in &OPTIONAL {
-        if taken <= room {
-            break;
+/// The tools that always stay. If even they are too large, they are offered in brief, since a model
+/// with so small a window fills in every parameter and copies every example.
+const CORE: [&str; 6] = ["bash", "edit", "glob", "grep", "read", "write"];
+/// The optional parameters that come back to those, each once the harness has said this.
+const PARAMETERS: [(&str, &str); 3] =
+    [("offset", "Use offset="), ("sandbox_permissions", "[sandbox: "), ("justification", "[sandbox: ")];
+
+/// What is cut from the tools. The default is nothing.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Cuts {
+    left_out: Vec<&'static str>,
+    /// If the core tools are offered in brief: the optional parameters that they keep.
+    brief: Option<Vec<&'static str>>,
+}
+
+impl Cuts {
+    /// Makes the tools fit their share of `window` as nearly as they can.
+    pub(crate) fn to_fit(tools: &Entries<Tool>, window: u64, state: &State, context: &str) -> Self {
+        let room = window / SHARE * BYTES_PER_TOKEN;
+        let mut taken: u64 = tools.iter().map(|tool| size(tool)).sum();
+        let conversation = Conversation::of(state, context);
+        let mut cuts = Self::default();
+        for group in &OPTIONAL {
+            if taken <= room {
+                return cuts;
+            }
+            // Its size is given up even if it stays, so that one group's return never costs another its place.
+            taken -= group.tools.iter().filter_map(|name| tools.named(name)).map(|tool| size(tool)).sum::<u64>();
+            if !conversation.calls_for(group) {
+                cuts.left_out.extend(group.tools);
+            }
         }
-        // Its size is given up even if it stays, so that one group's return never costs another its place.
-        taken -= group.tools.iter().filter_map(|name| tools.named(name)).map(|tool| size(tool)).sum::<u64>();
-        if !conversation.calls_for(group) {
-            left_out.extend(group.tools);
+        let needed = PARAMETERS.iter().filter(|(_, words)| conversation.by_others.contains(words));
+        cuts.brief = (taken > room).then(|| needed.map(|(name, _)| *name).collect());
+        cuts
+    }
+
+    pub(crate) fn leave_out(&self, name: &str) -> bool {
+        self.left_out.contains(&name)
+    }
+
+    /// What the model is told of a tool, if anything.
+    pub(crate) fn apply(&self, spec: &Arc<ToolSpec>) -> Option<Arc<ToolSpec>> {
+        match &self.brief {
+            _ if self.leave_out(&spec.name) => None,
+            Some(optional) if CORE.contains(&spec.name.as_str()) => Some(Arc::new(in_brief(spec, optional))),
+            _ => Some(spec.clone()),
         }
     }
-    left_out
+}
+
+/// Its first sentence, and the bare parameters that it cannot do without.
+fn in_brief(spec: &ToolSpec, optional: &[&str]) -> ToolSpec {
+    let sentence = spec.description.split_inclusive(". ").next().unwrap_or_default().trim_end();
+    let required = spec.parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    // `bash` asks for a description to show the user, and runs without one.
+    let required: Vec<_> = required.filter(|name| (spec.name.as_str(), *name) != ("bash", "description")).collect();
+    let bare = |name: &&str| {
+        let mut property = spec.parameters["properties"].get(name)?.as_object()?.clone();
+        property.shift_remove("description");
+        Some(((*name).to_owned(), property.into()))
+    };
+    let properties: Map<_, _> = required.iter().chain(optional).filter_map(bare).collect();
+    ToolSpec::new(&spec.name, sentence, json!({"type": "object", "properties": properties, "required": required}))
 }
 
 fn size(tool: &Tool) -> u64 {

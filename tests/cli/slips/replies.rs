@@ -35,8 +35,11 @@ fn a_doubtful_call_and_reasoning_alone_go_back_to_the_model() {
 
 #[test]
 fn a_model_that_never_recovers_fails_the_run() {
-    for (reply, cause) in [(Reply::text(AS_XML), "tool calls as text"), (Reply::text(" ").reasoning("hm"), "no answer")]
-    {
+    for (reply, cause) in [
+        (Reply::text(AS_XML), "as text"),
+        (Reply::text("<tool_response>7 passed"), "results as text"),
+        (Reply::text(" ").reasoning("hm"), "no answer"),
+    ] {
         let (provider, world) = crate::world();
 
         let output = world.headless([script("t", [reply.times(100)])]).exits(1);

@@ -1,4 +1,4 @@
-//! Replies that look finished and are not: a tool call written as text, or reasoning alone.
+//! Replies that look finished and are not: a tool call or its result written as text, or reasoning alone.
 //!
 //! A call that can be read without a guess is run. Anything else goes back to the model, and the
 //! turn fails if that does not help. The count comes from the history, so it survives a restart.
@@ -50,13 +50,19 @@ impl Plugin for ReplyRepair {
 #[derive(Clone, Copy)]
 enum Stall {
     CallAsText,
+    /// It plays the tool's part, and gives a result.
+    ResultAsText,
     NoAnswer,
 }
 
 impl Stall {
     /// What is wrong with a reply that says `text` and makes no call.
     fn of(text: &str, tools: &ToolSet) -> Option<Self> {
-        if text.trim().is_empty() { Some(Self::NoAnswer) } else { written::find(text, tools).map(|_| Self::CallAsText) }
+        match text.trim() {
+            "" => Some(Self::NoAnswer),
+            _ if written::find(text, tools).is_some() => Some(Self::CallAsText),
+            text => (!tools.specs.is_empty() && written::is_result(text)).then_some(Self::ResultAsText),
+        }
     }
 
     fn advice(self) -> &'static str {
@@ -66,14 +72,15 @@ impl Stall {
                  with valid JSON in this form: <tool_call>{\"name\": \"…\", \"arguments\": {…}}</tool_call>\n\
                  If you only meant to show it, put it in a code block and add a sentence after it."
             }
+            Self::ResultAsText => "Only tools write results. Call a tool, or answer in a plain sentence.",
             Self::NoAnswer => "Your reply had no answer and no tool call. Call a tool, or give your answer.",
         }
     }
 
     fn failure(self) -> Failure {
         let why = match self {
-            Self::CallAsText => {
-                "the model keeps writing its tool calls as text that cannot be run; check that the server uses the \
+            Self::CallAsText | Self::ResultAsText => {
+                "the model keeps writing tool calls or their results as text; check that the server uses the \
                  model's own chat template and tool parser, or choose another model"
             }
             Self::NoAnswer => {

@@ -65,6 +65,11 @@ pub(super) fn find<'a>(text: &'a str, tools: &ToolSet) -> Option<Written<'a>> {
     }
 }
 
+/// Whether `text` opens as a chat template opens a tool's result.
+pub(super) fn is_result(text: &str) -> bool {
+    ["<tool_response>", "<tool_result>", "<function_results>", "[TOOL_RESULTS]"].iter().any(|tag| text.starts_with(tag))
+}
+
 /// Where a call may start. A wrapper that is followed by words is being talked about.
 fn starts(text: &str, tools: &ToolSet) -> Vec<usize> {
     let wrappers = WRAPPERS.iter().flat_map(|(open, _)| text.match_indices(open)).filter(|(at, open)| {

@@ -31,6 +31,9 @@ async fn hint(fs: &dyn Fs, access: &Access, given: &Path) -> Option<String> {
     if respelt.as_ref() == Some(&wanted) {
         return None;
     }
+    if given.to_string_lossy().contains('*') {
+        return Some(". A path is taken as it stands, so it cannot hold a glob".to_owned());
+    }
     let respelt = respelt.map(|path| path.strip_prefix(&access.cwd).map_or(path.clone(), Path::to_owned));
     let namesakes = namesakes(fs, access, given).await.unwrap_or_default();
     let others = namesakes.into_iter().filter(|path| Some(path) != respelt.as_ref()).take(MOST_NAMESAKES);
