@@ -16,6 +16,7 @@ from typing import Any
 PROVIDERS = {"anthropic": "Messages", "openai-compatible": "Chat", "openai": "Responses"}
 WINDOW = 1024
 PATIENCE = 180
+SERVER = ["--ctx-size", str(WINDOW), "--threads", "1", "--predict", "48"]
 
 # Without tools the prompt is short, so one thread answers in a moment.
 NO_TOOLS = "- {name: restrict-tools, config: {allow: []}}"
@@ -37,11 +38,11 @@ def is_ready(port: int) -> bool:
 
 
 @contextmanager
-def serving(server: str, model: str, log: Path) -> Iterator[str]:
+def serving(server: str, model: str, log: Path, options: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [server, "--model", model, "--host", "127.0.0.1", "--port", str(port), "--ctx-size", str(WINDOW)]
-    command += ["--threads", "1", "--parallel", "1", "--temp", "0", "--predict", "48"]
+    command = [server, "--model", model, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--parallel", "1", "--temp", "0", *options]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             deadline = time.monotonic() + PATIENCE
@@ -121,7 +122,7 @@ def known_window(troupe: Troupe, provider: str) -> str:
 
 
 def main(binary: str, server: str, model: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch, serving(server, model, Path(scratch, "server.log")) as url:
+    with tempfile.TemporaryDirectory() as scratch, serving(server, model, Path(scratch, "server.log"), SERVER) as url:
         troupe = Troupe(binary, Path(scratch), url)
         for provider, wire in PROVIDERS.items():
             for check in (known_window, dropped_tools, text_turns, overflow):

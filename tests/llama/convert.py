@@ -1,4 +1,4 @@
-"""Downloads a small chat model and saves it as a GGUF file: `convert.py OUTPUT`."""
+"""Downloads a SmolLM2 model and saves it as a GGUF file: `convert.py REPOSITORY OUTPUT`."""
 
 import json
 import sys
@@ -11,11 +11,9 @@ from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors import deserialize
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-def download(name: str) -> bytes:
-    return Path(hf_hub_download(MODEL, name)).read_bytes()
+def download(repository: str, name: str) -> bytes:
+    return Path(hf_hub_download(repository, name)).read_bytes()
 
 
 def describe_network(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -34,8 +32,8 @@ def describe_network(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         add(config[key])
 
 
-def describe_tokenizer(writer: gguf.GGUFWriter) -> None:
-    tokenizer = json.loads(download("tokenizer.json"))
+def describe_tokenizer(writer: gguf.GGUFWriter, repository: str) -> None:
+    tokenizer = json.loads(download(repository, "tokenizer.json"))
     by_id = {number: token for token, number in tokenizer["model"]["vocab"].items()}
     kinds = [gguf.TokenType.NORMAL] * len(by_id)
     for added in tokenizer["added_tokens"]:
@@ -46,7 +44,7 @@ def describe_tokenizer(writer: gguf.GGUFWriter) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads(download("tokenizer_config.json"))["chat_template"])
+    writer.add_chat_template(json.loads(download(repository, "tokenizer_config.json"))["chat_template"])
 
 
 def widen(tensor: dict[str, Any]) -> NDArray[np.float32]:
@@ -64,14 +62,15 @@ def pair_rotary_rows(matrix: NDArray[np.float32], head_size: int) -> NDArray[np.
     return paired
 
 
-def main(output: str) -> None:
-    config = json.loads(download("config.json"))
+def main(repository: str, output: str) -> None:
+    config = json.loads(download(repository, "config.json"))
     writer = gguf.GGUFWriter(output, "llama")
     describe_network(writer, config)
-    describe_tokenizer(writer)
+    describe_tokenizer(writer, repository)
     gguf_names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     eight_bit = gguf.GGMLQuantizationType.Q8_0
-    for name, tensor in deserialize(download("model.safetensors")):  # type: ignore[no-untyped-call, unused-ignore]
+    weights = download(repository, "model.safetensors")
+    for name, tensor in deserialize(weights):  # type: ignore[no-untyped-call, unused-ignore]
         values = widen(tensor)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = pair_rotary_rows(values, config["hidden_size"] // config["num_attention_heads"])
@@ -87,4 +86,4 @@ def main(output: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
