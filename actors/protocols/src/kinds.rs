@@ -17,6 +17,9 @@ use crate::layout::Layout;
 use crate::project::{self, Notices, shorten};
 
 const MAX_DESCRIPTION_CHARS: usize = 500;
+/// Every request carries the descriptions, and people install kinds by the hundred. So they share this many.
+const SHARED_CHARS: usize = 12_000;
+const MIN_DESCRIPTION_CHARS: usize = 80;
 
 /// Reads kinds of subagent from `.claude/agents`, in the project and in the user's home.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -65,6 +68,8 @@ impl Kinds for Finder {
                 Err(why) => self.notices.warn(file.skipped(why)),
             }
         }
+        let width = (SHARED_CHARS / kinds.len().max(1)).clamp(MIN_DESCRIPTION_CHARS, MAX_DESCRIPTION_CHARS);
+        kinds.values_mut().for_each(|kind| kind.description = shorten(&kind.description, width));
         Ok(kinds.into_values().collect())
     }
 }
@@ -73,7 +78,7 @@ impl SubagentFiles {
     /// Keys that would add rights, such as `hooks`, `mcpServers` and most of `permissionMode`, are not read.
     fn kind(&self, document: Document, stem: &str, remark: impl Fn(String)) -> Result<Kind, String> {
         let name = project::typable(&document.text("name").unwrap_or_else(|| stem.to_owned()));
-        let description = shorten(&project::description(&document).ok_or("it is empty")?, MAX_DESCRIPTION_CHARS);
+        let description = project::description(&document).ok_or("it is empty")?;
         let setting = |key: &str| document.text(key).unwrap_or_default().to_lowercase();
 
         let mut specialty = Specialty::default();

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use pulldown_cmark::{Event, Parser, Tag};
 
+const MAX_REFERENCES: usize = 1000;
+const MAX_PATH_BYTES: usize = 1024;
 /// Ends a path, as white space does.
 const ENDS_PATH: &str = "`\"<>|,;#*，。、；：）」";
 /// After a path, these belong to the sentence.
@@ -18,7 +20,7 @@ pub struct Reference {
     pub span: Range<usize>,
 }
 
-/// The references in `text`, apart from those in code and in comments.
+/// The first 1,000 references in `text`, apart from those in code and in comments.
 pub fn references(text: &str) -> Vec<Reference> {
     if !text.contains('@') {
         return Vec::new();
@@ -31,7 +33,7 @@ pub fn references(text: &str) -> Vec<Reference> {
     let signs = outside(text, is_literal)
         .into_iter()
         .flat_map(|part| text[part.clone()].match_indices('@').map(move |(at, _)| part.start + at));
-    signs.filter_map(|at| reference(text, at)).collect()
+    signs.filter_map(|at| reference(text, at)).take(MAX_REFERENCES).collect()
 }
 
 /// The parts of `text` that are in no code block.
@@ -58,7 +60,7 @@ fn reference(text: &str, at: usize) -> Option<Reference> {
     if !starts_word {
         return None;
     }
-    let (rest, mut escaped) = (&text[at + 1..], false);
+    let (rest, mut escaped) = (&text[at + 1..text.floor_char_boundary(at + 1 + MAX_PATH_BYTES)], false);
     let ends = |letter: char| {
         let is_escaped_space = std::mem::replace(&mut escaped, letter == '\\') && letter == ' ';
         !is_escaped_space && (letter.is_whitespace() || ENDS_PATH.contains(letter))
@@ -92,6 +94,12 @@ mod tests {
         ] {
             assert_eq!(paths(text), [path], "{text}");
         }
+    }
+
+    #[test]
+    fn a_text_of_nothing_but_references_costs_a_bounded_amount() {
+        let paths = paths(&"(@é".repeat(100_000));
+        assert!(paths.len() == MAX_REFERENCES && paths.iter().all(|path| path.len() <= MAX_PATH_BYTES));
     }
 
     #[test]

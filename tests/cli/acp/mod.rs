@@ -146,6 +146,19 @@ fn links_embedded_files_and_images_enter_the_conversation() {
 }
 
 #[test]
+fn a_projects_command_is_announced_and_becomes_a_prompt() {
+    let (provider, world) = world();
+    world.write(".claude/commands/triage.md", "Label ticket $1.");
+    let editor = Editor::start(&world);
+    let session = editor.new_session(&world);
+
+    editor.wait_update("available_commands_update", |update| update.to_string().contains("triage"));
+    editor.call(prompt(&session, "/triage 512"));
+
+    assert!(provider.last_request().json().to_string().contains("Label ticket 512."));
+}
+
+#[test]
 fn options_and_modes_change_what_the_agent_does() {
     let (provider, world) = world();
     let editor = Editor::start(&world);

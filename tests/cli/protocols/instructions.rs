@@ -40,6 +40,17 @@ fn imports_start_at_their_file_and_each_comes_once() {
 }
 
 #[test]
+fn a_code_block_imports_nothing_whatever_its_line_endings() {
+    let (provider, world) = crate::world();
+    world.write("sample.md", "only a sample");
+    for ending in ["\n", "\r\n", "\r"] {
+        world.write("AGENTS.md", ["Like so:", "```", "@sample.md", "```"].join(ending));
+        world.headless(["hello"]).success();
+        assert_eq!(instructions(&provider.last_request()), ["Like so:\n```\n@sample.md\n```"]);
+    }
+}
+
+#[test]
 fn imports_end_after_five_hops_and_never_crowd_out_their_file() {
     let (provider, mut world) = crate::world();
     world.write("AGENTS.md", "0 @1.md");

@@ -97,3 +97,18 @@ fn a_kind_limits_mcp_tools_and_steps_and_needs_a_tool_that_exists() {
     assert_eq!(provider.attempts("looker", 2), 0);
     assert_has(provider.request("root", 1).results()[1], "none of these is available: codebase, runCommands");
 }
+
+#[test]
+fn many_kinds_share_the_room_for_descriptions() {
+    let (provider, world) = crate::world();
+    for n in 0..100 {
+        world.write(format!(".claude/agents/kind{n}.md"), format!("---\ndescription: {}\n---\nWork.", "z".repeat(900)));
+    }
+
+    world.headless(["hello"]).success();
+
+    assert_eq!(
+        provider.last_request().json()["tools"].to_string().matches(&format!(": {}…", "z".repeat(120))).count(),
+        100
+    );
+}

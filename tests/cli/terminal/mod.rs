@@ -196,6 +196,21 @@ fn a_grandchild_can_be_listed_watched_steered_and_stopped() {
 }
 
 #[test]
+fn a_projects_command_is_in_the_help_and_becomes_a_prompt() {
+    let (provider, world) = world();
+    world.write(".claude/commands/triage.md", "Label ticket $1.");
+    provider.respond_with(|_| Some(Reply::text("labelled")));
+    let mut pty = Pty::open(&mut world.command());
+
+    pty.enter("/help");
+    pty.expect("Label ticket $1.");
+    pty.enter("/triage 512");
+    pty.expect("labelled");
+
+    assert!(provider.last_request().json().to_string().contains("Label ticket 512."));
+}
+
+#[test]
 fn commands_report_the_cost_reach_plugins_and_never_the_model() {
     let (provider, world) = world();
     let mut pty = Pty::open(&mut world.command());

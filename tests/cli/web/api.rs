@@ -27,6 +27,21 @@ fn a_stream_resumes_from_a_seq_with_no_gap_and_no_repeat() -> Result<()> {
 }
 
 #[test]
+fn a_projects_command_is_listed_and_becomes_a_prompt() -> Result<()> {
+    let (provider, world) = world();
+    world.write(".claude/commands/triage.md", "Label ticket $1.");
+    let server = Server::start(&world)?;
+    let session = format!("/api/sessions/{}", text(&server.call("POST /api/sessions", json!({}))?["id"])?);
+
+    assert!(server.get(&format!("{session}/commands"))?.to_string().contains("triage"));
+    server.call(&format!("POST {session}/commands"), json!({"line": "/triage 512"}))?;
+    server.through_turn(&session, 1)?;
+
+    assert!(provider.last_request().json().to_string().contains("Label ticket 512."));
+    Ok(())
+}
+
+#[test]
 fn each_answer_reaches_only_the_child_that_asked() -> Result<()> {
     let (_provider, world) = world();
     let server = Server::start(&world)?;

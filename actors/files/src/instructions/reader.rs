@@ -174,7 +174,7 @@ impl Reader<'_> {
         let page = fs.read(&access, real, Window::new(1, usize::MAX, self.max_bytes, self.max_bytes)).await?;
         let is_whole = page.lines.len() == page.total_lines && page.lines.iter().all(|line| !line.cut);
         let lines: Vec<_> = page.lines.into_iter().map(|line| line.text).collect();
-        Ok(Text { text: lines.join("\n").trim().to_owned(), is_whole })
+        Ok(Text { text: lines.join("\n").replace('\r', "\n").trim().to_owned(), is_whole })
     }
 
     /// The Markdown files below a folder, and the folders that it links to.
@@ -213,7 +213,7 @@ impl Reader<'_> {
             path if path.starts_with("~") => host.path(path).ok(),
             path => Some(file.parent()?.join(path)),
         };
-        let places: Vec<_> = references.iter().filter_map(place).take(MAX_FILES).collect();
+        let places: Vec<_> = references.iter().filter_map(place).collect();
         let mut imports = if places.is_empty() { places } else { fs.existing(places).await? };
         // A file has one name, whichever way leads to it.
         for path in &mut imports {

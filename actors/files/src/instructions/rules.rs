@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use globset::GlobBuilder;
 use serde::{Deserialize, Serialize};
 use troupe_messages::log::Record;
 
@@ -15,18 +14,15 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    /// A pattern that names a folder covers all below it. One that cannot be read matches nothing.
+    /// A pattern that names a folder covers all below it. One that cannot be read, or is negated, matches nothing.
+    ///
+    /// This runs at most steps, so it uses a matcher that compiles nothing.
     pub(super) fn covers_any(&self, files: &[PathBuf]) -> bool {
-        let below: Vec<&Path> = files.iter().filter_map(|file| file.strip_prefix(&self.base).ok()).collect();
-        let matches = |pattern: &String| {
-            let glob =
-                GlobBuilder::new(pattern.trim_start_matches("./").trim_matches('/')).literal_separator(true).build();
-            let matcher = glob.ok().and_then(|glob| globset::GlobSet::new([glob]).ok());
-            matcher.is_some_and(|matcher| {
-                below.iter().flat_map(|file| file.ancestors()).any(|path| matcher.is_match(path))
-            })
-        };
-        !below.is_empty() && self.patterns.iter().any(matches)
+        let below = files.iter().filter_map(|file| file.strip_prefix(&self.base).ok());
+        let paths: Vec<_> = below.flat_map(Path::ancestors).filter_map(Path::to_str).collect();
+        let patterns = self.patterns.iter().map(|pattern| pattern.trim_start_matches("./").trim_matches('/'));
+        let mut usable = patterns.filter(|pattern| !pattern.starts_with('!') && fast_glob::validate(pattern).is_ok());
+        usable.any(|pattern| paths.iter().any(|path| !path.is_empty() && fast_glob::glob_match(pattern, path)))
     }
 }
 
@@ -51,6 +47,7 @@ mod tests {
             ("./src/**/*.ts", "/app/src/api/a.ts", true),
             ("src/api/", "/app/src/api/deep/a.ts", true),
             ("*.md", "/app/docs/a.md", false),
+            ("!**/*.test.ts", "/app/a.md", false),
             ("**/*.ts", "/other/a.ts", false),
             ("photos [2024/**", "/app/photos [2024/a", false),
         ] {

@@ -48,7 +48,9 @@ async fn offer(agent: &Agent, tool: &Tool) -> Result<(), Fault> {
         }
         copy.spec = offered.0.spec.clone();
     } else {
-        let kinds = find(agent).await?;
+        // An agent that cannot delegate by kind is better than one that does not load.
+        let kinds = find(agent).await.inspect_err(|why| tracing::warn!("no kind of subagent is offered: {why}"));
+        let kinds = kinds.unwrap_or_default();
         if kinds.is_empty() {
             return Ok(());
         }
