@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use troupe_kernel::{Serial, Service};
 
 use crate::agent::Agent;
+use crate::remote::Disk;
 use crate::tools::{Call, ToolError};
 
 /// How much an agent may change, from least to most.
@@ -42,7 +43,11 @@ pub struct Confinement {
     /// Trees that may be changed.
     #[new(default)]
     pub writable: Vec<PathBuf>,
-    /// Paths within those that may not, such as `.git/hooks`.
+    /// Those of them that stay closed where protected paths cannot be enforced.
+    #[new(default)]
+    #[serde(default)]
+    pub guarded: Vec<PathBuf>,
+    /// Paths within the writable trees that may not be changed, such as `.git/hooks`.
     #[new(default)]
     pub protected: Vec<PathBuf>,
     /// Trees that may not even be read, such as troupe's home.
@@ -57,9 +62,74 @@ pub struct Confinement {
     /// Where commands keep temporary files: private to the agent's tree, and maybe not made yet.
     #[new(default)]
     pub temp: Option<PathBuf>,
+    /// The project's own package caches, which last from run to run. It may not be made yet.
+    #[new(default)]
+    #[serde(default)]
+    pub cache: Option<PathBuf>,
+    /// Private directories that stand in for the machine's, where the sandbox can mount them.
+    #[new(default)]
+    #[serde(default)]
+    pub redirects: Vec<Redirect>,
+}
+
+/// A private directory that an agent finds in the place of one of the machine's, such as `/tmp`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Redirect {
+    /// The machine's directory.
+    pub from: PathBuf,
+    /// The private one. It may not be made yet.
+    pub to: PathBuf,
+    /// Entries of the machine's that keep their places, such as one that holds the workspace.
+    #[new(default)]
+    pub except: Vec<PathBuf>,
+    /// Where the agent can still read the machine's.
+    #[new(default)]
+    pub original: Option<PathBuf>,
+}
+
+impl Redirect {
+    /// The name of a link in the private directory that leads to [`Redirect::original`].
+    pub const ORIGINAL: &str = ".host";
+
+    /// The entry of the machine's directory that is or holds `path`.
+    pub fn entry_of(&self, path: &Path) -> Option<PathBuf> {
+        Some(self.from.join(path.strip_prefix(&self.from).ok()?.iter().next()?))
+    }
+
+    /// Where the agent's `path` really is, if this moves it.
+    pub fn locate(&self, path: &Path) -> Option<PathBuf> {
+        let moved = |from: &Path, to: &Path| Some(to.iter().chain(path.strip_prefix(from).ok()?).collect());
+        let in_original = self.original.as_ref().and_then(|original| {
+            moved(original, &self.from).or_else(|| moved(&self.from.join(Self::ORIGINAL), &self.from))
+        });
+        let stays = self.except.iter().any(|entry| path.starts_with(entry));
+        in_original.or_else(|| moved(&self.from, &self.to).filter(|_| !stays))
+    }
 }
 
 impl Confinement {
+    /// Where the agent's `path` really is, going by its spelling alone.
+    pub fn locate(&self, path: &Path) -> PathBuf {
+        self.redirects.iter().find_map(|redirect| redirect.locate(path)).unwrap_or_else(|| path.to_owned())
+    }
+
+    /// The agent's name for a real `path`.
+    pub fn name_of(&self, path: &Path) -> PathBuf {
+        let named = |it: &Redirect| Some(it.from.iter().chain(path.strip_prefix(&it.to).ok()?).collect());
+        self.redirects.iter().find_map(named).unwrap_or_else(|| path.to_owned())
+    }
+
+    /// The real path of a directory that the agent names: its private one, or else the machine's.
+    pub async fn find_directory(&self, disk: &dyn Disk, path: &Path) -> std::io::Result<PathBuf> {
+        // The trailing dot makes a file an error.
+        match disk.canonicalize(&self.locate(path).join("./.")).await {
+            Ok(real) => Ok(real),
+            Err(_) => disk.canonicalize(&path.join("./.")).await,
+        }
+    }
+
     /// Whether a resolved path may be read.
     pub fn may_read(&self, path: &Path) -> bool {
         // A workspace inside a hidden tree, such as a worktree, is still the agent's own.

@@ -44,6 +44,14 @@ pub struct Command {
     /// Whether it stays on the harness's machine when tools run on [another host](crate::remote).
     #[new(default)]
     pub local: bool,
+    /// Whether it gets the `temp`, `cache` and `redirects` of its confinement, made and named in its environment.
+    #[new(default)]
+    #[serde(default)]
+    pub private_directories: bool,
+    /// Whether editors, pagers and password prompts are turned off, whatever the environment says.
+    #[new(default)]
+    #[serde(default)]
+    pub unattended: bool,
 }
 
 /// The size of a terminal, in characters.
@@ -89,10 +97,15 @@ pub trait Terminal: Send + Sync {
     fn signal(&self, signal: Signal) -> io::Result<()>;
 }
 
-/// The variables that tell an agent's commands where they run, and where their caches go.
+/// The variables that tell an agent's commands where they run.
 pub trait CommandEnv: Send + Sync {
     /// Adds them.
     fn add_to(&self, command: Command, agent: &Agent, confinement: &Confinement) -> Command;
+
+    /// Whether confined commands get package caches of their own.
+    fn has_private_caches(&self) -> bool {
+        false
+    }
 
     /// Those of `variables` that may be put in an [`ExtraEnv`]: no key, and none that weakens the sandbox.
     fn admit(&self, _variables: &BTreeMap<String, String>) -> BTreeMap<String, String> {
@@ -142,6 +155,16 @@ impl Command {
     /// Keeps it on the harness's machine, as befits a plugin, a hook or whatever else is given keys.
     pub fn local(self) -> Self {
         Self { local: true, ..self }
+    }
+
+    /// Gives it the agent's own `/tmp` and package caches.
+    pub fn with_private_directories(self) -> Self {
+        Self { private_directories: true, ..self }
+    }
+
+    /// Keeps it from waiting for a person.
+    pub fn unattended(self) -> Self {
+        Self { unattended: true, ..self }
     }
 
     /// Runs it within these limits.
@@ -258,6 +281,11 @@ pub trait Subprocess: Send + Sync {
     /// Runs a program to its end, stops whatever it left behind, and gives what it printed: at most
     /// 64 MiB a stream. Dropping the future kills it.
     async fn output(&self, command: Command, limit: Duration) -> Result<Output, ProcessError>;
+
+    /// Whether its sandbox can mount [`Confinement::redirects`]. File tools follow them only then.
+    async fn can_redirect(&self) -> bool {
+        false
+    }
 
     /// Whether it takes a variable for a key, which no program would inherit.
     fn is_key(&self, _name: &str, _value: &str) -> bool {

@@ -24,9 +24,17 @@ fn families_depend_on_the_kernel_and_messages_and_never_on_each_other() {
             "support" => (&[], &["actix"]),
             "profiles" => (&["troupe-quickjs"], &["actix", "tokio"]),
             "messages" => (&["troupe-kernel"], &["reqwest"]),
-            "actors" => {
-                (&["troupe-kernel", "troupe-messages", "troupe-http", "troupe-markdown", "troupe-quickjs"], &[])
-            }
+            "actors" => (
+                &[
+                    "troupe-kernel",
+                    "troupe-messages",
+                    "troupe-http",
+                    "troupe-markdown",
+                    "troupe-quickjs",
+                    "troupe-screen",
+                ],
+                &[],
+            ),
             _ => continue,
         };
         seen.insert(folder);

@@ -187,13 +187,13 @@ class Tools(Case):
     def test_headless_works_there_resumes_and_tidies_up(self) -> None:
         hosts, harness = self.hosts, self.harness
         patch = hosts.patch([])
-        harness.model.reply(call("bash", description="Work", command="echo $TMPDIR >made; touch $TMPDIR/file"))
+        harness.model.reply(call("bash", description="Work", command="touch $TMPDIR/file; ls /tmp/file >made"))
         harness.model.reply(say("finished"))
 
         outcome = harness.run("headless", "--patch", patch, "work")
 
         self.assertEqual((outcome.returncode, outcome.stdout), (0, "finished\n"), outcome.stderr)
-        self.assertTrue((hosts.files / "made").read_text().startswith(f"{hosts.far}/tmp/troupe-"))
+        self.assertEqual((hosts.files / "made").read_text(), "/tmp/file\n")
         self.assertEqual(list((hosts.disk / "tmp").iterdir()), [])
         self.assertEqual(harness.run("resume", "--patch", patch, "--last").stdout, "finished\n")
         session = found(r"(session-\S+)", harness.run("sessions", "list", "--here", "--patch", patch).stdout)

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::WorkingDirectory;
 use troupe_messages::content::{Message, Source};
-use troupe_messages::policy::SandboxPolicy;
+use troupe_messages::policy::{Confinement, Mode, SandboxPolicy};
 use troupe_messages::prompt::Context;
 use troupe_messages::remote;
 use troupe_messages::tools::{Call, Output, Tool, ToolError};
@@ -55,13 +55,14 @@ impl Plugin for ToolWorkingDirectory {
 async fn change(Arguments { cd }: Arguments, call: Call) -> Result<Output, ToolError> {
     let before = call.agent.cwd();
     let Some(target) = cd.map(|cd| before.join(cd)) else { return Ok(before.display().to_string().into()) };
-    // The trailing dot makes a file an error.
-    let cwd = remote::disk(&call.ctx).await.canonicalize(&target.join("./.")).await;
+    let limits = match call.ctx.service::<dyn SandboxPolicy>() {
+        Ok(policy) => policy.limits(&call.agent).await?,
+        Err(_) => Confinement::new(Mode::DangerFullAccess),
+    };
+    let cwd = limits.find_directory(&*remote::disk(&call.ctx).await, &target).await;
     let cwd =
         cwd.map_err(|error| ToolError::new("FS_NOT_FOUND", format!("cannot enter {}: {error}", target.display())))?;
-    if let Ok(policy) = call.ctx.service::<dyn SandboxPolicy>()
-        && !policy.limits(&call.agent).await?.may_read(&cwd)
-    {
+    if !limits.may_read(&cwd) {
         return Err(ToolError::new("FS_SANDBOX_DENIED", format!("{} is hidden from agents", cwd.display())));
     }
     let output = Output::from(cwd.display().to_string());

@@ -16,7 +16,6 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Definition, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::policy::Confinement;
-use troupe_messages::remote;
 use troupe_messages::subprocess::{Child, Command, CommandEnv, ProcessError, Subprocess};
 use troupe_messages::tools::ToolError;
 
@@ -57,15 +56,12 @@ fn clip(text: &mut String, most: usize) -> bool {
 /// Starts a program within `limits`, with the variables that the agent's shell commands get.
 async fn launch(ctx: &Ctx, agent: &Agent, mut command: Command, limits: Confinement) -> Result<Child, ToolError> {
     let own = std::mem::take(&mut command.env);
-    if let Some(temp) = &limits.temp {
-        remote::disk(ctx).await.make_directory(temp, 0o700).await?;
-        command = command.env("TMPDIR", temp);
-    }
     if let Ok(variables) = ctx.service::<dyn CommandEnv>() {
         command = variables.add_to(command, agent, &limits);
     }
     command.env.extend(own);
-    ctx.await_service::<dyn Subprocess>().await?.spawn(command.confined(limits)).await.map_err(|error| {
+    let command = command.confined(limits).with_private_directories();
+    ctx.await_service::<dyn Subprocess>().await?.spawn(command).await.map_err(|error| {
         let code = if matches!(error, ProcessError::Sandbox(_)) { "SANDBOX_UNAVAILABLE" } else { "SPAWN_FAILED" };
         ToolError::new(code, describe(&error))
     })

@@ -1,10 +1,14 @@
 //! The shell, jobs, the sandbox and approvals. `TROUPE_TEST_SANDBOX` names a backend to force.
 
 mod approvals;
+mod caches;
+mod git;
 mod jobs;
 mod persistent;
 mod sandbox;
 mod shell;
+mod tmp;
+mod unattended;
 
 use std::cell::Cell;
 use std::process::Command;
@@ -44,9 +48,6 @@ impl Desk {
 
     fn launched(server: impl FnOnce(&mut World) -> Command) -> Self {
         let (provider, mut world) = crate::world();
-        // The server is killed at the end, so its private directory must go with the world.
-        let temp = world.write(world.root().join("tmp/.keep"), "");
-        world.set_env("TMPDIR", temp.with_file_name(""));
         if let Ok(backend) = std::env::var("TROUPE_TEST_SANDBOX") {
             world.patch(backend_patch(&backend));
         }
@@ -115,6 +116,21 @@ impl Desk {
     fn commands(&self) -> Vec<String> {
         commands(&self.world)
     }
+}
+
+const DENIED: &str = "[sandbox: file access denied under workspace-write mode]";
+
+/// A desk for the forced backend, or else for the default one and for Landlock alone.
+fn desks(prepare: impl Fn(&mut World)) -> Vec<Desk> {
+    let alone = || {
+        Desk::with(|world| {
+            world.patch(backend_patch("landlock-only"));
+            prepare(world);
+        })
+    };
+    let mut desks = vec![Desk::with(&prepare)];
+    desks.extend(std::env::var_os("TROUPE_TEST_SANDBOX").is_none().then(alone));
+    desks
 }
 
 fn commands(world: &World) -> Vec<String> {

@@ -7,22 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use serde_json::json;
 use troupe_lab::{Call, Reply, World, script};
 
-use super::{Desk, SESSION, assert_has, backend_patch, text};
-
-const DENIED: &str = "[sandbox: file access denied under workspace-write mode]";
-
-/// A desk for the forced backend, or else for the default one and for Landlock alone.
-fn desks(prepare: impl Fn(&mut World)) -> Vec<Desk> {
-    let alone = || {
-        Desk::with(|world| {
-            world.patch(backend_patch("landlock-only"));
-            prepare(world);
-        })
-    };
-    let mut desks = vec![Desk::with(&prepare)];
-    desks.extend(std::env::var_os("TROUPE_TEST_SANDBOX").is_none().then(alone));
-    desks
-}
+use super::{DENIED, Desk, SESSION, assert_has, backend_patch, desks, text};
 
 #[test]
 fn workspace_write_changes_the_workspace_and_nothing_beside_it() {
@@ -76,7 +61,8 @@ fn the_home_and_patches_cannot_be_read_or_changed_even_inside_the_workspace() {
         };
         for desk in desks(prepare) {
             let result = desk.bash(&format!(
-                "cat {home}/notes ../patch-*; echo x >{home}/notes; mv {home} moved; echo x >open/file"
+                "cat {home}/notes ../patch-*; echo x >{home}/notes; echo x >open/file
+                python3 -c 'import os; os.rename(\"{home}\", \"moved\")'"
             ));
 
             assert!(!result.contains("private") && !result.contains("config"), "{result}");
@@ -145,21 +131,6 @@ fn the_network_is_closed_in_read_only_and_by_one_setting() {
                 [tcp.accept().map(drop), udp.recv(&mut [0]).map(drop)].map(|got| got.map_err(|error| error.kind()));
             assert_eq!(arrived, [if open { Ok(()) } else { Err(ErrorKind::WouldBlock) }; 2]);
         }
-    }
-}
-
-#[test]
-fn temporary_files_and_caches_are_private_and_go_with_the_harness() {
-    for desk in desks(|_| {}) {
-        let temp = desk.bash("mkdir -p $npm_config_cache && echo kept >$TMPDIR/file && printf %s $TMPDIR");
-        assert_eq!(desk.bash("cat $TMPDIR/file"), "kept\n");
-
-        desk.sdk
-            .prompt("other", &script("other", [Reply::bash(&format!("echo x >{temp}/file")), Reply::text("$RESULT")]));
-        assert_has(&desk.sdk.call("session/wait", json!({"sessionId": "other"})).to_string(), DENIED);
-
-        desk.sdk.shutdown();
-        assert!(!desk.world.path(temp).exists());
     }
 }
 

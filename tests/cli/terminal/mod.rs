@@ -115,11 +115,12 @@ fn diffs_are_coloured_unless_no_color_is_set() {
 #[test]
 fn escape_codes_from_a_tool_a_model_or_a_paste_are_shown_as_text() {
     let (_provider, world) = world();
+    // The shell removes escape codes, and a search does not.
+    world.write("file", "\x1b]0;title\x07");
+    let search = Reply::call("grep", serde_json::json!({"pattern": "title"}));
     let mut pty = Pty::open(&mut world.command());
 
-    pty.enter(
-        &(task("t", [Reply::bash(r"printf '\033]0;title\007'"), Reply::text("said \x1b[3J")]) + "\x1b]52;c;\x07"),
-    );
+    pty.enter(&(task("t", [search, Reply::text("said \x1b[3J")]) + "\x1b]52;c;\x07"));
 
     pty.expect(r"\u{1b}]0;title\u{7}");
     pty.expect(r"said \u{1b}[3J");

@@ -20,8 +20,6 @@ impl Desk {
         if let Ok(backend) = std::env::var("TROUPE_TEST_SANDBOX") {
             world.patch(format!("- {{id: sandbox, config: {{backend: {backend}}}}}"));
         }
-        let temp = world.write(world.root().join("tmp/.keep"), "");
-        world.set_env("TMPDIR", temp.with_file_name(""));
         let mut desk = Self { sdk: world.sdk(), world, provider, id: String::new() };
         let opened = desk.call("open", json!({"type": "shell", "name": "main"}));
         assert!(opened.ends_with("\n[exit 0]$ \n[The shell is ready]"), "{opened}");
@@ -74,6 +72,16 @@ const HOLD: &str = "(exec 9>lock; flock 9; trap '' TERM HUP; setsid sleep 600 &)
 #[track_caller]
 fn assert_has(text: String, part: &str) {
     assert!(text.contains(part), "{part:?} is not in {text:?}");
+}
+
+#[test]
+fn a_terminal_has_the_same_tmp_as_the_other_tools() {
+    let desk = Desk::new();
+    desk.send("echo typed >/tmp/from-a-terminal");
+
+    desk.sdk.prompt("s", &script("t", [Reply::bash("cat /tmp/from-a-terminal")]));
+
+    assert_eq!(desk.finish("s"), "typed\n");
 }
 
 #[test]

@@ -1,12 +1,9 @@
 //! The provider of [`SandboxPolicy`]: from an agent's mode to the paths of one call.
 
-use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
 use troupe_kernel::{Ctx, Entry, Errands, Fault};
 use troupe_messages::agent::Agent;
@@ -14,9 +11,11 @@ use troupe_messages::fs::Spill;
 use troupe_messages::host::Host;
 use troupe_messages::policy::{Approval, Ceiling, Confinement, Escalation, Mode, SandboxPolicy, Verdict};
 use troupe_messages::remote::Remote;
+use troupe_messages::subprocess::CommandEnv;
 use troupe_messages::tools::{Call, ToolError};
 
 use super::lineage;
+use super::private::Private;
 use super::records::ModeSet;
 use super::surveyor::Surveyor;
 use super::workspace::Workspace;
@@ -36,8 +35,8 @@ pub(super) struct Settings {
 struct Shared {
     writable: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
-    temp: Option<TempDir>,
-    /// The host that they are on, if it is not this one. It has a private directory of its own.
+    private: Private,
+    /// The host that they are on, if it is not this one.
     remote: Option<Arc<Remote>>,
 }
 
@@ -57,17 +56,7 @@ impl Shared {
             paths.iter().map(|path| Ok(disk.resolve(&host.path(path)?))).collect()
         };
         let (writable, hidden) = (all(&settings.writable)?, all(&hidden)?);
-        let make_temp = || {
-            let private = std::fs::Permissions::from_mode(0o700);
-            let parent = disk.resolve(&here.cwd.join(here.var("TMPDIR").unwrap_or("/tmp")));
-            let temp = tempfile::Builder::new().prefix("troupe-").permissions(private).tempdir_in(parent);
-            temp.inspect_err(|error| tracing::warn!("commands get no private directory: {error}")).ok()
-        };
-        Ok(Self { writable, hidden, temp: remote.is_none().then(make_temp).flatten(), remote })
-    }
-
-    fn temp(&self) -> Option<&Path> {
-        self.remote.as_ref().map(|remote| &*remote.temp).or(self.temp.as_ref().map(TempDir::path))
+        Ok(Self { writable, hidden, private: Private::find(disk, host, remote.as_deref()), remote })
     }
 }
 
@@ -79,8 +68,6 @@ pub(super) struct Limits {
     shared_remotely: Mutex<Option<Arc<Shared>>>,
     workspaces: PerAgent<OnceCell<Arc<Workspace>>>,
     surveys: Errands,
-    /// Turns session ids, which may be any text, into short directory names.
-    names: RandomState,
 }
 
 impl Limits {
@@ -93,14 +80,6 @@ impl Limits {
             shared_remotely: Mutex::default(),
             workspaces: PerAgent::default(),
             surveys: Errands::default(),
-            names: RandomState::new(),
-        }
-    }
-
-    /// Removes the private directories.
-    pub(super) async fn close(self: Arc<Self>) {
-        if let Some(temp) = self.shared.get().and_then(|shared| shared.temp.as_ref()) {
-            let _ = tokio::fs::remove_dir_all(temp.path()).await;
         }
     }
 
@@ -144,14 +123,22 @@ impl Limits {
         confinement.network = self.has_network(mode);
         confinement.hidden.clone_from(&shared.hidden);
         confinement.readable.extend(self.ctx.service::<dyn Spill>().map(|spill| spill.directory(agent)));
+        let root = agent.root().header();
+        if mode == Mode::DangerFullAccess {
+            // A call that was let out for once may need a file that another has left.
+            confinement.temp = (self.mode(agent) == Mode::WorkspaceWrite).then(|| shared.private.temp(root));
+            return Ok(confinement);
+        }
         if mode == Mode::ReadOnly {
             confinement.readable.extend(workspace.granted.then_some(&workspace.root).filter(open).cloned());
-        } else if mode == Mode::WorkspaceWrite {
-            let name = format!("{:016x}", self.names.hash_one(agent.root().id()));
-            confinement.temp = shared.temp().map(|temp| temp.join(name));
-            let trees = workspace.writable.iter().chain(&shared.writable).chain(&confinement.temp);
-            confinement.writable = trees.filter(open).cloned().collect();
+        } else {
+            confinement.writable = workspace.writable.iter().chain(&shared.writable).filter(open).cloned().collect();
+            confinement.guarded.extend(workspace.guarded.clone());
             confinement.protected.clone_from(&workspace.protected);
+        }
+        shared.private.add_temp(&mut confinement, root, &workspace, &shared.writable);
+        if self.ctx.service::<dyn CommandEnv>().is_ok_and(|variables| variables.has_private_caches()) {
+            shared.private.add_cache(&mut confinement, &workspace);
         }
         Ok(confinement)
     }
@@ -182,7 +169,13 @@ impl Limits {
             };
             let (root, shared) = (agent.header().cwd.clone(), self.shared().await?);
             Surveyor::run(&self.surveys, shared.remote.clone(), move |disk| {
-                Ok(Arc::new(Workspace::survey(disk, &root, parent.as_deref(), &shared.writable)))
+                Ok(Arc::new(Workspace::survey(
+                    disk,
+                    &root,
+                    parent.as_deref(),
+                    &shared.writable,
+                    shared.private.user_home(),
+                )))
             })
             .await
         };

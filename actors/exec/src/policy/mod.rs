@@ -1,11 +1,14 @@
 //! What an agent may do: its mode, approvals, presets of the two, and questions for its user.
 
 pub(crate) mod approval;
+mod checkout;
 mod limits;
 pub(crate) mod presets;
+mod private;
 pub(crate) mod questions;
 mod records;
 mod surveyor;
+mod sweep;
 mod workspace;
 
 use std::path::PathBuf;
@@ -36,7 +39,7 @@ pub(crate) struct Policy {
     mode: Option<Mode>,
     /// Whether commands have a network in workspace-write. Default: true.
     network: Option<bool>,
-    /// More trees that workspace-write opens, such as a package cache. `~` is the user's home.
+    /// More trees that workspace-write opens, such as a shared build folder. `~` is the user's home.
     writable_roots: Vec<PathBuf>,
     /// More paths that agents may not read, such as `~/.ssh`.
     hidden_paths: Vec<PathBuf>,
@@ -56,7 +59,6 @@ impl Plugin for Policy {
             None => host.setting("PERMISSION_MODE").map(parse_mode).transpose()?,
         };
         let limits = Arc::new(Limits::new(ctx.clone(), self.settings(host, chosen)?));
-        ctx.defer(limits.clone().close());
         ctx.provide::<dyn SandboxPolicy>(limits.clone())?;
 
         let described = limits.clone();
@@ -138,7 +140,7 @@ fn describe(limits: &Limits, agent: &Agent) -> String {
     match mode {
         Mode::DangerFullAccess => format!("Sandbox mode: {mode}. Nothing is confined."),
         Mode::WorkspaceWrite => format!(
-            "Sandbox mode: {mode}. You can change files under {:?} and under $TMPDIR, which you must use in place of /tmp.{network}",
+            "Sandbox mode: {mode}. You can change files under {:?}. Keep scratch files in $TMPDIR, which the user does not see.{network}",
             agent.header().cwd
         ),
         _ => format!("Sandbox mode: {mode}. You cannot change files.{network}"),

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use troupe_kernel::{Errands, Fault};
 use troupe_messages::remote::{Remote, UNREACHABLE};
 
-const SMALL_FILE: u64 = 8192;
+const SMALL_FILE: u64 = 1 << 20;
 
 /// The default one looks at this machine.
 #[derive(Default)]
@@ -61,6 +61,21 @@ impl Surveyor {
         }
         path.metadata().ok().filter(|file| file.is_file() && file.len() < SMALL_FILE)?;
         std::fs::read_to_string(path).ok()
+    }
+
+    /// The directories in `path`.
+    pub(super) fn directories(&self, path: &Path) -> Vec<PathBuf> {
+        let names: Vec<_> = match &self.remote {
+            Some(remote) => {
+                let members = self.ask(remote.disk.list(path)).into_iter().flatten();
+                members.filter(|member| member.is_directory).map(|member| member.name).collect()
+            }
+            None => {
+                let entries = path.read_dir().into_iter().flatten().flatten();
+                entries.filter(|entry| entry.path().is_dir()).map(|entry| entry.file_name()).collect()
+            }
+        };
+        names.into_iter().map(|name| path.join(name)).collect()
     }
 
     /// Resolves the links in as much of a path as exists.

@@ -2,77 +2,97 @@
 
 use std::path::{Path, PathBuf};
 
+use super::checkout::{Checkout, control_files};
 use super::surveyor::Surveyor;
-
-/// The parts of a git directory from which git would later run programs, outside the sandbox.
-const GIT_CONTROL_FILES: [&str; 3] = ["hooks", "config", "config.worktree"];
-/// What a commit in a linked worktree changes in the repository that it shares.
-const GIT_SHARED_DATA: [&str; 4] = ["objects", "refs", "logs", "reftable"];
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Workspace {
     pub(super) root: PathBuf,
     /// What workspace-write opens. Empty for a child whose root its parent has no claim to.
     pub(super) writable: Vec<PathBuf>,
+    /// The one of those that is worth opening only with its protected paths enforced.
+    pub(super) guarded: Option<PathBuf>,
     pub(super) protected: Vec<PathBuf>,
+    /// What its package caches belong to: the repository or the root of the first agent in its tree.
+    pub(super) project: PathBuf,
     /// The git directory that the root's repository shares among its worktrees.
     repository: Option<PathBuf>,
+    /// The tops of the working trees that it and the agents above it are in.
+    checkouts: Vec<PathBuf>,
     /// Whether the root is one that a person chose, or that follows from one that they chose.
     pub(super) granted: bool,
 }
 
 impl Workspace {
-    /// `grants` are the trees that the profile makes writable for every agent.
-    pub(super) fn survey(disk: &Surveyor, root: &Path, parent: Option<&Self>, grants: &[PathBuf]) -> Self {
+    /// `grants` are the trees that the profile makes writable for every agent, and `home` is the user's.
+    pub(super) fn survey(
+        disk: &Surveyor,
+        root: &Path,
+        parent: Option<&Self>,
+        grants: &[PathBuf],
+        home: Option<&Path>,
+    ) -> Self {
         let root = disk.resolve(root);
-        let dot_git = root.join(".git");
-        let mut writable = vec![root.clone()];
-        let mut protected: Vec<_> = GIT_CONTROL_FILES.iter().map(|name| dot_git.join(name)).collect();
-        if disk.exists(&dot_git) {
-            protected.iter_mut().for_each(|path| *path = disk.resolve(path));
-        }
-        let linked = Worktree::at(disk, &root);
-        if let Some(Worktree { own, shared }) = &linked {
-            writable.extend(GIT_SHARED_DATA.iter().map(|name| shared.join(name)).chain([own.clone()]));
-            protected = GIT_CONTROL_FILES.iter().chain(&["commondir", "gitdir"]).map(|name| own.join(name)).collect();
-            protected.push(dot_git);
-        }
+        let checkout = Checkout::around(disk, &root);
+        let repository = checkout.as_ref().map(|checkout| checkout.shared.clone());
+        // A repository of the user's dotfiles is not that of every folder in their home.
+        let is_dotfiles = |top: &Path| top != root && home.is_some_and(|home| home.starts_with(top));
+        let checkout = checkout.filter(|checkout| !is_dotfiles(&checkout.top));
+
         // A model chooses its child's directory, so that alone must open nothing.
         let granted = parent.is_none_or(|parent| {
-            let related = |worktree: &Worktree| parent.granted && parent.repository.as_ref() == Some(&worktree.shared);
-            match &linked {
-                Some(worktree) => related(worktree),
-                None => parent.writable.iter().chain(grants).any(|tree| root.starts_with(tree)),
-            }
+            let unguarded = parent.writable.iter().filter(|tree| parent.guarded.as_ref() != Some(tree));
+            unguarded.chain(grants).any(|tree| root.starts_with(tree))
+                || checkout.as_ref().is_some_and(|checkout| parent.has_other_worktree(checkout))
         });
-        if !granted {
-            writable.clear();
+        let own_project = checkout.as_ref().map_or(&root, |checkout| &checkout.shared);
+        let mut workspace = Self {
+            writable: Vec::from_iter(granted.then(|| root.clone())),
+            guarded: None,
+            protected: control_files(&root.join(".git")).collect(),
+            project: parent.map_or(own_project, |parent| &parent.project).clone(),
+            repository,
+            checkouts: parent.map(|parent| parent.checkouts.clone()).unwrap_or_default(),
+            granted,
+            root,
+        };
+        if let Some(checkout) = checkout.filter(|_| granted) {
+            workspace.open_repository(disk, checkout, parent);
         }
-        protected.extend(parent.iter().flat_map(|parent| parent.protected.iter().cloned()));
-        let repository = root
-            .ancestors()
-            .find(|directory| disk.exists(&directory.join(".git")))
-            .map(|top| Worktree::at(disk, top).map_or_else(|| top.join(".git"), |worktree| worktree.shared));
-        Self { root, writable, protected, repository, granted }
+        // A link's target is protected in its place.
+        workspace.protected = workspace.protected.iter().map(|path| disk.resolve(path)).collect();
+        workspace.protected.extend(parent.iter().flat_map(|parent| parent.protected.iter().cloned()));
+        workspace.protected.sort();
+        workspace.protected.dedup();
+        workspace
     }
-}
 
-/// A linked git worktree.
-struct Worktree {
-    /// Its own git directory, `<shared>/worktrees/<name>`.
-    own: PathBuf,
-    shared: PathBuf,
-}
+    /// Whether `checkout` is a linked worktree of its repository, and not one that it has only a part of.
+    fn has_other_worktree(&self, checkout: &Checkout) -> bool {
+        self.granted
+            && checkout.is_linked()
+            && self.repository.as_ref() == Some(&checkout.shared)
+            && !self.checkouts.contains(&checkout.top)
+    }
 
-impl Worktree {
-    /// Anyone can write a `.git` file, so one counts only if the repository points back at it
-    /// from outside the worktree.
-    fn at(disk: &Surveyor, root: &Path) -> Option<Self> {
-        let dot_git = root.join(".git");
-        let own = disk.canonicalize(&root.join(disk.small_file(&dot_git)?.strip_prefix("gitdir:")?.trim()))?;
-        let back = disk.canonicalize(&own.join(disk.small_file(&own.join("gitdir"))?.trim()))?;
-        let shared = own.parent().filter(|list| list.ends_with("worktrees"))?.parent()?.to_owned();
-        (back == dot_git && !own.starts_with(root)).then_some(Self { own, shared })
+    /// Opens the git directories that lie outside the root, as far as the parent has them.
+    fn open_repository(&mut self, disk: &Surveyor, checkout: Checkout, parent: Option<&Self>) {
+        let parent_has = |path: &Path| parent.is_none_or(|it| it.writable.iter().any(|tree| path.starts_with(tree)));
+        self.protected.extend(checkout.protected());
+        if checkout.is_linked() && parent.is_none_or(|it| it.granted && it.repository == self.repository) {
+            self.writable.extend(checkout.commit_data());
+        }
+        // Git makes its lock files at the top of the shared directory, so nothing less than all of it will do.
+        let is_outside = !checkout.shared.starts_with(&self.root);
+        if is_outside && parent_has(&checkout.shared) && (parent.is_some() || !checkout.shared_holds_worktrees(disk)) {
+            self.writable.push(checkout.shared.clone());
+            let inherited = parent.is_some_and(|parent| parent.guarded.is_some());
+            self.guarded = (checkout.is_linked() || inherited).then(|| checkout.shared.clone());
+        }
+        if is_outside && parent.is_none() {
+            self.protected.extend(checkout.protected_of_others(disk));
+        }
+        self.checkouts.push(checkout.top);
     }
 }
 
@@ -86,36 +106,62 @@ mod tests {
     fn project() -> (tempfile::TempDir, PathBuf) {
         let scratch = tempfile::tempdir().unwrap();
         let top = scratch.path().canonicalize().unwrap();
-        for directory in ["main/.git/worktrees/linked", "main/sub", "linked", "other"] {
+        for directory in ["main/.git/worktrees/linked", "main/sub", "linked/sub", "other"] {
             fs::create_dir_all(top.join(directory)).unwrap();
         }
+        fs::write(top.join("main/.git/HEAD"), "ref: refs/heads/main\n").unwrap();
         fs::write(top.join("linked/.git"), "gitdir: ../main/.git/worktrees/linked\n").unwrap();
         fs::write(top.join("main/.git/worktrees/linked/gitdir"), "../../../../linked/.git\n").unwrap();
         (scratch, top)
     }
 
-    #[test]
-    fn a_child_may_write_inside_its_parent_or_in_a_worktree_and_nowhere_else() {
-        let (_scratch, top) = project();
-        let parent = Workspace::survey(&Surveyor::default(), &top.join("main"), None, &[]);
-        let writable =
-            |root: &str| Workspace::survey(&Surveyor::default(), &top.join(root), Some(&parent), &[]).writable;
-
-        assert_eq!(writable("main/sub"), [top.join("main/sub")]);
-        assert_eq!(writable("other"), [] as [PathBuf; 0]);
-        assert!(writable("linked").contains(&top.join("linked")));
-        assert!(writable("linked").contains(&top.join("main/.git/objects")));
-        assert!(!writable("linked").contains(&top.join("main")));
+    fn survey(root: PathBuf, parent: Option<&Workspace>) -> Workspace {
+        Workspace::survey(&Surveyor::default(), &root, parent, &[], None)
     }
 
     #[test]
-    fn a_git_file_that_the_repository_does_not_know_opens_nothing() {
+    fn a_child_may_write_inside_its_parent_or_in_a_worktree_and_nowhere_else() {
         let (_scratch, top) = project();
-        fs::copy(top.join("linked/.git"), top.join("other/.git")).unwrap();
+        let parent = survey(top.join("main"), None);
+        let writable = |root: &str| survey(top.join(root), Some(&parent)).writable;
 
-        assert_eq!(
-            Workspace::survey(&Surveyor::default(), &top.join("other"), None, &[]).writable,
-            [top.join("other")]
-        );
+        assert_eq!(writable("main/sub"), [top.join("main/sub"), top.join("main/.git")]);
+        assert_eq!(writable("other"), [] as [PathBuf; 0]);
+        for root in ["linked", "linked/sub"] {
+            assert!(writable(root).contains(&top.join(root)) && writable(root).contains(&top.join("main/.git")));
+            assert!(!writable(root).contains(&top.join("main")));
+        }
+    }
+
+    #[test]
+    fn a_child_gets_no_more_of_a_working_tree_than_its_parent_has() {
+        let (_scratch, top) = project();
+        for checkout in ["main", "linked"] {
+            let parent = survey(top.join(checkout).join("sub"), None);
+            assert_eq!(survey(top.join(checkout), Some(&parent)).writable, [] as [PathBuf; 0]);
+        }
+    }
+
+    #[test]
+    fn a_git_file_or_link_that_the_repository_does_not_know_opens_nothing() {
+        let (_scratch, top) = project();
+        let dot_git = top.join("other/.git");
+        for target in ["../main/.git/worktrees/linked", "../main/.git"] {
+            fs::write(&dot_git, format!("gitdir: {target}\n")).unwrap();
+            assert_eq!(survey(top.join("other"), None).writable, [top.join("other")]);
+        }
+        fs::remove_file(&dot_git).unwrap();
+        std::os::unix::fs::symlink("../main/.git", &dot_git).unwrap();
+        assert_eq!(survey(top.join("other"), None).writable, [top.join("other")]);
+    }
+
+    #[test]
+    fn a_repository_of_the_whole_home_is_not_opened_from_below() {
+        let (_scratch, top) = project();
+        let root = top.join("main/sub");
+
+        let workspace = Workspace::survey(&Surveyor::default(), &root, None, &[], Some(&top.join("main")));
+
+        assert_eq!((workspace.writable, workspace.project), (vec![root.clone()], root));
     }
 }

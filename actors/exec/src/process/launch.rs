@@ -77,7 +77,7 @@ impl Launch {
             .iter()
             .map(|(name, value)| c_string([name.as_ref(), value.as_os_str()].join(OsStr::new("="))));
         let variables = variables.collect::<io::Result<Vec<_>>>()?;
-        let directory = c_string(&self.command.cwd)?;
+        let directory = c_string(self.first_directory())?;
 
         let pipe = || io::pipe().map(|(read, write)| (OwnedFd::from(read), OwnedFd::from(write)));
         let terminal = self.command.terminal.map(super::terminal::open).transpose()?;
@@ -116,6 +116,13 @@ impl Launch {
             self.follow();
             Ok(())
         })?
+    }
+
+    /// A wrapper starts outside the sandbox, where a private directory has another name.
+    fn first_directory(&self) -> PathBuf {
+        let Command { cwd, confinement, .. } = &*self.command;
+        let outside = confinement.as_ref().filter(|_| self.backend.as_ref().is_some_and(Backend::wraps));
+        outside.map(|limits| limits.locate(cwd)).filter(|real| real.is_dir()).unwrap_or_else(|| cwd.clone())
     }
 
     /// The restrictions to enter, and the program with its arguments, wrapper included.

@@ -4,15 +4,18 @@ mod environment;
 #[cfg_attr(not(target_os = "linux"), path = "group_keeper.rs")]
 mod keeper;
 mod launch;
+mod private;
 mod program;
 mod report;
 mod terminal;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod unattended;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::process::Output;
@@ -31,13 +34,15 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
-use troupe_messages::policy::Mode;
+use troupe_messages::policy::{Confinement, Mode};
+use troupe_messages::remote::{Disk, LocalDisk};
 use troupe_messages::subprocess::{Child, Command, ProcessError, SecretVariable, Subprocess};
 
 pub use self::environment::conceal_environment;
 pub(crate) use self::environment::inherited;
 pub(crate) use self::launch::c_string;
 use self::launch::{Failure, Launch};
+pub(crate) use self::private::{CARGO, PACKAGES};
 use self::report::Stage;
 use self::tree::{Progress, Tree};
 use crate::sandbox::{Backend, Sandbox};
@@ -67,6 +72,7 @@ impl Plugin for SubprocessLocal {
         let local = Arc::new(Local {
             ctx: ctx.clone(),
             inherited: environment::inherited(&ctx.service::<Host>()?.env, &self.pass_env),
+            run: RandomState::new().hash_one(()),
             launches: Semaphore::new(LAUNCHES),
             keepers: Mutex::new(Some(Vec::new())),
         });
@@ -78,6 +84,8 @@ impl Plugin for SubprocessLocal {
 struct Local {
     ctx: Ctx,
     inherited: BTreeMap<String, OsString>,
+    /// Random, so that the caches can tell this run from the last.
+    run: u64,
     launches: Semaphore,
     /// Those that may still run; nothing once the plugin has unloaded.
     keepers: Mutex<Option<Vec<Keeper>>>,
@@ -130,7 +138,14 @@ impl Local {
         loop {
             let stage = if backend.is_some() { Stage::Sandbox } else { Stage::Process };
             let late = |_| Err(Failure(stage, io::Error::other(format!("it did not start within {limit:?}"))));
-            match timeout(limit, self.launch(command, backend)).await.unwrap_or_else(late) {
+            let attempt = async {
+                let command = match backend.filter(|_| command.private_directories) {
+                    Some(backend) => set_up(command, backend, self.run).await?,
+                    None => command.clone(),
+                };
+                timeout(limit, self.launch(&command, backend)).await.unwrap_or_else(late)
+            };
+            match attempt.await {
                 Err(failure) if failure.is_shortage() && Instant::now() < deadline => sleep(pause).await,
                 outcome => return outcome,
             }
@@ -165,6 +180,13 @@ impl Local {
     }
 }
 
+/// The command as it runs on `backend`, once its private directories are ready.
+async fn set_up(command: &Command, backend: &Backend, run: u64) -> io::Result<Arc<Command>> {
+    let (mut command, can_mount) = (command.clone(), backend.can_mount());
+    tokio::task::spawn_blocking(move || private::set_up(&mut command, can_mount, run).map(|()| Arc::new(command)))
+        .await?
+}
+
 /// The error of the C library call that just failed.
 pub(crate) fn last_errno() -> Errno {
     Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
@@ -194,8 +216,19 @@ impl Subprocess for Local {
             command.env.remove(&secret.variable);
         }
         command.env.extend(own);
+        if command.unattended {
+            unattended::apply(&mut command.env);
+        }
+        if let Some(confinement) = command.confinement.as_mut().filter(|_| !command.private_directories) {
+            confinement.redirects.clear();
+        }
         command.env.insert("PWD".into(), command.cwd.clone().into());
-        command.confinement.take_if(|confinement| confinement.mode == Mode::DangerFullAccess);
+        let lifted = command.confinement.take_if(|confinement| confinement.mode == Mode::DangerFullAccess);
+        if let Some(temp) = lifted.and_then(|lifted| lifted.temp).filter(|_| command.private_directories)
+            && LocalDisk.make_directory(&temp, 0o700).await.is_ok()
+        {
+            command.env.insert("TMPDIR".into(), temp.into());
+        }
         let command = Arc::new(command);
         match command.confinement {
             Some(_) => self.confined(&command).await,
@@ -224,6 +257,16 @@ impl Subprocess for Local {
         let (status, stdout, stderr) =
             outcome.map_err(|_| ProcessError::TimedOut { program: program.clone(), limit })??;
         Ok(Output { status, stdout, stderr })
+    }
+
+    async fn can_redirect(&self) -> bool {
+        let Ok(sandbox) = self.ctx.await_service::<Sandbox>().await else { return false };
+        if sandbox.chosen().is_none() {
+            // Only a command shows which backend works.
+            let probe = Command::new("/bin/sh", "/").args(["-c", ""]).confined(Confinement::new(Mode::ReadOnly));
+            let _ = self.output(probe, sandbox.start_limit()).await;
+        }
+        sandbox.chosen().is_some_and(Backend::can_mount)
     }
 
     fn is_key(&self, name: &str, value: &str) -> bool {

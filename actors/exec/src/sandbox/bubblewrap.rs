@@ -5,7 +5,7 @@ use std::path::Path;
 
 use troupe_messages::policy::Confinement;
 
-use super::layers::{Layer, layers};
+use super::layers::{Layer, Placed, placed};
 
 /// Runs inside the finished sandbox and says so on descriptor 3, which is how a failure of
 /// bubblewrap is told from a failure of the command.
@@ -23,17 +23,17 @@ pub(super) fn arguments(confinement: &Confinement, directory: &Path) -> Vec<OsSt
     if rustix::process::geteuid().is_root() {
         add("--cap-add CAP_CHOWN --cap-add CAP_DAC_OVERRIDE --cap-add CAP_FOWNER --cap-add CAP_FSETID", &[]);
     }
-    let layers = layers(confinement);
-    for (&path, layer) in &layers {
+    let layers = placed(confinement);
+    for (path, Placed { layer, source }) in &layers {
         match layer {
-            Layer::Writable if path.starts_with("/dev") => add("--dev-bind", &[path, path]),
-            Layer::Writable => add("--bind", &[path, path]),
-            Layer::ReadOnly => add("--ro-bind", &[path, path]),
+            Layer::Writable if source.starts_with("/dev") => add("--dev-bind", &[source, path]),
+            Layer::Writable => add("--bind", &[source, path]),
+            Layer::ReadOnly => add("--ro-bind", &[source, path]),
             Layer::HiddenDirectory => add("--tmpfs", &[path]),
             Layer::HiddenFile => add("--ro-bind /dev/null", &[path]),
         }
     }
-    for (path, _) in layers.iter().filter(|(_, layer)| **layer == Layer::HiddenDirectory) {
+    for (path, _) in layers.iter().filter(|(_, placed)| placed.layer == Layer::HiddenDirectory) {
         add("--remount-ro", &[path]);
     }
     add("--proc /proc --remount-ro /proc --chdir", &[directory]);

@@ -44,7 +44,9 @@ impl Jail {
                 // Before that, only a read-only mount stops truncation.
                 require(ABI::V3, "6.2")?;
                 let hidden: Vec<_> = confinement.hidden.iter().map(PathBuf::as_path).collect();
-                (None, Some(ruleset::build(confinement, &hidden)?))
+                let mut confinement = confinement.clone();
+                confinement.writable.retain(|tree| !confinement.guarded.contains(tree));
+                (None, Some(ruleset::build(&confinement, &hidden)?))
             }
             Backend::Bubblewrap(_) | Backend::Seatbelt => (None, None),
         };

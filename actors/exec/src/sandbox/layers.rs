@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use troupe_messages::policy::Confinement;
+use troupe_messages::policy::{Confinement, Redirect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Layer {
@@ -22,7 +22,10 @@ pub(super) fn layers(confinement: &Confinement) -> BTreeMap<&Path, Layer> {
     for path in confinement.readable.iter().filter(within_hidden).filter(unchanged) {
         layers.insert(path.as_path(), Layer::ReadOnly);
     }
-    for path in confinement.writable.iter().filter(unchanged) {
+    // Files cannot be renamed from one mount to another, so a tree is not split without need.
+    let opened = |tree: &&PathBuf| confinement.writable.contains(tree);
+    let covered = |path: &PathBuf| confinement.guarded.iter().filter(opened).any(|tree| is_below(path, tree));
+    for path in confinement.writable.iter().filter(|path| !covered(path)).filter(unchanged) {
         layers.insert(path.as_path(), Layer::Writable);
     }
     let read_only = confinement.protected.iter().map(|path| (path.as_path(), false));
@@ -48,6 +51,42 @@ pub(super) fn layers(confinement: &Confinement) -> BTreeMap<&Path, Layer> {
         layers.insert(path, layer);
     }
     layers
+}
+
+fn is_below(path: &Path, tree: &Path) -> bool {
+    path != tree && path.starts_with(tree)
+}
+
+/// A layer, and the path outside the sandbox that it shows.
+pub(super) struct Placed {
+    pub(super) layer: Layer,
+    pub(super) source: PathBuf,
+}
+
+/// The layers with the redirects applied, by their paths inside the sandbox, parents first.
+pub(super) fn placed(confinement: &Confinement) -> BTreeMap<PathBuf, Placed> {
+    let layers = layers(confinement);
+    let show = |source: &Path, layer| Placed { layer, source: source.to_owned() };
+    let mut placed: BTreeMap<_, _> =
+        layers.iter().map(|(&path, &layer)| (path.to_owned(), show(path, layer))).collect();
+    for Redirect { from, to, except, original, .. } in &confinement.redirects {
+        placed.retain(|path, _| !path.starts_with(from) || except.iter().any(|entry| path.starts_with(entry)));
+        placed
+            .insert(from.clone(), show(to, if confinement.may_write(to) { Layer::Writable } else { Layer::ReadOnly }));
+        for entry in except.iter().filter(|entry| entry.exists()) {
+            placed.entry(entry.clone()).or_insert_with(|| show(entry, Layer::ReadOnly));
+        }
+        let Some(original) = original else { continue };
+        placed.insert(original.clone(), show(from, Layer::ReadOnly));
+        // What is hidden stays hidden under its second name.
+        let hidden = || layers.iter().filter(|(_, layer)| matches!(layer, Layer::HiddenDirectory | Layer::HiddenFile));
+        for (&path, &layer) in hidden().filter(|(path, _)| !hidden().any(|(outer, _)| is_below(path, outer))) {
+            if let Ok(rest) = path.strip_prefix(from) {
+                placed.insert(original.iter().chain(rest).collect(), show(path, layer));
+            }
+        }
+    }
+    placed
 }
 
 #[cfg(test)]

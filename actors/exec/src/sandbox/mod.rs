@@ -101,6 +101,10 @@ impl Sandbox {
         self.chosen.get().map_or_else(|| self.backends.clone(), |chosen| vec![chosen.clone()])
     }
 
+    pub(crate) fn chosen(&self) -> Option<&Backend> {
+        self.chosen.get()
+    }
+
     pub(crate) fn settle_on(&self, backend: Backend) {
         self.chosen.get_or_init(|| backend);
     }
@@ -136,7 +140,7 @@ impl Sandbox {
         let held = output.stdout == b"ran\n" && tokio::fs::read(target.path()).await?.is_empty();
         match self.chosen.get() {
             Some(Backend::LandlockOnly) if held => {
-                Ok("Landlock and seccomp, without mounts: .git/hooks, .git/config and file modes are not protected from commands".into())
+                Ok("Landlock and seccomp, without mounts: .git/hooks, .git/config and file modes are not protected from commands, and /tmp is read-only".into())
             }
             Some(Backend::Seatbelt) if held => Ok("Seatbelt; a write outside the workspace was denied".into()),
             Some(backend) if held => Ok(format!("{backend} and seccomp; a write outside the workspace was denied")),
@@ -165,6 +169,10 @@ impl Backend {
             Self::Seatbelt => Err(io::Error::other(format!("it needs macOS's {}", seatbelt::RUNNER))),
             _ => Jail::new(self, confinement).map(Some),
         }
+    }
+
+    pub(crate) fn can_mount(&self) -> bool {
+        matches!(self, Self::Landlock | Self::Bubblewrap(_))
     }
 
     /// Whether commands run through another program, which announces them on descriptor 3.

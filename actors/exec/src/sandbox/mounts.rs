@@ -15,7 +15,7 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use troupe_messages::policy::Confinement;
 
-use super::layers::{Layer, layers};
+use super::layers::{Layer, Placed, placed};
 use crate::process::{c_string, last_errno};
 
 pub(super) struct Mounts {
@@ -27,6 +27,7 @@ pub(super) struct Mounts {
 
 struct Mount {
     path: CString,
+    source: CString,
     layer: Layer,
     /// In a hidden directory, the empty directories that lead to mounts inside it.
     way_in: Vec<CString>,
@@ -37,10 +38,10 @@ struct Mount {
 
 impl Mounts {
     pub(super) fn new(confinement: &Confinement) -> io::Result<Self> {
-        let mut layers = layers(confinement);
-        let root_is_writable = layers.remove(Path::new("/")) == Some(Layer::Writable);
+        let mut layers = placed(confinement);
+        let root_is_writable = layers.remove(Path::new("/")).is_some_and(|root| root.layer == Layer::Writable);
         let mut mounts = Vec::new();
-        for (&path, &layer) in &layers {
+        for (path, &Placed { layer, ref source }) in &layers {
             let mut way_in = Vec::new();
             if layer == Layer::HiddenDirectory {
                 for inner in layers.keys().filter(|inner| inner.starts_with(path)) {
@@ -50,7 +51,13 @@ impl Mounts {
                 way_in.dedup();
             }
             let way_in = way_in.into_iter().map(c_string).collect::<io::Result<_>>()?;
-            mounts.push(Mount { path: c_string(path)?, layer, way_in, original: Cell::new(None) });
+            mounts.push(Mount {
+                path: c_string(path)?,
+                source: c_string(source)?,
+                layer,
+                way_in,
+                original: Cell::new(None),
+            });
         }
         let identity = |id: u32| format!("{id} {id} 1");
         let (user_map, group_map) = (identity(geteuid().as_raw()), identity(getegid().as_raw()));
@@ -97,8 +104,8 @@ impl Mounts {
 impl Mount {
     fn copy_original(&self) -> Result<(), Errno> {
         let (source, restriction) = match self.layer {
-            Layer::Writable => (self.path.as_c_str(), 0),
-            Layer::ReadOnly => (self.path.as_c_str(), libc::MOUNT_ATTR_RDONLY),
+            Layer::Writable => (self.source.as_c_str(), 0),
+            Layer::ReadOnly => (self.source.as_c_str(), libc::MOUNT_ATTR_RDONLY),
             // A device on a mount without devices cannot be opened.
             Layer::HiddenFile => (c"/dev/null", libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV),
             Layer::HiddenDirectory => return Ok(()),

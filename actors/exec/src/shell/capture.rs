@@ -1,4 +1,4 @@
-//! Collecting a stream: a window in memory, and a capped copy on disk once it outgrows that.
+//! Collecting a stream as a terminal would show it: a window in memory, and a capped copy on disk once it outgrows that.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,24 +7,30 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Spill;
+use troupe_screen::Screen;
 
 use super::window::Window;
 
 /// The size of a pipe's buffer.
 pub(super) const READ_BYTES: usize = 64 * 1024;
 
+/// How much of the latest output can still be redrawn.
+const SCREEN_BYTES: usize = 32 * 1024;
+
 /// The reader's side of a stream.
 pub(super) struct Captured {
+    /// The latest output. What scrolls out of it goes to the window and to the copy.
+    screen: Screen,
     pub(super) window: Window,
     /// The copy on disk, and how much it holds if that is not everything.
     saved: Option<(PathBuf, Option<u64>)>,
-    ended: bool,
 }
 
 impl Captured {
     /// What has come since the last time, with a line on where to find whatever was left out.
     pub(super) fn take(&mut self) -> String {
-        let excerpt = self.window.take(self.ended);
+        self.window.push(self.screen.report().as_bytes());
+        let excerpt = self.window.take();
         let mut text = excerpt.text;
         if excerpt.truncated {
             let place = match &self.saved {
@@ -35,6 +41,13 @@ impl Captured {
             super::push_line(&mut text, &format!("[output truncated; {place}]"));
         }
         text
+    }
+
+    /// Gives the text that is final if only `kept` bytes may still change.
+    fn settle(&mut self, kept: usize) -> String {
+        let scrolled = self.screen.scroll_out(self.screen.text().len().saturating_sub(kept));
+        self.window.push(&scrolled.text.as_bytes()[scrolled.reported..]);
+        scrolled.text
     }
 }
 
@@ -60,7 +73,8 @@ pub(super) struct Capture {
 
 impl Capture {
     pub(super) fn new(agent: &Agent, label: &'static str, window_bytes: usize, spill_bytes: u64) -> Self {
-        let captured = Arc::new(Mutex::new(Captured { window: Window::new(window_bytes), saved: None, ended: false }));
+        let captured = Captured { screen: Screen::default(), window: Window::new(window_bytes), saved: None };
+        let captured = Arc::new(Mutex::new(captured));
         Self { captured, agent: agent.clone(), label, copy: Copy::Held(Vec::new()), window_bytes, spill_bytes }
     }
 
@@ -75,8 +89,9 @@ impl Capture {
     }
 
     pub(super) async fn end(&mut self) {
+        self.captured.lock().screen.finish();
+        self.settle(0).await;
         self.close().await;
-        self.captured.lock().ended = true;
     }
 
     /// A copy on another host is known to be stored only now.
@@ -89,19 +104,30 @@ impl Capture {
     }
 
     pub(super) async fn push(&mut self, bytes: &[u8]) {
-        self.captured.lock().window.push(bytes);
+        self.captured.lock().screen.feed(bytes);
+        // A reader sees all of the screen, so whatever it is not shown is in the copy.
+        self.settle(SCREEN_BYTES.min(self.window_bytes / 2)).await;
+        // An endless stream is always ready, and would otherwise keep the arbiter to itself.
+        tokio::task::yield_now().await;
+    }
+
+    async fn settle(&mut self, kept: usize) {
+        let (text, unsettled) = {
+            let mut captured = self.captured.lock();
+            (captured.settle(kept), captured.screen.text().len())
+        };
+        let bytes = text.as_bytes();
         match &mut self.copy {
             Copy::Held(held) => {
                 held.extend_from_slice(bytes);
-                if held.len() > self.window_bytes {
+                if held.len() + unsettled > self.window_bytes {
                     let held = std::mem::take(held);
                     self.copy = self.open().await.unwrap_or(Copy::Stopped);
                     self.write(&held).await;
                 }
             }
             Copy::Writing { .. } => self.write(bytes).await,
-            // An endless stream is always ready, and would otherwise keep the arbiter to itself.
-            Copy::Stopped => tokio::task::yield_now().await,
+            Copy::Stopped => {}
         }
     }
 

@@ -10,19 +10,8 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::policy::Confinement;
-use troupe_messages::remote::{self, Remote};
+use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::{Command, CommandEnv, ExtraEnv};
-
-/// The caches that tools fail without and can refill, with their places in the private directory.
-const CACHES: [(&str, &str); 7] = [
-    ("npm_config_cache", "npm"),
-    ("YARN_CACHE_FOLDER", "yarn"),
-    ("PIP_CACHE_DIR", "pip"),
-    ("UV_CACHE_DIR", "uv"),
-    ("POETRY_CACHE_DIR", "poetry"),
-    ("GOCACHE", "go-build"),
-    ("CCACHE_DIR", "ccache"),
-];
 
 /// Tells commands where they run, and where their caches go.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -30,7 +19,7 @@ const CACHES: [(&str, &str); 7] = [
 pub(crate) struct ShellEnv {
     /// What commands see as `DSH_HOME`. Default: dsh's home if there is one, or else troupe's.
     dsh_home: Option<PathBuf>,
-    /// Whether package caches move to the private directory in workspace-write. Default: true.
+    /// Whether each project has package caches of its own in workspace-write. Default: true.
     private_caches: Option<bool>,
 }
 
@@ -63,7 +52,7 @@ impl CommandEnv for Variables {
         admitted
     }
 
-    fn add_to(&self, mut command: Command, agent: &Agent, confinement: &Confinement) -> Command {
+    fn add_to(&self, mut command: Command, agent: &Agent, _: &Confinement) -> Command {
         for extra in agent.root().ctx().entries::<ExtraEnv>().iter() {
             for (name, value) in extra.variables.borrow().iter() {
                 command.env.entry(name.clone()).or_insert_with(|| value.into());
@@ -80,27 +69,19 @@ impl CommandEnv for Variables {
                 .env(format!("{prefix}_SESSION_ID"), agent.id().as_str())
                 .env(format!("{prefix}_SHELL"), "1");
         }
-        let Some(temp) = confinement.temp.as_ref().filter(|_| config.private_caches != Some(false)) else {
-            return command;
-        };
-        let granted = |name: &str| host.var(name).is_some_and(|path| confinement.may_write(path.as_ref()));
-        let moved = CACHES.into_iter().filter(|(name, _)| !granted(name));
-        moved.fold(command, |command, (name, place)| command.env(name, temp.join("cache").join(place)))
+        command
+    }
+
+    fn has_private_caches(&self) -> bool {
+        self.config.private_caches != Some(false)
     }
 }
 
 /// A shell for `agent`, confined, that nothing will make wait for a person.
-pub(super) async fn bash(ctx: &Ctx, agent: &Agent, cwd: PathBuf, confinement: Confinement) -> std::io::Result<Command> {
-    let unattended =
-        [("TERM", "dumb"), ("NO_COLOR", "1"), ("PAGER", "cat"), ("GIT_PAGER", "cat"), ("GIT_TERMINAL_PROMPT", "0")];
-    let mut command =
-        unattended.into_iter().fold(Command::new("bash", cwd), |command, (name, value)| command.env(name, value));
-    if let Some(temp) = &confinement.temp {
-        remote::disk(ctx).await.make_directory(temp, 0o700).await?;
-        command = command.env("TMPDIR", temp);
-    }
+pub(super) fn bash(ctx: &Ctx, agent: &Agent, cwd: PathBuf, confinement: Confinement) -> Command {
+    let mut command = Command::new("bash", cwd).unattended().with_private_directories();
     if let Ok(variables) = ctx.service::<dyn CommandEnv>() {
         command = variables.add_to(command, agent, &confinement);
     }
-    Ok(command.confined(confinement))
+    command.confined(confinement)
 }

@@ -2,6 +2,7 @@
 
 mod capture;
 mod denial;
+mod elsewhere;
 pub(crate) mod environment;
 pub(crate) mod persistent;
 mod running;

@@ -20,7 +20,7 @@ use troupe_messages::tools::{Call, Tool, ToolError};
 
 use super::capture::{Capture, READ_BYTES};
 use super::running::describe;
-use super::{Shell, check_command, denial, environment, launch_error, lost_error, push_line};
+use super::{Shell, check_command, denial, elsewhere, environment, launch_error, lost_error, push_line};
 use crate::per_agent::PerAgent;
 
 /// The time between SIGTERM and SIGKILL when a shell is closed.
@@ -139,12 +139,15 @@ impl Shells {
         if let Some(denial) = failed.then(|| denial::notice(&text, &confinement, &call.agent.cwd())).flatten() {
             push_line(&mut text, &denial);
         }
+        if let Some(elsewhere) = elsewhere::notice(&self.ctx, &confinement, &command, &text, failed).await {
+            push_line(&mut text, &elsewhere);
+        }
         push_line(&mut text, &last_line);
         Ok(text)
     }
 
     async fn open(&self, call: &Call, confinement: Confinement) -> Result<Session, ToolError> {
-        let command = environment::bash(&self.ctx, &call.agent, call.agent.cwd(), confinement.clone()).await?;
+        let command = environment::bash(&self.ctx, &call.agent, call.agent.cwd(), confinement.clone());
         let child = self.subprocess.spawn(command.args(["--noprofile", "--norc", "-s"]).interactive()).await;
         let mut session = Session {
             child: child.map_err(launch_error)?,

@@ -42,6 +42,10 @@ impl Transcript {
         (text, denial)
     }
 
+    pub(super) fn confinement(&self) -> &Confinement {
+        &self.limits.0
+    }
+
     pub(super) fn widen(&self, bytes: usize) {
         self.stdout.lock().window.widen(bytes);
         self.stderr.lock().window.widen(bytes);

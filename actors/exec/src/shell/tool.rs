@@ -18,7 +18,7 @@ use troupe_messages::subprocess::Subprocess;
 use troupe_messages::tools::{Call, Output, Tool, ToolError, schema_of};
 
 use super::running::{Running, Transcript, describe};
-use super::{Shell, check_command, environment, launch_error, lost_error, push_line};
+use super::{Shell, check_command, elsewhere, environment, launch_error, lost_error, push_line};
 use crate::jobs::{Background, JOB_VARIABLE, JobTable, Notice, Opened, Outcome, Status};
 
 const DESCRIPTION: &str = "Run a command in a fresh bash, with no input. Nothing carries over between calls, so use \
@@ -113,7 +113,7 @@ impl Bash {
         let (job, running) = self.start(&call, &arguments, cwd.clone()).await?;
         let text = match background {
             true => format!("started background job {}", self.continue_as_job(job, running, Notice::OfEnd).await?),
-            false => self.wait(&call, job, running, limit).await?,
+            false => self.wait(&call, &arguments.command, job, running, limit).await?,
         };
         Ok(Output::from(text).with_meta(json!({ "cwd": cwd.to_string_lossy() })))
     }
@@ -127,7 +127,7 @@ impl Bash {
 
     async fn start(&self, call: &Call, arguments: &Arguments, cwd: PathBuf) -> Result<(Opened, Running), ToolError> {
         let confinement = self.policy.confine(call, &arguments.escalation).await?;
-        let command = environment::bash(&self.ctx, &call.agent, cwd.clone(), confinement.clone()).await?;
+        let command = environment::bash(&self.ctx, &call.agent, cwd.clone(), confinement.clone());
         let command = match arguments.command.as_str() {
             text if text.len() > LONGEST_ARGUMENT => command.args(["-c", READ_FROM_PIPE, "bash"]).interactive(),
             text => command.args(["-c", "--", text, "bash"]),
@@ -150,7 +150,14 @@ impl Bash {
         }
     }
 
-    async fn wait(&self, call: &Call, job: Opened, mut running: Running, limit: Duration) -> Result<String, ToolError> {
+    async fn wait(
+        &self,
+        call: &Call,
+        command: &str,
+        job: Opened,
+        mut running: Running,
+        limit: Duration,
+    ) -> Result<String, ToolError> {
         let Some(exit) = call.cancel.run_until_cancelled(tokio::time::timeout(limit, running.exit())).await else {
             let detail = format!("{}; tool call aborted", describe(running.stop().await));
             job.settle(&Outcome::new(Status::Killed, detail)).await;
@@ -184,7 +191,10 @@ impl Bash {
             return Err(lost_error(transcript.take(false).0, &cause));
         }
         job.settle(&Outcome::new(Status::Completed, describe(status))).await;
-        Ok(render(&transcript, note, Some(status)))
+        let (mut text, denial) = transcript.take(!status.success());
+        let elsewhere = elsewhere::notice(&self.ctx, transcript.confinement(), command, &text, !status.success()).await;
+        elsewhere.inspect(|line| push_line(&mut text, line));
+        Ok(conclude(text, denial, note, Some(status)))
     }
 
     async fn continue_as_job(&self, job: Opened, mut running: Running, notice: Notice) -> Result<String, ToolError> {
@@ -211,8 +221,12 @@ impl Bash {
 
 /// The output, and after it a line for each thing that the model should know.
 fn render(transcript: &Transcript, note: Option<String>, status: Option<ExitStatus>) -> String {
+    let (text, denial) = transcript.take(status.is_some_and(|status| !status.success()));
+    conclude(text, denial, note, status)
+}
+
+fn conclude(mut text: String, denial: Option<String>, note: Option<String>, status: Option<ExitStatus>) -> String {
     let failure = status.filter(|status| !status.success());
-    let (mut text, denial) = transcript.take(failure.is_some());
     if text.is_empty() {
         text.push_str("(no output)");
     }

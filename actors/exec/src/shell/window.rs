@@ -44,8 +44,8 @@ impl Window {
         self.omitted += excess as u64;
     }
 
-    /// Takes what is there. Unless the stream has `ended`, half a character waits for its other half.
-    pub(super) fn take(&mut self, ended: bool) -> Excerpt {
+    /// Takes what is there. A cut splits no character.
+    pub(super) fn take(&mut self) -> Excerpt {
         self.trim();
         let Self { mut head, mut tail, mut omitted, .. } = std::mem::replace(self, Self::new(self.limit));
         let truncated = omitted > 0;
@@ -57,10 +57,6 @@ impl Window {
             head.extend(format!("\n[{omitted} bytes omitted]\n").bytes());
         }
         head.append(&mut tail);
-        if !ended {
-            let whole = head.len() - unfinished(&head);
-            self.push(&head.split_off(whole));
-        }
         Excerpt { text: String::from_utf8_lossy(&head).into_owned(), truncated }
     }
 }
@@ -95,7 +91,7 @@ mod tests {
             let mut window = Window::new(limit);
             text.as_bytes().chunks(piece).for_each(|bytes| window.push(bytes));
 
-            let excerpt = window.take(true);
+            let excerpt = window.take();
 
             prop_assert_eq!(excerpt.truncated, text.len() > limit);
             if let [head, note, tail] = excerpt.text.split('\n').collect::<Vec<_>>()[..] {
@@ -104,17 +100,6 @@ mod tests {
             } else {
                 prop_assert_eq!(excerpt.text, text);
             }
-        }
-
-        #[test]
-        fn reads_at_any_moment_add_up_to_the_stream(text in "[aé語😀]{0,100}", piece in 1_usize..9) {
-            let mut window = Window::new(64);
-            let mut read = String::new();
-            for bytes in text.as_bytes().chunks(piece) {
-                window.push(bytes);
-                read += &window.take(false).text;
-            }
-            prop_assert_eq!(read, text);
         }
     }
 }

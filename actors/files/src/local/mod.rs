@@ -12,6 +12,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod text;
+mod view;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,10 +23,12 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 use troupe_kernel::{Ctx, Errands, Fault, Plugin};
 use troupe_messages::fs::{Access, Change, Changed, Expect, Found, Fs, Listed, Matches, Page, Walk, Window};
+use troupe_messages::subprocess::Subprocess;
 use troupe_messages::tools::ToolError;
 
 pub(crate) use self::place::resolve;
 use self::problem::Problem;
+use self::view::Named;
 
 /// Searches take long and hold a thread each, so only this many run at once; reads never wait for them.
 const SEARCHES: usize = 8;
@@ -48,7 +51,12 @@ impl Default for FsSandbox {
 
 impl FsSandbox {
     fn provider(&self) -> Local {
-        Local { diff_basis: self.diff_basis_max_bytes, searches: Semaphore::new(SEARCHES), reads: Errands::default() }
+        Local {
+            ctx: None,
+            diff_basis: self.diff_basis_max_bytes,
+            searches: Semaphore::new(SEARCHES),
+            reads: Errands::default(),
+        }
     }
 }
 
@@ -61,7 +69,7 @@ impl Plugin for FsSandbox {
     const NAME: &'static str = "fs-sandbox";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn Fs>(Arc::new(self.provider()))?)
+        Ok(ctx.provide::<dyn Fs>(Arc::new(Local { ctx: Some(ctx.clone()), ..self.provider() }))?)
     }
 }
 
@@ -78,33 +86,56 @@ impl Plugin for FsLocal {
 }
 
 struct Local {
+    /// Leads to the sandbox that commands run in, whose view of the files this shares.
+    ctx: Option<Ctx>,
     diff_basis: usize,
     searches: Semaphore,
     reads: Errands,
 }
 
-/// Runs `work` on the pool with the absolute path, among `errands` if it is short. Dropping the future cancels it.
-async fn pooled<T: Send + 'static>(
-    errands: Option<&Errands>,
-    verb: &'static str,
-    access: &Access,
-    path: &Path,
-    work: impl FnOnce(&Access, &Path) -> Result<T, Problem> + Send + 'static,
-) -> Result<T, ToolError> {
-    let (mut access, path) = (access.clone(), access.cwd.join(path));
-    access.cancel = access.cancel.child_token();
-    let _abandoned = access.cancel.clone().drop_guard();
-    let work = move || work(&access, &path).map_err(|problem| problem.report(verb, &path));
-    match errands {
-        Some(errands) => errands.run(work).await?,
-        None => tokio::task::spawn_blocking(work).await?,
+impl Local {
+    /// Runs `work` on the pool with the real path, among `errands` if it is short. Dropping the future cancels it.
+    async fn pooled<T: Named + Send + 'static>(
+        &self,
+        errands: Option<&Errands>,
+        verb: &'static str,
+        access: &Access,
+        path: &Path,
+        work: impl FnOnce(&Access, &Path) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<T, ToolError> {
+        let (mut access, path) = (access.clone(), access.cwd.join(path));
+        let limits = &mut access.confinement;
+        // Finding out may start a process, so most operations do not ask.
+        let matters = limits.locate(&path) != path || limits.name_of(&path) != path;
+        if matters && !self.commands_are_redirected().await {
+            limits.redirects.clear();
+        }
+        access.cancel = access.cancel.child_token();
+        let _abandoned = access.cancel.clone().drop_guard();
+        let work = move || {
+            let real = view::locate(&access.confinement, &path).map_err(Problem::from);
+            let mut result = real.and_then(|real| work(&access, &real)).map_err(|it| it.report(verb, &path))?;
+            result.rename(|real| view::name_of(&access.confinement, real));
+            Ok(result)
+        };
+        match errands {
+            Some(errands) => errands.run(work).await?,
+            None => tokio::task::spawn_blocking(work).await?,
+        }
+    }
+
+    async fn commands_are_redirected(&self) -> bool {
+        match self.ctx.as_ref().and_then(|ctx| ctx.service::<dyn Subprocess>().ok()) {
+            Some(subprocess) => subprocess.can_redirect().await,
+            None => false,
+        }
     }
 }
 
 #[async_trait]
 impl Fs for Local {
     async fn resolve(&self, access: &Access, path: &Path) -> Result<PathBuf, ToolError> {
-        pooled(Some(&self.reads), "reach", access, path, |_, path| Ok(resolve(path)?)).await
+        self.pooled(Some(&self.reads), "reach", access, path, |_, path| Ok(resolve(path)?)).await
     }
 
     async fn existing(&self, paths: Vec<PathBuf>) -> Result<Vec<PathBuf>, ToolError> {
@@ -112,21 +143,24 @@ impl Fs for Local {
     }
 
     async fn read(&self, access: &Access, path: &Path, window: Window) -> Result<Page, ToolError> {
-        pooled(Some(&self.reads), "read", access, path, move |access, path| read::read(access, path, window)).await
+        self.pooled(Some(&self.reads), "read", access, path, move |access, path| read::read(access, path, window)).await
     }
 
     async fn bytes(&self, access: &Access, path: &Path, limit: usize) -> Result<Vec<u8>, ToolError> {
-        pooled(None, "read", access, path, move |access, path| read::bytes(access, path, limit)).await
+        self.pooled(None, "read", access, path, move |access, path| read::bytes(access, path, limit)).await
     }
 
     async fn change(&self, access: &Access, path: &Path, change: Change, expect: Expect) -> Result<Changed, ToolError> {
         let (verb, basis) = (if matches!(change, Change::Write(_)) { "write" } else { "edit" }, self.diff_basis);
-        pooled(None, verb, access, path, move |access, path| change::change(access, path, change, &expect, basis)).await
+        let change = move |access: &Access, path: &Path| change::change(access, path, change, &expect, basis);
+        self.pooled(None, verb, access, path, change).await
     }
 
     async fn list(&self, access: &Access, walk: Walk) -> Result<Found<Listed>, ToolError> {
         let (_turn, root) = (self.searches.acquire().await?, walk.root.clone());
-        pooled(None, "search", access, &root, move |access, _| search::list(access, &walk)).await
+        let list =
+            |access: &Access, root: &Path| search::list(access, &view::start_at(&access.confinement, walk, root));
+        self.pooled(None, "search", access, &root, list).await
     }
 
     async fn grep(
@@ -137,7 +171,9 @@ impl Fs for Local {
         max_line_bytes: usize,
     ) -> Result<Found<Matches>, ToolError> {
         let (_turn, root, pattern) = (self.searches.acquire().await?, walk.root.clone(), pattern.to_owned());
-        pooled(None, "search", access, &root, move |access, _| search::grep(access, &walk, &pattern, max_line_bytes))
-            .await
+        let grep = move |access: &Access, root: &Path| {
+            search::grep(access, &view::start_at(&access.confinement, walk, root), &pattern, max_line_bytes)
+        };
+        self.pooled(None, "search", access, &root, grep).await
     }
 }

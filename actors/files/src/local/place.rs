@@ -73,6 +73,12 @@ pub(super) fn open_to_read(access: &Access, path: &Path) -> Result<(PathBuf, Fil
     Ok((resolved, file))
 }
 
+/// Whether the way to `path` is known to hold no link and no `..`, as far as it exists.
+pub(super) fn is_direct(path: &Path) -> bool {
+    !path.components().any(|part| part == Component::ParentDir)
+        && matches!(open_at_once(path, PASSING | OFlags::CLOEXEC), Ok(_) | Err(Errno::NOENT))
+}
+
 /// Opens a resolved path for reading.
 pub(super) fn open_resolved(resolved: &Path) -> Result<File, Problem> {
     if let Ok(file) = open_at_once(resolved, OFlags::RDONLY | CAREFUL) {

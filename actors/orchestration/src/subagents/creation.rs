@@ -10,6 +10,7 @@ use troupe_messages::fleet::Site;
 use troupe_messages::host::Loader;
 use troupe_messages::llm::Llm;
 use troupe_messages::log::Draft;
+use troupe_messages::policy::{self, Confinement, SandboxPolicy};
 use troupe_messages::remote;
 use troupe_messages::session::SessionError;
 use troupe_messages::subagent::{Budgets, NewChild, Provider};
@@ -75,8 +76,11 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
 }
 
 async fn existing_directory(parent: &Agent, path: PathBuf) -> Result<PathBuf, ToolError> {
-    // The trailing `.` makes the system refuse a file.
-    let resolved = remote::disk(&parent.ctx()).await.canonicalize(&path.join(".")).await;
+    let limits = match parent.ctx().service::<dyn SandboxPolicy>() {
+        Ok(policy) => policy.limits(parent).await?,
+        Err(_) => Confinement::new(policy::Mode::DangerFullAccess),
+    };
+    let resolved = limits.find_directory(&*remote::disk(&parent.ctx()).await, &path).await;
     resolved.map_err(|error| ToolError::new("INVALID_ARGS", format!("cannot use {} as cwd: {error}", path.display())))
 }
 

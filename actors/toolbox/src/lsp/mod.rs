@@ -6,6 +6,7 @@ mod server;
 mod tool;
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -20,7 +21,7 @@ use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restart, Spec};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::{Access, Fs, Walk};
 use troupe_messages::lsp::{Findings, Lsp, Position, Query};
-use troupe_messages::policy::{Confinement, Escalation, SandboxPolicy};
+use troupe_messages::policy::{Confinement, Escalation, Redirect, SandboxPolicy};
 use troupe_messages::subprocess::Command;
 use troupe_messages::tools::{Call, ToolError};
 
@@ -124,9 +125,15 @@ impl Sharing {
     /// Leaves out what is private to one tree of agents.
     fn new(name: &str, workspace: PathBuf, mut limits: Confinement) -> Self {
         limits.readable.retain(|tree| workspace.starts_with(tree));
+        let cache = limits.cache.clone();
+        let of_tree = |redirect: &mut Redirect| cache.as_ref().is_none_or(|cache| !redirect.to.starts_with(cache));
+        for redirect in limits.redirects.extract_if(.., of_tree) {
+            limits.writable.retain(|tree| *tree != redirect.to);
+        }
         if let Some(private) = limits.temp.take() {
+            let name = format!("{:016x}.lsp", BuildHasherDefault::<DefaultHasher>::default().hash_one(&workspace));
             limits.writable.retain(|tree| *tree != private);
-            limits.writable.push(limits.temp.insert(private.with_file_name("lsp")).clone());
+            limits.writable.push(limits.temp.insert(private.with_file_name(name)).clone());
         }
         Self { name: name.to_owned(), workspace, limits }
     }
@@ -243,10 +250,12 @@ mod tests {
             let temp = Path::new("/private").join(tree);
             (limits.writable, limits.readable) =
                 (vec!["/w".into(), temp.clone()], vec![Path::new("/spill").join(tree)]);
+            limits.redirects = vec![Redirect::new("/tmp".into(), temp.clone())];
             (limits.temp, limits.network) = (Some(temp), network);
             Sharing::new("python", "/w".into(), limits)
         };
         assert!(sharing("a", true) == sharing("b", true) && sharing("a", true) != sharing("a", false));
-        assert_eq!(sharing("a", true).limits.writable, [Path::new("/w"), Path::new("/private/lsp")]);
+        let limits = sharing("a", true).limits;
+        assert_eq!(limits.writable, ["/w".into(), limits.temp.expect("a directory of its own")]);
     }
 }

@@ -1,6 +1,6 @@
 //! The provider of the `terminals` seam: bash on a pseudo-terminal, in an actor that its agent owns.
 
-mod screen;
+mod scrollback;
 mod session;
 mod tools;
 
@@ -25,7 +25,7 @@ use troupe_messages::subprocess::{Child, Command, Signal, TerminalSize};
 use troupe_messages::terminals::{NewTerminal, Opened, Patience, Pause, Reply, Terminals};
 use troupe_messages::tools::ToolError;
 
-use self::screen::Screen;
+use self::scrollback::Scrollback;
 use self::session::{GRACE, PROMPT, Session};
 pub(crate) use self::tools::ToolTerminal;
 use crate::{aborted, launch};
@@ -165,7 +165,7 @@ impl Shells {
             tree: child.tree,
             terminal: child.terminal?,
             keyboard: child.stdin?.into(),
-            screen: Screen::new(self.config.scrollback_lines.get(), self.config.scrollback_max_bytes.get()).into(),
+            screen: Scrollback::new(self.config.scrollback_lines.get(), self.config.scrollback_max_bytes.get()).into(),
             exit: Default::default(),
             shell: Default::default(),
         });

@@ -12,7 +12,7 @@ use troupe_messages::policy::Mode;
 use troupe_messages::subprocess::{ProcessTree, Terminal};
 use troupe_messages::terminals::{Opened, Pause};
 
-use super::screen::Screen;
+use super::scrollback::Scrollback;
 
 /// The shell's prompt, and how it ends once it is expanded.
 pub(super) const PROMPT: &str = "[exit $?]$ ";
@@ -32,7 +32,7 @@ pub(super) struct Session {
     pub(super) terminal: Box<dyn Terminal>,
     /// Held for the whole of a send.
     pub(super) keyboard: tokio::sync::Mutex<Box<dyn AsyncWrite + Send + Unpin>>,
-    pub(super) screen: Mutex<Screen>,
+    pub(super) screen: Mutex<Scrollback>,
     /// Changes with each output, and holds the shell's status once all of it has been read.
     pub(super) exit: watch::Sender<Option<ExitStatus>>,
     /// The process group that showed the first prompt.

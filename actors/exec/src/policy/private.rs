@@ -1,0 +1,120 @@
+//! Where agents' private directories lie: temporary files for each tree, and a cache for each project.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use troupe_messages::host::Host;
+use troupe_messages::log::Header;
+use troupe_messages::policy::{Confinement, Mode, Redirect};
+use troupe_messages::remote::Remote;
+
+use super::surveyor::Surveyor;
+use super::sweep::sweep;
+use super::workspace::Workspace;
+use crate::process::{CARGO, PACKAGES};
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// How long each kind is kept after the last command that had it.
+const TEMP_KEPT: Duration = DAY.saturating_mul(7);
+const CACHE_KEPT: Duration = DAY.saturating_mul(30);
+
+/// The paths are resolved, and nothing is made before a command or a file tool needs it.
+pub(super) struct Private {
+    home: PathBuf,
+    user_home: Option<PathBuf>,
+    temps: PathBuf,
+    caches: PathBuf,
+    /// The directories that a private one stands in for, if the machine has them.
+    tmp: Option<PathBuf>,
+    shm: Option<PathBuf>,
+    cargo_home: Option<PathBuf>,
+}
+
+impl Private {
+    pub(super) fn find(disk: &Surveyor, host: &Host, remote: Option<&Remote>) -> Self {
+        let home = disk.resolve(&host.cwd.join(&host.home));
+        let user_home = host.var("HOME").and_then(|home| disk.canonicalize(home.as_ref()));
+        let cargo_home = host.var("CARGO_HOME").map(PathBuf::from).or_else(|| Some(user_home.as_ref()?.join(".cargo")));
+        let temps = remote.map_or_else(|| disk.resolve(&home.join("tmp")), |remote| remote.temp.clone());
+        let caches = disk.resolve(&home.join("cache"));
+        if remote.is_none() {
+            sweep(&temps, TEMP_KEPT);
+            sweep(&caches, CACHE_KEPT);
+        }
+        Self {
+            tmp: disk.canonicalize("/tmp".as_ref()),
+            shm: disk.canonicalize("/dev/shm".as_ref()),
+            cargo_home: cargo_home.and_then(|home| disk.canonicalize(&home)),
+            home,
+            user_home,
+            temps,
+            caches,
+        }
+    }
+
+    pub(super) fn user_home(&self) -> Option<&Path> {
+        self.user_home.as_deref()
+    }
+
+    /// The temporary directory of the tree with this root. A resumed session finds it again.
+    pub(super) fn temp(&self, root: &Header) -> PathBuf {
+        self.temps.join(name((root.id.as_str(), root.created_at)))
+    }
+
+    /// Adds the tree's `/tmp` and `/dev/shm`. `grants` are the trees that workspace-write would open.
+    pub(super) fn add_temp(&self, limits: &mut Confinement, root: &Header, workspace: &Workspace, grants: &[PathBuf]) {
+        let temp = self.temp(root);
+        let needed = [&workspace.root, &self.home, &self.temps, &self.caches].into_iter();
+        let needed = needed.chain(&self.user_home).chain(&self.cargo_home).chain(&limits.readable);
+        let needed: Vec<_> = needed.chain(&workspace.writable).chain(grants).cloned().collect();
+        let covers = [(&self.tmp, temp.clone(), Some("host-tmp")), (&self.shm, temp.with_extension("shm"), None)];
+        for (from, to, original) in covers {
+            // One that the user has opened is shared with the machine.
+            let is_open = |from: &&PathBuf| workspace.writable.iter().chain(grants).any(|tree| from.starts_with(tree));
+            let Some(from) = from.as_ref().filter(|from| !is_open(from) && !needed.contains(from)) else { continue };
+            let mut redirect = Redirect::new(from.clone(), to);
+            redirect.original = original.map(|name| self.home.join("mounts").join(name));
+            redirect.except = needed.iter().filter_map(|path| redirect.entry_of(path)).collect();
+            redirect.except.sort();
+            redirect.except.dedup();
+            open(limits, redirect.to.clone());
+            limits.redirects.push(redirect);
+        }
+        if limits.mode == Mode::WorkspaceWrite {
+            open(limits, temp.clone());
+            limits.temp = Some(temp);
+        }
+    }
+
+    /// Adds the project's cache.
+    pub(super) fn add_cache(&self, limits: &mut Confinement, workspace: &Workspace) {
+        let cache = self.caches.join(name(&workspace.project));
+        // A mount would cover what the user has opened there, or work in.
+        let is_apart = |home: &&PathBuf| {
+            let mut trees = limits.writable.iter().chain([&workspace.root]);
+            limits.may_read(home) && trees.all(|tree| !tree.starts_with(home) && !home.starts_with(tree))
+        };
+        if let Some(home) = self.cargo_home.as_ref().filter(is_apart) {
+            let mut redirect = Redirect::new(home.clone(), cache.join(CARGO));
+            redirect.original = Some(self.home.join("mounts/host-cargo"));
+            limits.redirects.push(redirect);
+        }
+        open(limits, cache.join(CARGO));
+        open(limits, cache.join(PACKAGES));
+        limits.cache = Some(cache);
+    }
+}
+
+/// Opens a private directory as far as the mode allows.
+fn open(limits: &mut Confinement, directory: PathBuf) {
+    let trees = if limits.mode == Mode::ReadOnly { &mut limits.readable } else { &mut limits.writable };
+    if !trees.contains(&directory) {
+        trees.push(directory);
+    }
+}
+
+/// Ids and paths may be any text, so a hash names their directories.
+fn name(owner: impl Hash) -> String {
+    format!("{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(owner))
+}

@@ -1,0 +1,56 @@
+//! Removing the private directories that have not been used for long.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{DirEntryExt, PermissionsExt};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+/// Most runs only look at the time of the last sweep.
+const INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Takes the old directories in `parent` out of use at once, and removes them in the background.
+pub(super) fn sweep(parent: &Path, kept: Duration) {
+    let age = |path: &Path| path.symlink_metadata().and_then(|about| about.modified()).ok()?.elapsed().ok();
+    let stamp = parent.join("swept");
+    if age(&stamp).is_some_and(|age| age < INTERVAL) {
+        return;
+    }
+    let Ok(entries) = parent.read_dir() else { return };
+    let _ = File::create(stamp).and_then(|stamp| stamp.set_modified(SystemTime::now()));
+    let mut old = Vec::new();
+    for entry in entries.flatten() {
+        // The user may have linked `parent` to a place that holds other things too.
+        let is_ours = entry
+            .path()
+            .file_stem()
+            .is_some_and(|stem| stem.len() == 16 && stem.as_encoded_bytes().iter().all(u8::is_ascii_hexdigit));
+        if is_ours && age(&entry.path()).is_some_and(|age| age > kept) {
+            let renamed = entry.path().with_extension(format!("old-{}", entry.ino()));
+            old.extend(fs::rename(entry.path(), &renamed).is_ok().then_some(renamed));
+        }
+    }
+    if !old.is_empty() {
+        tokio::task::spawn_blocking(move || old.iter().for_each(|path| remove(path)));
+    }
+}
+
+fn remove(path: &Path) {
+    let removed = fs::remove_dir_all(path).or_else(|_| {
+        // Go makes its modules' directories read-only.
+        make_writable(path);
+        fs::remove_dir_all(path)
+    });
+    if let Err(error) = removed {
+        tracing::warn!("cannot remove {}, which is no longer used: {error}", path.display());
+    }
+}
+
+fn make_writable(top: &Path) {
+    let mut pending = vec![top.to_owned()];
+    while let Some(directory) = pending.pop() {
+        let _ = fs::set_permissions(&directory, Permissions::from_mode(0o700));
+        let entries = directory.read_dir().into_iter().flatten().flatten();
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        pending.extend(directories.map(|entry| entry.path()));
+    }
+}

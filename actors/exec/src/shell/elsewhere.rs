@@ -1,0 +1,41 @@
+//! Telling the model that a file which it missed in one `/tmp` is in the other.
+
+use std::path::Path;
+
+use troupe_kernel::Ctx;
+use troupe_messages::policy::{Confinement, Mode, Redirect};
+use troupe_messages::remote;
+
+const TMP: &str = "/tmp/";
+/// How many paths are looked into, since each costs a look at the disk.
+const PATHS: usize = 8;
+
+/// The line to add to the `output` of `command`. A path counts if the command `failed` or printed it.
+pub(super) async fn notice(
+    ctx: &Ctx,
+    limits: &Confinement,
+    command: &str,
+    output: &str,
+    failed: bool,
+) -> Option<String> {
+    let words = command.split(|letter: char| letter.is_whitespace() || "'\"`;|&<>()=".contains(letter));
+    let suspects = words.filter(|word| word.starts_with(TMP) && (failed || output.contains(word)));
+    for path in suspects.take(PATHS).collect::<Vec<_>>() {
+        let (disk, name) = (remote::disk(ctx).await, path[TMP.len()..].trim_start_matches('/'));
+        let exists = async |path: &Path| disk.exists(path).await.unwrap_or(false);
+        if limits.mode == Mode::DangerFullAccess {
+            if !exists(path.as_ref()).await && exists(&limits.temp.as_ref()?.join(name)).await {
+                return Some(format!("[this call saw the machine's /tmp; your own {path} is $TMPDIR/{name} here]"));
+            }
+            continue;
+        }
+        let Some(redirect) = limits.redirects.iter().find(|redirect| redirect.from == Path::new(TMP)) else { break };
+        // Only a backend that has mounted the private directory makes this link.
+        let is_private = exists(&redirect.to.join(Redirect::ORIGINAL)).await;
+        if is_private && exists(path.as_ref()).await && !exists(&limits.locate(path.as_ref())).await {
+            let original = Redirect::ORIGINAL;
+            return Some(format!("[your /tmp is private; read the machine's {path} at {TMP}{original}/{name}]"));
+        }
+    }
+    None
+}

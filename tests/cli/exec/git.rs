@@ -1,0 +1,94 @@
+//! Git in a workspace that is not the top of an ordinary repository.
+
+use std::fs;
+
+use troupe_lab::World;
+
+use super::{DENIED, Desk, assert_has, desks};
+
+#[derive(Clone, Copy, Debug)]
+enum Layout {
+    Subfolder,
+    Submodule,
+    Worktree,
+    SubfolderOfWorktree,
+}
+
+impl Layout {
+    const ALL: [Self; 4] = [Self::Subfolder, Self::Submodule, Self::Worktree, Self::SubfolderOfWorktree];
+
+    /// Makes the repository `~/main`, and points the workspace into it.
+    fn make(self, world: &mut World) {
+        world.write("file", "");
+        world.write("pkg/file", "");
+        world.git_init();
+        world.git(&["clone", "--quiet", ".", "../main"]);
+        world.git(&["-C", "../main", "-c", "protocol.file.allow=always", "submodule", "add", "./", "library"]);
+        world.git(&["-C", "../main", "worktree", "add", "--quiet", "../linked"]);
+        let place = match self {
+            Self::Subfolder => "main/pkg",
+            Self::Submodule => "main/library",
+            Self::Worktree => "linked",
+            Self::SubfolderOfWorktree => "linked/pkg",
+        };
+        fs::remove_dir_all(world.workspace()).expect("it exists");
+        std::os::unix::fs::symlink(world.root().join(place), world.workspace()).expect("its name is free");
+    }
+}
+
+#[test]
+fn everyday_git_works_wherever_the_workspace_is() {
+    let work = "set -e; exec 2>&1; git switch -qc base; git switch -qc topic
+        echo 1 >one; git add one; git commit -qm One -- one; git tag -am Tag v1
+        echo 2 >>file; git stash -q -- .; git switch -q base; git stash pop -q; git commit -qm Two -- file
+        git stash -q; git switch -q topic; git rebase -q base; git switch -q base; git merge -q --no-ff topic
+        git gc -q; git branch -qD topic 2>/dev/null; git tag -d v1 >/dev/null; git log --topo-order --format=%s";
+    for layout in Layout::ALL {
+        let desk = Desk::with(|world| {
+            layout.make(world);
+            world.git(&["-C", &world.root().join("main").to_string_lossy(), "commit", "--quiet", "--message=Start"]);
+        });
+        let result = desk.bash(work);
+        assert!(result.starts_with("Merge branch 'topic' into base\nOne\nTwo\nStart\n"), "{layout:?}: {result}");
+        assert!(!result.contains("exit code"), "{layout:?}: {result}");
+    }
+}
+
+#[test]
+fn each_backend_commits_and_leaves_the_files_outside_the_workspace_alone() {
+    for layout in Layout::ALL {
+        for desk in desks(|world| layout.make(world)) {
+            let result = desk.bash("touch new; git add new; git commit -qm New 2>/dev/null; git log -1 --format=%s");
+            assert_eq!(result, "New\n", "{layout:?}");
+            assert_has(&desk.bash("echo x >~/main/file"), DENIED);
+        }
+    }
+}
+
+#[test]
+fn hooks_config_and_the_files_that_lead_to_them_stay_closed() {
+    let closed = [
+        "main/.git/hooks/pre-commit",
+        "main/.git/config",
+        "main/.git/modules/library/hooks/pre-commit",
+        "main/.git/modules/library/config",
+        "main/.git/worktrees/linked/commondir",
+        "main/library/.git",
+        "linked/.git",
+    ];
+    for layout in Layout::ALL {
+        let desk = Desk::with(|world| layout.make(world));
+        let attempts =
+            format!("for file in {}; do echo >>~/$file && echo $file; done 2>/dev/null; true", closed.join(" "));
+        assert_eq!(desk.bash(&attempts), "(no output)", "{layout:?}");
+    }
+}
+
+#[test]
+fn a_linked_worktree_cannot_change_the_head_or_index_of_the_main_one() {
+    for desk in desks(|world| Layout::Worktree.make(world)) {
+        for command in ["echo >>~/main/.git/HEAD", "rm ~/main/.git/index", "touch ~/main/.git/hooks/pre-commit"] {
+            assert_has(&desk.bash(command), "[exit code: 1]");
+        }
+    }
+}
