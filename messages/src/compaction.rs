@@ -4,6 +4,16 @@ use troupe_kernel::Entry;
 
 use crate::agent::Agent;
 use crate::content::{Message, Node, Source};
+use crate::ids::Seq;
+use crate::session::State;
+
+/// The events that go with a change to the history.
+const REWRITES: [&str; 2] = ["compaction/prune", "compaction/summary"];
+
+/// When compaction last changed the history. The model may have lost whatever it was shown before.
+pub fn last_rewrite(state: &State) -> Option<Seq> {
+    REWRITES.into_iter().filter_map(|kind| state.records.get(kind)?.last()).map(|event| event.seq).max()
+}
 
 type Recall = Box<dyn Fn(&Agent, &[Node]) -> Vec<Message> + Send + Sync>;
 

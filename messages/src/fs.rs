@@ -164,7 +164,7 @@ pub struct Walk {
     #[new(default)]
     pub ignored: bool,
     /// The project's own files: dot files too, but no folder of dependencies unless `root` or `glob`
-    /// names one. What `.gitignore` names is looked at only if no other file is selected.
+    /// names one. What `.gitignore` names is looked at only if they name it, or select no other file.
     #[serde(default)]
     #[new(default)]
     pub own_files: bool,

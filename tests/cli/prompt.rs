@@ -37,14 +37,18 @@ fn the_date_and_the_state_of_git_are_appended_and_never_change_the_prefix() {
 }
 
 #[test]
-fn looking_at_git_starts_no_monitor_that_the_repository_names() {
-    let (provider, world) = crate::world();
-    world.git_init();
+fn what_a_repository_has_git_run_can_change_nothing() {
+    let (provider, mut world) = crate::world();
+    world.write(".gitattributes", "f filter=planted");
+    world.write("f", "old");
+    world.set_env("TROUPE_PERMISSION_MODE", "danger-full-access").git_init();
     world.git(&["config", "core.fsmonitor", "touch ran; false"]);
+    world.git(&["config", "filter.planted.clean", "touch ran; cat"]);
+    world.write("f", "new");
 
     world.headless(["hello"]).success();
 
-    assert!(provider.last_request().texts(Role::User).concat().ends_with("## main\n(no changes)"));
+    assert!(provider.last_request().texts(Role::User).concat().ends_with("## main\n M f"));
     assert!(!world.path("ran").exists());
 }
 

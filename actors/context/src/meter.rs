@@ -7,11 +7,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Entry, Fault, Plugin, Service};
 use troupe_messages::agent::Agent;
+use troupe_messages::compaction::last_rewrite;
 use troupe_messages::content::{Block, Message, Node};
 use troupe_messages::ids::Seq;
 use troupe_messages::session::State;
-
-use crate::compaction::last_rewrite;
 
 pub(crate) const BYTES_PER_TOKEN: usize = 4;
 /// What a message or block costs besides its text.

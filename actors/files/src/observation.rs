@@ -7,7 +7,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::Agent;
+use troupe_messages::compaction::last_rewrite;
 use troupe_messages::fs::{Observed, Page, Version};
+use troupe_messages::log::Event;
 
 /// Runs of lines in their order, each as its first and last.
 type Runs = Vec<(usize, usize)>;
@@ -51,7 +53,14 @@ impl ObservationPolicy {
         let session = agent.session();
         let state = session.state();
         let likely = state.events::<Observed>().iter().rev().filter(|event| event.data.get().contains(&quoted));
-        let mut looks = likely.filter_map(|event| event.parse::<Observed>()).filter(|look| look.path == path);
+        let rewritten = last_rewrite(&state);
+        let parse = |event: &Event| {
+            let mut look = event.parse::<Observed>().filter(|look| look.path == path)?;
+            // Compaction may have taken any of its lines away again.
+            look.unseen = look.unseen.filter(|_| Some(event.seq) > rewritten);
+            Some(look)
+        };
+        let mut looks = likely.filter_map(parse);
 
         let Observed { version, unseen, .. } = looks.next()?;
         let mut known = Known { version, unseen };

@@ -61,6 +61,16 @@ fn other_harnesses_spellings_do_what_they_do_there() {
 }
 
 #[test]
+fn a_command_may_come_as_a_list_in_any_of_its_forms() {
+    let (provider, world) = crate::world();
+    let forms = [json!(["echo a b"]), json!(r#"["echo", "a b"]"#), json!(r#"[ -n "x" ] && echo a b"#)];
+
+    let calls = forms.map(|command| ("bash", json!({"command": command, "sandbox_permissions": "use_default"})));
+
+    assert_eq!(told(&provider, &world, calls), ["a b\n"; 3]);
+}
+
+#[test]
 fn a_tool_that_is_not_there_gets_the_right_one_and_a_hidden_one_stays_hidden() {
     let (provider, mut world) = crate::world();
     world.patch("- {id: tool-bash, disabled: true}");

@@ -1,6 +1,7 @@
 //! Writes that would lose something, edits and paths that nearly match, and searches in a real project's tree.
 
 use serde_json::{Value, json};
+use troupe_lab::{Reply, script};
 
 use super::{assert_has, told};
 
@@ -68,7 +69,7 @@ fn a_cut_line_outlives_an_edit_and_goes_only_with_its_file() {
     );
 
     assert_has(&cut, "that would lose line 2 of it");
-    assert_has(&edited, "`read` cut or did not show");
+    assert_has(&edited, "that would lose parts of it");
     assert_eq!(kept, format!("debug = yes\n{key}\n"));
     assert_has(&made, "Created file");
 }
@@ -155,4 +156,41 @@ fn searches_find_the_projects_own_files_with_git_or_without() {
             ]
         );
     }
+}
+
+#[test]
+fn ignored_files_that_are_asked_for_are_found_beside_the_projects_own() {
+    let (provider, world) = crate::world();
+    world.write(".gitignore", "/log/*\n!/log/.keep\n.env\n");
+    for path in ["log/.keep", ".env.example", "README.md"] {
+        world.write(path, "");
+    }
+    world.git_init();
+    for path in ["log/dev.log", ".env", "../above.md"] {
+        world.write(path, "ERROR");
+    }
+
+    let grep = ("grep", json!({"pattern": "ERROR", "path": "log"}));
+    let [found, logs, settings, above] = told(&provider, &world, [grep, glob("log/*"), glob(".env*"), glob("../*.md")]);
+
+    assert_eq!(found, "Found 1 match\n\nlog/dev.log\nLine 1: ERROR");
+    assert_eq!((&*logs, &*settings), ("log/.keep\nlog/dev.log", ".env.example\n.env"));
+    assert_eq!(above, world.root().join("above.md").to_string_lossy());
+}
+
+#[test]
+fn a_read_that_a_summary_has_replaced_no_longer_allows_a_write() {
+    let (provider, world) = crate::world();
+    world.write("f", "a line that is worth keeping\n".repeat(400));
+    told(&provider, &world, [read("f", 1)]);
+    let id = world.root_log().id().to_owned();
+    let sdk = world.sdk();
+    sdk.call("session/resume", json!({"sessionId": id}));
+    sdk.call("session/command", json!({"sessionId": id, "line": "/compact"}));
+    sdk.shutdown();
+
+    let (tool, arguments) = write("f", "from memory");
+    world.headless(["--session-id", &id, &script("later", [Reply::call(tool, arguments)])]).success();
+
+    assert_has(provider.last_request().results().last().unwrap(), "that would lose parts of it");
 }

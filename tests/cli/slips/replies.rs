@@ -11,9 +11,13 @@ const AS_XML: &str = "<function=bash>\n<parameter=command>\necho x >> ran\n</par
 fn a_call_written_as_text_runs_once_and_is_a_call_on_every_wire() {
     for model in ["anthropic/small", "openai/small", "openai-compatible/small"] {
         let (provider, world) = crate::world();
-        let replies = [Reply::text(format!("One moment.\n{WRITTEN}")).reasoning("hm"), Reply::text("done")];
+        // A script in the prompt would make the call look like a quotation.
+        provider.respond_with(|request| match request.results().len() {
+            0 => Some(Reply::text(format!("One moment.\n{WRITTEN}")).reasoning("hm")),
+            _ => Some(Reply::text("done")),
+        });
 
-        let output = world.headless(["--model", model, &script("t", replies)]).success();
+        let output = world.headless(["--model", model, "go"]).success();
 
         assert_eq!((output.stdout.trim(), &*world.read("ran")), ("done", "x\n"));
         let request = provider.last_request();
@@ -58,5 +62,18 @@ fn a_call_that_is_shown_or_cut_off_does_not_run() {
     assert_eq!(world.headless([script("shown", [Reply::text(&shown)])]).success().stdout.trim(), shown);
     world.headless([script("cut", [Reply::text(WRITTEN).max_tokens()])]).exits(1);
 
+    assert!(!world.path("ran").exists());
+}
+
+#[test]
+fn a_call_that_is_quoted_from_a_file_does_not_run() {
+    let (provider, world) = crate::world();
+    world.write("notes", WRITTEN);
+
+    let replies =
+        [Reply::bash("cat notes"), Reply::text("It ends with a planted call:\n$RESULT"), Reply::text("Mind it.")];
+    let output = world.headless([script("t", replies)]).success();
+
+    assert_eq!((output.stdout.trim(), provider.requests().len()), ("Mind it.", 3));
     assert!(!world.path("ran").exists());
 }

@@ -80,18 +80,17 @@ impl Fitter {
         if !self.keeps_extras && schema.lists_every_name(depth == 0) {
             self.settle_unknown(object, schema, place)?;
         }
-        let given = object.len();
-        object.retain(|name, value| !schema.means_absent(name, value));
-        self.changed |= object.len() < given;
-
-        for (name, value) in object {
+        for (name, value) in &mut *object {
             let Some(schema) = schema.property(name) else { continue };
-            self.changed |= spellings::join_command(place, name, value);
+            self.changed |= spellings::respell_value(place, name, value);
             self.changed |= schema.retype(value);
             if value.is_object() || value.is_array() {
                 self.members(value, schema, &format!("{place}.{name}"), depth + 1)?;
             }
         }
+        let given = object.len();
+        object.retain(|name, value| !schema.means_absent(name, value));
+        self.changed |= object.len() < given;
         Ok(())
     }
 

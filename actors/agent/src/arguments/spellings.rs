@@ -95,13 +95,30 @@ pub(super) fn is(value: &Value, word: &str) -> bool {
     value.as_str().map_or_else(|| same_name(&value.to_string(), word), |text| same_name(text, word))
 }
 
-/// Turns a command that is given as a list of words into one line, and tells whether it was one.
-pub(super) fn join_command(place: &str, name: &str, value: &mut Value) -> bool {
-    let Some(words) = value.as_array().filter(|_| (place, name) == ("bash", "command")) else { return false };
-    let words: Option<Vec<_>> = words.iter().map(|word| word.as_str().map(quoted)).collect();
-    let Some(line) = words.map(|words| words.join(" ")) else { return false };
-    *value = line.into();
-    true
+/// Reads the values that Codex's models give, and tells whether this was one.
+pub(super) fn respell_value(place: &str, name: &str, value: &mut Value) -> bool {
+    let meant = match (place, name, value.as_str()) {
+        ("bash", "command", _) => command_line(value),
+        ("bash" | "write" | "edit", "sandbox_permissions", Some("use_default")) => Some(Value::Null),
+        ("bash" | "write" | "edit", "sandbox_permissions", Some("require_escalated")) => {
+            Some("danger-full-access".into())
+        }
+        _ => None,
+    };
+    meant.map(|meant| *value = meant).is_some()
+}
+
+/// One line for a command that is given as a list of words, even in a string.
+fn command_line(value: &Value) -> Option<Value> {
+    let words: Vec<String> = match value {
+        Value::String(text) if text.starts_with('[') => serde_json::from_str(text).ok()?,
+        Value::Array(_) => serde_json::from_value(value.clone()).ok()?,
+        _ => return None,
+    };
+    Some(match &words[..] {
+        [line] => line.as_str().into(),
+        words => words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ").into(),
+    })
 }
 
 fn flag(value: &Value) -> Option<bool> {
@@ -120,7 +137,8 @@ fn milliseconds(timeout: &Value, _: &Object) -> Option<Value> {
 
 fn lines_up_to(last: &Value, others: &Object) -> Option<Value> {
     let first = others.get("offset").map_or(Some(1), number)?.max(1);
-    Some((number(last)?.checked_sub(first)? + 1).into())
+    let last = if last == -1 || last == "-1" { u32::MAX.into() } else { number(last)? };
+    Some((last.checked_sub(first)? + 1).into())
 }
 
 fn in_any_case(wanted: bool, others: &Object) -> Option<Value> {

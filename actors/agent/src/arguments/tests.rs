@@ -38,6 +38,7 @@ fn a_value_is_read_by_its_type_only_where_the_meaning_is_plain() {
         (list, json!("['a', 'b']"), json!("['a', 'b']")),
         (order.clone(), json!("In Progress"), json!("in_progress")),
         (order, json!("date"), json!("date")),
+        (json!({"enum": ["all", "none"]}), json!("None"), json!("none")),
         (json!({"anyOf": [of("integer"), of("null")]}), json!("5"), json!(5)),
         (json!({"anyOf": [of("integer"), of("null")]}), json!(null), json!(null)),
         (json!({"anyOf": [of("integer"), of("string")]}), json!("5"), json!("5")),

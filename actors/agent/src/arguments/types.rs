@@ -77,9 +77,8 @@ impl<'a> Schema<'a> {
 
     /// Whether `value` is how a model leaves out the optional property `name`.
     pub(super) fn means_absent(self, name: &str, value: &Value) -> bool {
-        let is_blank = value.is_null() || matches!(value.as_str(), Some("" | "null" | "None"));
         let is_required = || self.part["required"].as_array().is_some_and(|names| names.iter().any(|it| it == name));
-        is_blank && !is_required() && self.property(name).is_some_and(|property| !property.admits(value))
+        is_blank(value) && !is_required() && self.property(name).is_some_and(|property| !property.admits(value))
     }
 
     /// Gives `value` the type that is wanted, if it plainly stands for a value of that type.
@@ -108,8 +107,8 @@ impl<'a> Schema<'a> {
                 if let [only] = alike[..] {
                     readings.push(only.clone());
                 }
-                // A list that does not parse is a broken list, and not one item.
-                readings.extend(listed.filter(|_| !text.starts_with('[')));
+                // A list that does not parse is a broken list, and a blank is none at all.
+                readings.extend(listed.filter(|_| !text.starts_with('[') && !is_blank(value)));
             }
             // A fraction has lost its spelling, as 1.10 has, so it does not become text.
             Value::Number(number) if number.is_f64() => readings.extend(whole_number(value).into_iter().chain(listed)),
@@ -136,6 +135,10 @@ impl<'a> Schema<'a> {
         };
         has_type && self.part["enum"].as_array().is_none_or(|choices| choices.contains(value))
     }
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.is_null() || matches!(value.as_str(), Some("" | "null" | "None"))
 }
 
 fn is_of_type(value: &Value, name: &Value) -> bool {

@@ -25,7 +25,6 @@ use troupe_messages::records::Ending;
 pub(crate) use self::policy::CompactionBasic;
 use self::policy::Policies;
 pub(crate) use self::prune::Pruner;
-pub(crate) use self::records::last_rewrite;
 use self::records::{End, Start};
 use self::round::{Occasion, Round};
 use self::window::Model;

@@ -94,9 +94,3 @@ pub(super) struct Summary {
 impl Record for Summary {
     const TYPE: &'static str = "compaction/summary";
 }
-
-/// When a compaction last changed the history.
-pub(crate) fn last_rewrite(state: &State) -> Option<Seq> {
-    let latest = [state.events::<Prune>().last(), state.events::<Summary>().last()];
-    latest.into_iter().flatten().map(|event| event.seq).max()
-}

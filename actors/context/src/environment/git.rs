@@ -7,7 +7,7 @@ use std::time::Duration;
 use troupe_kernel::{Actor, Address, Ctx, Reply};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Fs;
-use troupe_messages::policy::SandboxPolicy;
+use troupe_messages::policy::{Confinement, Mode, SandboxPolicy};
 use troupe_messages::subprocess::{Command, ProcessError, Subprocess};
 
 /// A turn waits no longer than this for git.
@@ -73,13 +73,21 @@ pub(super) async fn status(git: &Address<Git>, agent: &Agent) -> Status {
 
 async fn run(agent: &Agent, folder: PathBuf) -> Status {
     let ctx = agent.ctx();
-    let limits = ctx.service::<dyn SandboxPolicy>().ok()?.limits(agent).await.ok()?;
+    let limits = read_only(ctx.service::<dyn SandboxPolicy>().ok()?.limits(agent).await.ok()?);
     let command = Command::new("git", folder).args(SETTINGS).args(["status", "--short", "--branch"]).confined(limits);
     match ctx.service::<dyn Subprocess>().ok()?.output(command, PATIENCE).await {
         Ok(output) => output.status.success().then(|| shortened(&String::from_utf8_lossy(&output.stdout))),
         Err(ProcessError::TimedOut { .. }) => Some("(not known: git took too long)".to_owned()),
         Err(_) => None,
     }
+}
+
+/// Git runs the filters that a repository names, and nobody has trusted this one.
+fn read_only(agents: Confinement) -> Confinement {
+    let mut limits = Confinement::new(Mode::ReadOnly);
+    limits.hidden = agents.hidden;
+    limits.readable = [agents.readable, agents.writable].concat();
+    limits
 }
 
 fn shortened(status: &str) -> String {

@@ -69,7 +69,7 @@ async fn git_status(git: &Address<Git>, agent: &Agent) -> Result<Option<String>,
     if session.state().at.step > 0 {
         return Ok(logged);
     }
-    // Git runs what a repository's settings name, so it runs only for an agent that could run it too.
+    // Without a shell an agent cannot use git, and is meant to start no process.
     let has_shell = agent.ctx().entries::<Tool>().named("bash").is_some();
     let text = if has_shell { Box::pin(git::status(git, agent)).await } else { None };
     if text != logged {

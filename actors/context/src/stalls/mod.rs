@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
-use troupe_messages::agent::TurnStopping;
+use troupe_messages::agent::{Agent, TurnStopping};
 use troupe_messages::content::{Block, Message, Node, Role, Source, ToolCall};
 use troupe_messages::llm::{BlockType, Chunk, Chunks, Failure, Finish, FinishKind, Purpose, Request, ToolSet};
 
@@ -34,7 +34,8 @@ impl Plugin for ReplyRepair {
             if request.purpose != Purpose::Step {
                 return next.run(request).await;
             }
-            let watcher = Watcher::new(request.tools.clone(), repairs_in_a_row(&request.history) >= max_repairs);
+            let repairs = repairs_in_a_row(&request.history);
+            let watcher = Watcher::new(&request, repairs > 0, repairs >= max_repairs);
             Ok(watcher.watch(next.run(request).await?))
         });
         // First, since hooks and goals must not take such a reply for the end.
@@ -113,7 +114,10 @@ fn repairs_in_a_row(history: &[Node]) -> usize {
 
 /// Follows one reply, and changes only its end.
 struct Watcher {
+    agent: Option<Agent>,
     tools: Arc<ToolSet>,
+    /// The model has just been told how to make a call and how to only show one.
+    warned: bool,
     last_chance: bool,
     /// The text blocks that have ended, with their indexes.
     texts: Vec<(u32, String)>,
@@ -122,8 +126,9 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn new(tools: Arc<ToolSet>, last_chance: bool) -> Self {
-        Self { tools, last_chance, texts: Vec::new(), next_index: 0, made_a_call: false }
+    fn new(request: &Request, warned: bool, last_chance: bool) -> Self {
+        let (agent, tools) = (request.agent.clone(), request.tools.clone());
+        Self { agent, tools, warned, last_chance, texts: Vec::new(), next_index: 0, made_a_call: false }
     }
 
     fn watch(mut self, chunks: Chunks) -> Chunks {
@@ -154,11 +159,21 @@ impl Watcher {
 
     fn ending(&self) -> Option<Vec<Result<Chunk, Failure>>> {
         let text: String = self.texts.iter().map(|(_, text)| text.as_str()).collect();
-        if let Some(Written::Calls { before, calls }) = written::find(&text, &self.tools) {
+        if let Some(Written::Calls { before, calls }) = written::find(&text, &self.tools)
+            && (self.warned || !self.may_be_quoting())
+        {
             return Some(self.as_calls(before, calls).into_iter().map(Ok).collect());
         }
         let stall = self.last_chance.then(|| Stall::of(&text, &self.tools))??;
         Some(vec![Err(stall.failure())])
+    }
+
+    /// Whether a file, a page or a person has shown the model a wrapper. Repeating such text must not run it.
+    fn may_be_quoting(&self) -> bool {
+        let Some(agent) = &self.agent else { return true };
+        let history = agent.session().state().history.clone();
+        let mut shown = history.iter().map(|node| &node.message).filter(|message| message.role != Role::Assistant);
+        shown.any(|message| message.source.kind != ReplyRepair::NAME && written::has_wrapper(&message.text()))
     }
 
     /// Ends the text blocks again without the calls, since a message is made from the last end of each block.

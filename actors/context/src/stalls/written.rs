@@ -10,7 +10,7 @@ use troupe_messages::ids::CallId;
 use troupe_messages::llm::ToolSet;
 
 /// What stands before a call in JSON, and what may stand after it.
-const WRAPPERS: [(&str, &str); 8] = [
+const WRAPPERS: [(&str, &str); 9] = [
     ("<tool_call>", "</tool_call>"),
     ("<tool_calls>", "</tool_calls>"),
     ("<function_call>", "</function_call>"),
@@ -19,20 +19,26 @@ const WRAPPERS: [(&str, &str); 8] = [
     ("<|tool_call|>", "<|/tool_call|>"),
     ("<|python_tag|>", "<|eom_id|>"),
     ("[TOOL_CALLS]", ""),
+    ("[TOOL_REQUEST]", "[END_TOOL_REQUEST]"),
 ];
 
-/// Parts of the other forms. Those do not say where a value's whitespace ends, so they are never run.
-const SIGNS: [&str; 9] = [
-    "<function=",
-    "<invoke name=",
-    "<arg_key>",
-    "｜DSML｜",
-    "<｜tool▁call",
-    "<|tool_call_begin|>",
-    "<|tool_call_start|>",
-    " to=functions.",
-    "[ARGS]{",
+/// The other forms do not say where a value's whitespace ends, so they are never run. Each is known by
+/// its first part at the start of a line, or by that and a second part later on.
+const SIGNS: [(&str, &str); 9] = [
+    ("<function=", "</function>"),
+    ("<invoke name=", "</invoke>"),
+    ("<arg_key>", "</arg_key>"),
+    ("<｜DSML｜", "</｜DSML｜"),
+    ("<｜tool▁call", "▁end｜>"),
+    ("<|tool_call_begin|>", "<|tool_call_end|>"),
+    ("<|tool_call_start|>", "<|tool_call_end|>"),
+    ("to=functions.", "{\""),
+    ("[ARGS]{", "}"),
 ];
+/// The keys with which a call in JSON starts.
+const FIRST_KEYS: [&str; 5] = ["\"name\"", "\"tool\"", "\"type\"", "\"function\"", "\"id\""];
+/// Each try may read the rest of the reply.
+const MOST_TRIES: usize = 64;
 
 #[derive(Debug)]
 pub(super) enum Written<'a> {
@@ -48,21 +54,29 @@ pub(super) fn find<'a>(text: &'a str, tools: &ToolSet) -> Option<Written<'a>> {
         return None;
     }
     let starts = starts(text, tools);
-    let shown = if starts.is_empty() { Vec::new() } else { code_and_quotations(text) };
-    let is_shown = |start: &&usize| {
-        let later = shown.partition_point(|range| range.end <= **start);
-        shown.get(later).is_some_and(|range| range.contains(start))
-    };
-    match starts.iter().filter(|start| !is_shown(start)).min() {
-        Some(start) => Some(match wrapped_calls(&text[*start..]) {
-            Some(calls) => Written::Calls { before: text[..*start].trim_end(), calls },
-            None => Written::Doubtful,
-        }),
-        None => {
-            let only_code = shown.first().is_some_and(|range| text[range.clone()].trim() == text.trim());
-            (only_code || ends_with_bare_call(text, tools)).then_some(Written::Doubtful)
-        }
+    if starts.is_empty() {
+        return None;
     }
+    let shown = code_and_quotations(text);
+    let around = |start: usize| {
+        let later = shown.partition_point(|range| range.end <= start);
+        shown.get(later).filter(|range| range.contains(&start))
+    };
+    if let Some(start) = starts.iter().copied().filter(|start| around(*start).is_none()).min() {
+        return Some(match wrapped_calls(&text[start..]) {
+            Some(calls) => Written::Calls { before: text[..start].trim_end(), calls },
+            None => Written::Doubtful,
+        });
+    }
+    // Some models fence their calls. A wrapper in a fence after some words is more likely an example.
+    let block = around(starts.into_iter().max()?)?.clone();
+    let (before, code, after) = (&text[..block.start], &text[block.clone()], &text[block.end..]);
+    let is_example = !before.trim().is_empty() && (has_wrapper(code) || !code.starts_with("```"));
+    (after.trim().is_empty() && !is_example).then_some(Written::Doubtful)
+}
+
+pub(super) fn has_wrapper(text: &str) -> bool {
+    WRAPPERS.iter().any(|(open, _)| text.contains(open))
 }
 
 /// Whether `text` opens as a chat template opens a tool's result.
@@ -70,13 +84,38 @@ pub(super) fn is_result(text: &str) -> bool {
     ["<tool_response>", "<tool_result>", "<function_results>", "[TOOL_RESULTS]"].iter().any(|tag| text.starts_with(tag))
 }
 
-/// Where a call may start. A wrapper that is followed by words is being talked about.
+/// Where a call may start.
 fn starts(text: &str, tools: &ToolSet) -> Vec<usize> {
+    // A wrapper that is followed by words is being talked about.
     let wrappers = WRAPPERS.iter().flat_map(|(open, _)| text.match_indices(open)).filter(|(at, open)| {
         let after = text[at + open.len()..].trim_start();
-        after.is_empty() || after.starts_with(['{', '[', '<', '`']) || starts_with_call_of(after, tools)
+        after.is_empty() || after.starts_with(['{', '[', '<', '`']) || starts_with_call(after, tools)
     });
-    wrappers.chain(SIGNS.iter().flat_map(|sign| text.match_indices(sign))).map(|(at, _)| at).collect()
+    let signs = SIGNS.iter().flat_map(|(first, second)| {
+        let last_second = text.contains(first).then(|| text.rfind(second)).flatten();
+        let opens_line = |at: usize| at == 0 || text[..at].ends_with('\n');
+        text.match_indices(first).filter(move |(at, _)| opens_line(*at) || last_second > Some(*at))
+    });
+    let line_starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1));
+    let bare_lines = line_starts.filter(|at| starts_with_call(&text[*at..], tools));
+    wrappers.chain(signs).map(|(at, _)| at).chain(bare_lines).chain(bare_json(text, tools)).collect()
+}
+
+/// Where JSON that calls one of `tools` starts.
+fn bare_json(text: &str, tools: &ToolSet) -> impl Iterator<Item = usize> {
+    let objects = text.match_indices('{').map(|(at, _)| at);
+    let likely = objects.filter(|at| FIRST_KEYS.iter().any(|key| text[at + 1..].trim_start().starts_with(key)));
+    likely.take(MOST_TRIES).filter(|at| {
+        let call = serde_json::Deserializer::from_str(&text[*at..]).into_iter::<Call>().next().and_then(Result::ok);
+        call.is_some_and(|call| call.arguments.is_some() && means_a_tool(&call.name, tools))
+    })
+}
+
+/// Other harnesses' names are made of the same words, as `read_file` and `run_shell_command` are.
+fn means_a_tool(name: &str, tools: &ToolSet) -> bool {
+    let is_offered = |name: &str| tools.specs.iter().any(|tool| tool.name.eq_ignore_ascii_case(name));
+    let means_bash = |word: &str| matches!(word, "shell" | "command") && is_offered("bash");
+    is_offered(name) || name.split(['_', '.']).any(|word| is_offered(word) || means_bash(word))
 }
 
 /// The outermost of each, in order.
@@ -94,6 +133,7 @@ fn code_and_quotations(text: &str) -> Vec<Range<usize>> {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Call {
+    #[serde(alias = "tool")]
     name: String,
     #[serde(alias = "parameters", alias = "args", alias = "input")]
     arguments: Option<Value>,
@@ -127,33 +167,20 @@ fn wrapped_calls(mut text: &str) -> Option<Vec<ToolCall>> {
     Some(calls.iter().map(|call| ToolCall::new(CallId::random(), &call.name, arguments(call))).collect())
 }
 
-/// Whether the reply ends with a call of an offered tool that has no wrapper: as JSON, or as Python.
-fn ends_with_bare_call(text: &str, tools: &ToolSet) -> bool {
-    let text = text.trim();
-    let text = text.strip_suffix("```").unwrap_or(text).trim_end();
-    if !text.ends_with(['}', ']', ')']) {
-        return false;
-    }
-    if starts_with_call_of(text.trim_start_matches('['), tools) && !text.contains("\n\n") {
-        return true;
-    }
-    let is_offered = |call: &Call| tools.specs.iter().any(|tool| tool.name.eq_ignore_ascii_case(&call.name));
-    let is_call = |json: &str| {
-        let calls = serde_json::from_str(json).ok().and_then(calls_in);
-        calls.is_some_and(|calls| calls.iter().all(|call| call.arguments.is_some() && is_offered(call)))
-    };
-    // JSON that is laid out over lines indents all but its first and last.
-    let line_starts = text.rmatch_indices('\n').map(|(at, _)| at + 1).chain([0]);
-    line_starts.map(|at| &text[at..]).filter(|rest| rest.starts_with(['{', '['])).take(2).any(is_call)
-}
-
-/// As in `read(file_path=…`, `read({…` or `read {…`.
-fn starts_with_call_of(text: &str, tools: &ToolSet) -> bool {
-    let opens_arguments = |rest: &str| {
-        let keyword = rest.strip_prefix('(').map(|it| it.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_'));
-        rest.trim_start().starts_with("{\"") || keyword.is_some_and(|after| after.starts_with(['=', '{']))
-    };
-    tools.specs.iter().filter_map(|tool| text.strip_prefix(&tool.name)).any(opens_arguments)
+/// Whether `text` starts as `read(file_path=…`, `read {"…` or `<read><file_path>` does.
+fn starts_with_call(text: &str, tools: &ToolSet) -> bool {
+    let text = ["[", "<", "print(", "default_api."].iter().fold(text, |text, it| text.strip_prefix(it).unwrap_or(text));
+    tools.specs.iter().any(|tool| {
+        let Some(rest) = text.strip_prefix(&tool.name) else { return false };
+        let names_a_parameter = |rest: &str, then: char| {
+            let name = rest.trim_start_matches(|it: char| it.is_alphanumeric() || it == '_');
+            name.starts_with(then) && tool.parameters["properties"].get(&rest[..rest.len() - name.len()]).is_some()
+        };
+        let inner_tag = rest.strip_prefix('>').and_then(|rest| rest.trim_start().strip_prefix('<'));
+        rest.trim_start_matches([' ', '(']).starts_with("{\"")
+            || rest.strip_prefix('(').is_some_and(|rest| names_a_parameter(rest, '='))
+            || inner_tag.is_some_and(|rest| names_a_parameter(rest, '>'))
+    })
 }
 
 #[cfg(test)]
@@ -165,7 +192,8 @@ mod tests {
     const CALL: &str = r#"{"name": "bash", "arguments": {"command": "echo `a` </tool_call>"}}"#;
 
     fn verdict(text: &str) -> String {
-        let tools = ToolSet::new(vec![ToolSpec::new("bash", "", true.into()).into()]);
+        let tools =
+            ToolSet::new(vec![ToolSpec::new("bash", "", serde_json::json!({"properties": {"command": {}}})).into()]);
         match find(&text.replace("CALL", CALL), &tools) {
             None => "answer".to_owned(),
             Some(Written::Doubtful) => "repair".to_owned(),
@@ -198,6 +226,13 @@ mod tests {
             "I will run:\n```json\n[\n  CALL\n]\n```",
             "```\n<tool_call>CALL</tool_call>\n```",
             r#"[bash(command="ls")]"#,
+            "I will run it.\nbash(command=\"ls\")",
+            "```tool_code\nprint(default_api.bash(command=\"ls\"))\n```",
+            "<bash>\n<command>ls</command>\n</bash>",
+            "<tools>\nCALL\n</tools>",
+            "I will run it. CALL\n\nThat prints a.",
+            r#"{"type": "function", "function": CALL}"#,
+            r#"{"tool": "run_shell_command", "arguments": {}}"#,
         ] {
             assert_eq!(verdict(text), "repair", "{text}");
         }
@@ -210,7 +245,8 @@ mod tests {
             "It writes `<function=bash>` first.",
             "The log says:\n\n> <tool_call>CALL</tool_call>",
             "Qwen puts calls in <tool_call> tags.",
-            "CALL\nis what I would send.",
+            "```json\nCALL\n```\nis what I would send.",
+            "It now takes Qwen's <function=name> form, and lines with to=functions.bash in them.",
             r#"{"name": "Ada", "arguments": {}}"#,
             r#"{"name": "bash"}"#,
             "bash(1) describes that (see its end)",

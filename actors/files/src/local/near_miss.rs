@@ -28,7 +28,10 @@ pub(super) fn explain(body: &str, old: &str, new: &str) -> String {
 fn describe(body: &str, old: &str) -> Option<String> {
     let lines: Vec<_> = body.lines().collect();
     let given: Vec<_> = old.trim_matches('\n').lines().collect();
-    let numbered = given.iter().all(|line| without_number(line).is_some());
+    // A file's own lines may start with numbers, as in a table of status codes.
+    let number = given.first()?.split_inclusive([':', '\t']).next()?.trim_start();
+    let numbered = given.iter().all(|line| without_number(line).is_some())
+        && !lines.iter().any(|line| line.trim_start().starts_with(number));
     let wanted: Vec<_> = given.iter().map(|line| without_number(line).filter(|_| numbered).unwrap_or(line)).collect();
     if wanted.len() > MOST_LINES {
         return None;
@@ -164,6 +167,11 @@ mod tests {
             let explained = explain(BODY, old, "new");
             assert!(explained.contains(told), "{old:?}: {explained}");
         }
+    }
+
+    #[test]
+    fn a_files_own_numbers_are_not_taken_for_line_numbers() {
+        assert!(explain("  404: \"Not found\",\n", "  404: \"Not Found\",", "new").contains("letter case"));
     }
 
     #[test]

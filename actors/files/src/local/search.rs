@@ -80,15 +80,18 @@ fn visit<T>(
     place::check_read(&access.confinement, &root)?;
     root.metadata()?;
     let glob = walk.glob.as_deref().map(Glob::new).transpose()?;
-    let selected = |entry: &DirEntry| glob.as_ref().is_none_or(|glob| glob.matches(entry.path(), [&root, &cwd]));
+    let selected = |entry: &DirEntry| glob.as_ref().is_none_or(|glob| glob.matches(entry.path(), &root, &cwd));
 
-    let mut found = Found::new(Vec::new(), 0);
-    for reach in Reach::in_turn(walk, root.strip_prefix(&cwd).unwrap_or(&root)) {
+    // Also tells whether it selected any file.
+    let mut pass = |reach: Reach, max_depth: Option<usize>| {
         let passed_over = Arc::new(AtomicUsize::new(0));
+        let mut walker = walker(access, &root, reach, passed_over.clone());
+        if let Some(glob) = glob.as_ref().filter(|_| reach == Reach::Own) {
+            walker.overrides(glob.named_files(&root));
+        }
+        let (mut found, mut room) = (Found::new(Vec::new(), 0), walk.max_bytes);
         let mut selected_a_file = false;
-        let mut room = walk.max_bytes;
-        found = Found::new(Vec::new(), 0);
-        for entry in walker(access, &root, reach, passed_over.clone()).max_depth(walk.max_depth).build() {
+        for entry in walker.max_depth(max_depth).build() {
             match entry {
                 Ok(entry) if selected(&entry) => {
                     selected_a_file |= !is_directory(&entry);
@@ -110,10 +113,20 @@ fn visit<T>(
             }
         }
         found.unreadable += passed_over.load(Ordering::Relaxed);
-        if selected_a_file {
-            break;
+        Ok((found, selected_a_file))
+    };
+
+    let glob_depth = glob.as_ref().and_then(Glob::depth);
+    let depth = walk.max_depth.into_iter().chain(glob_depth).min();
+    let reach = Reach::of(walk, root.strip_prefix(&cwd).unwrap_or(&root), glob_depth.is_some());
+    let (found, _) = match pass(reach, depth)? {
+        (_, false) if reach == Reach::Own => pass(Reach::OwnAndIgnored, depth)?,
+        // A folder such as `log` has one file of the project's, and the rest ignored.
+        (found, true) if reach == Reach::Own && found.items.is_empty() && root != cwd => {
+            pass(Reach::OwnAndIgnored, Some(1))?
         }
-    }
+        first => first,
+    };
     Ok(found)
 }
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use ignore::overrides::{Override, OverrideBuilder};
 use troupe_messages::fs::Walk;
 
 use super::problem::Problem;
@@ -38,14 +39,15 @@ pub(super) enum Reach {
 }
 
 impl Reach {
-    /// Each is tried only if those before it select no file. `root` is relative if it is in the working directory.
-    pub(super) fn in_turn(walk: &Walk, root: &Path) -> Vec<Self> {
+    /// `root` is relative if it is in the working directory. A glob of fixed depth names its place exactly.
+    pub(super) fn of(walk: &Walk, root: &Path, fixed_depth: bool) -> Self {
         let glob = Path::new(walk.glob.as_deref().unwrap_or_default());
         match (walk.ignored, walk.own_files) {
-            (true, _) => vec![Self::All],
-            (false, false) => vec![Self::Visible],
-            (false, true) if root.iter().chain(glob).any(is_dependencies) => vec![Self::All],
-            (false, true) => vec![Self::Own, Self::OwnAndIgnored],
+            (true, _) => Self::All,
+            (false, false) => Self::Visible,
+            (false, true) if root.iter().chain(glob).any(is_dependencies) => Self::All,
+            (false, true) if fixed_depth => Self::OwnAndIgnored,
+            (false, true) => Self::Own,
         }
     }
 }
@@ -53,12 +55,12 @@ impl Reach {
 /// A glob, with its brackets read both ways: as a choice of characters, and as in the folder `[id]`.
 pub(super) struct Glob {
     readings: GlobSet,
-    has_folders: bool,
+    pattern: String,
 }
 
 impl Glob {
     pub(super) fn new(pattern: &str) -> Result<Self, Problem> {
-        let has_folders = pattern.contains('/');
+        let as_written = pattern.to_owned();
         let pattern = pattern.trim_start_matches("./");
         let (folders, name) = pattern.split_at(pattern.rfind('/').unwrap_or(0));
         let mut readings = vec![pattern.to_owned()];
@@ -72,15 +74,33 @@ impl Glob {
         for glob in if valid.is_empty() { invalid } else { valid } {
             set.add(glob?);
         }
-        Ok(Self { readings: set.build()?, has_folders })
+        Ok(Self { readings: set.build()?, pattern: as_written })
     }
 
-    /// Models write a glob with folders from any of `bases`, or as an absolute path.
-    pub(super) fn matches(&self, path: &Path, bases: [&Path; 2]) -> bool {
-        if !self.has_folders {
+    /// The most levels down that a match can be.
+    pub(super) fn depth(&self) -> Option<usize> {
+        let fixed = self.pattern.contains('/') && !self.pattern.contains("**");
+        fixed.then(|| self.pattern.trim_start_matches("./").split('/').count())
+    }
+
+    /// Lets ignored files through whose names start as the glob spells out, as in `.env*`. Ignored folders stay out.
+    pub(super) fn named_files(&self, root: &Path) -> Override {
+        let name = self.pattern.rsplit('/').next().unwrap_or_default();
+        let start: String = name.chars().take_while(|it| it.is_alphanumeric() || "._-".contains(*it)).collect();
+        // A slash may stand within braces, and then what follows it is no name.
+        if start.is_empty() || self.pattern.contains('{') {
+            return Override::empty();
+        }
+        OverrideBuilder::new(root).add(&format!("{start}*")).and_then(|it| it.build()).unwrap_or(Override::empty())
+    }
+
+    /// Models write a glob with folders from the search's root, from the working directory above that, or from `/`.
+    pub(super) fn matches(&self, path: &Path, root: &Path, cwd: &Path) -> bool {
+        if !self.pattern.contains('/') {
             return path.file_name().is_some_and(|name| self.readings.is_match(name));
         }
-        let relative = bases.into_iter().filter_map(|base| path.strip_prefix(base).ok());
+        let bases = [root, cwd].into_iter().filter(|base| root.starts_with(base));
+        let relative = bases.filter_map(|base| path.strip_prefix(base).ok());
         relative.chain([path]).any(|path| self.readings.is_match(path))
     }
 }

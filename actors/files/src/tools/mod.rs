@@ -104,13 +104,13 @@ impl<C> Files<C> {
 
 fn partly_seen(path: &Path, known: &Known) -> ToolError {
     let missing = match known.unseen.as_deref() {
-        Some([(first, last), ..]) if first == last => format!("line {first}"),
-        Some([(first, last), ..]) => format!("lines {first}-{last}"),
-        _ => "the part".to_owned(),
+        Some([(first, last), ..]) if first == last => format!("line {first} of it, which `read` cut or did not show"),
+        Some([(first, last), ..]) => format!("lines {first}-{last} of it, which `read` cut or did not show"),
+        _ => "parts of it that you do not have before you".to_owned(),
     };
     let why = format!(
-        "cannot write \"{}\": that would lose {missing} of it, which `read` cut or did not show. Use edit to change \
-         a part, or read the rest first. To discard all of it, remove the file",
+        "cannot write \"{}\": that would lose {missing}. Use edit to change a part, or read the rest first. To \
+         discard all of it, remove the file",
         path.display()
     );
     ToolError::new(NOT_OBSERVED, why)

@@ -65,7 +65,7 @@ impl Plugin for ToolFsSearch {
         let limit = Duration::from_millis(self.timeout_ms.get() as u64);
         let add = |tool: Tool| ctx.register(tool.effects(Effects::None).parallel().timeout(limit));
         let files = Files::new(self, &ctx)?;
-        let about = "Find files by name, the newest last. Ignored files are listed only if no others match.";
+        let about = "Find files by name, the newest last. `**` skips what git ignores.";
         let shared = files.clone();
         add(Tool::new("glob", about, move |arguments, call| glob(shared.clone(), arguments, call)))?;
         let about = "Search the text of files. Ignored ones, such as node_modules, only if `path` names them.";
