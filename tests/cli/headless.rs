@@ -98,6 +98,21 @@ fn a_slow_producer_is_read_to_its_end() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_command_in_the_pipeline_is_awaited_however_long_it_is_silent() {
+    let (provider, world) = world();
+    let mut producer = world.program("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let run = Process::spawn(world.profile("headless").arg("fix").stdin(producer.stdout.take().unwrap()));
+
+    run.wait_stderr("waiting for the end of stdin");
+    producer.stdin.take().unwrap().write_all(b"failed").unwrap();
+    producer.wait().unwrap();
+
+    run.wait().success();
+    assert_eq!(provider.last_request().texts(Role::User)[0], "fix\n\n<stdin>\nfailed\n</stdin>");
+}
+
+#[test]
 fn bad_input_is_named_and_makes_no_session() {
     let (provider, world) = world();
     world.write("schema.json", "{");

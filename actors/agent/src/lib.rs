@@ -19,6 +19,7 @@ mod presets;
 mod prompt;
 mod registry;
 mod small_window;
+mod specialty;
 mod startup;
 mod structured;
 mod turn;

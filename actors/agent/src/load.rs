@@ -27,6 +27,7 @@ use crate::driver;
 use crate::live::{Live, Parts};
 use crate::presets::Generation;
 use crate::registry::{Exclusive, Registry};
+use crate::specialty;
 
 pub(crate) const CELL_PREFIX: &str = "agent:";
 
@@ -205,7 +206,10 @@ async fn start_scope(top: &Ctx, live: &Arc<Live>) -> Result<(), Fault> {
         if control.reason == Reason::Created {
             control.reason = Reason::Continued;
         }
-        async move { ctx.parallel(setup).await }
+        async move {
+            specialty::apply(&setup.agent)?;
+            ctx.parallel(setup).await
+        }
     });
     let status = scope.cell().wait_for(|status| status.state == State::Running || status.fault.is_some()).await;
     status.fault.map_or(Ok(()), |fault| Err(format!("a plugin could not set the agent up: {fault}").into()))

@@ -16,11 +16,6 @@ use crate::discovery::{self, Category, Folder};
 use crate::layout::Layout;
 use crate::project::{self, Notices, shorten};
 
-const MAX_DESCRIPTION_CHARS: usize = 500;
-/// Every request carries the descriptions, and people install kinds by the hundred. So they share this many.
-const SHARED_CHARS: usize = 12_000;
-const MIN_DESCRIPTION_CHARS: usize = 80;
-
 /// Reads kinds of subagent from `.claude/agents`, in the project and in the user's home.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
@@ -68,7 +63,7 @@ impl Kinds for Finder {
                 Err(why) => self.notices.warn(file.skipped(why)),
             }
         }
-        let width = (SHARED_CHARS / kinds.len().max(1)).clamp(MIN_DESCRIPTION_CHARS, MAX_DESCRIPTION_CHARS);
+        let width = project::description_width(kinds.values().map(|kind| &kind.description));
         kinds.values_mut().for_each(|kind| kind.description = shorten(&kind.description, width));
         Ok(kinds.into_values().collect())
     }

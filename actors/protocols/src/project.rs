@@ -103,6 +103,19 @@ pub(crate) fn shorten(text: &str, chars: usize) -> String {
     text.char_indices().nth(chars).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
 }
 
+/// The length at which to cut the descriptions in a list, so that together they fit their room.
+///
+/// Every request carries such a list, and people install skills and kinds of subagent by the hundred.
+pub(crate) fn description_width<'a>(descriptions: impl Iterator<Item = &'a String>) -> usize {
+    const SHARED_CHARS: usize = 12_000;
+    const SHORTEST: usize = 80;
+    const LONGEST: usize = 500;
+
+    let lengths: Vec<_> = descriptions.map(|text| text.chars().count()).collect();
+    let fits = |width: &usize| lengths.iter().map(|length| length.min(width)).sum::<usize>() <= SHARED_CHARS;
+    (SHORTEST..=LONGEST).rfind(fits).unwrap_or(SHORTEST)
+}
+
 /// Warns of each thing once, however many agents come across it.
 #[derive(Default)]
 pub(crate) struct Notices(Mutex<HashSet<String>>);

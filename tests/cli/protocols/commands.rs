@@ -31,6 +31,27 @@ fn a_command_is_named_by_its_path_and_gets_its_arguments() {
 }
 
 #[test]
+fn a_number_is_filled_in_unless_it_is_an_amount_or_a_scripts_own() {
+    let (provider, world) = crate::world();
+    for (template, filled) in [
+        ("Fix issue $1", "Fix issue 512"),
+        ("```sh\ngh issue edit $1 --add-label $2\n```", "```sh\ngh issue edit 512 --add-label high\n```"),
+        ("```sh\nmv $0 $1\n```", "```sh\nmv 512 high\n```"),
+        ("$1を修正: $2_test.py", "512を修正: high_test.py"),
+        ("Fix $1 for $0.50, $2,000 or $1M.", "Fix 512 for $0.50, $2,000 or $1M."),
+        (
+            r"Run `awk -F' ' -v n=$1 '{print $0, \$1, $2}'` on $2",
+            "Run `awk -F' ' -v n=512 '{print $0, $1, $2}'` on high",
+        ),
+        ("Do $ARGUMENTS\n```\nlog() { echo $0 $1; }\n```", "Do 512 high\n```\nlog() { echo $0 $1; }\n```"),
+    ] {
+        world.write(".claude/commands/fix.md", template);
+        world.headless(["/fix 512 high"]).success();
+        assert_has(&told(&provider.last_request()), &format!("<command>\n{filled}\n</command>"));
+    }
+}
+
+#[test]
 fn piped_input_is_neither_an_argument_nor_the_name_of_a_skill() {
     let (provider, world) = crate::world();
     world.write(".claude/commands/review.md", "Review for [$ARGUMENTS].");

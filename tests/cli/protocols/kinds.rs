@@ -57,6 +57,26 @@ fn a_child_gets_its_prompt_and_only_its_tools_even_after_its_file_has_changed() 
 }
 
 #[test]
+fn a_childs_limits_hold_while_the_subagent_row_is_down() {
+    let (provider, mut world) = crate::world();
+    world.write(".claude/agents/auditor.md", "---\ntools: Grep\n---\nYou audit.");
+    world.headless([script("root", [Reply::calls([of_kind("auditor", [])]), wait()])]).success();
+    let id = world.root_log().data("subagent/catalog")[0]["childId"].clone();
+
+    let tools = ["tool-subagent", "tool-subagent-fork", "tool-subagent-control", "tool-subagent-list-agents"];
+    for row in tools.into_iter().chain(["subagent"]) {
+        world.patch(format!("- {{id: {row}, disabled: true}}"));
+    }
+    let sdk = world.sdk();
+    sdk.call("session/fork", json!({"sessionId": id, "newSessionId": "copy"}));
+    sdk.prompt("copy", &script("later", [write()]));
+    sdk.call("session/wait", json!({"sessionId": "copy"}));
+
+    assert_eq!(provider.request("later", 1).tools, ["grep"]);
+    assert!(!world.path("made").exists());
+}
+
+#[test]
 fn neither_a_file_nor_a_further_child_widens_rights() {
     let (provider, mut world) = crate::world();
     world.patch("- {id: subagent-files, config: {models: {haiku: deepseek-official/deepseek-v4-pro}}}");

@@ -61,6 +61,32 @@ fn the_catalogue_comes_again_only_when_it_changes_and_survives_a_summary() {
 }
 
 #[test]
+fn the_model_can_give_a_skill_its_arguments() {
+    let (provider, world) = crate::world();
+    world.write(".claude/skills/deploy/SKILL.md", skill("deploy", "shipping", ""));
+
+    world.headless([script("t", [Reply::call("skill", json!({"skill": "deploy", "args": "staging"}))])]).success();
+
+    assert_has(provider.last_request().results()[0], "Do shipping with staging.");
+}
+
+#[test]
+fn many_skills_share_the_room_for_descriptions() {
+    let (provider, mut world) = crate::world();
+    for n in 0..100 {
+        world.write(format!(".claude/skills/s{n}/SKILL.md"), skill(&format!("s{n}"), &"z".repeat(900), ""));
+    }
+    let cut_at = |width: usize| told(&provider.last_request()).matches(&format!(": {}…", "z".repeat(width))).count();
+
+    world.headless(["hello"]).success();
+    assert_eq!(cut_at(120), 100);
+
+    world.patch("- {id: tool-skill, config: {catalogDescriptionMaxLength: 600}}");
+    world.headless(["hello"]).success();
+    assert_eq!(cut_at(600), 100);
+}
+
+#[test]
 fn a_person_starts_a_skill_by_naming_it() {
     let (provider, world) = crate::world();
     world.write(".claude/skills/deploy/SKILL.md", skill("deploy", "shipping", "disable-model-invocation: true\n"));

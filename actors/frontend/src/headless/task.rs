@@ -1,9 +1,10 @@
 //! The task of a run: the words on the command line, standard input, or both.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -51,7 +52,7 @@ async fn attachment(expected: bool, console: &Console) -> Result<Option<String>,
     if !expected && !is_redirected() {
         return Ok(None);
     }
-    if !expected && !in_thread(begins_soon).await? {
+    if !expected && !in_thread(is_coming).await? {
         console.note(format_args!(
             "stdin was silent for {} s, so the task runs without it; \
              to wait for a slow command pass --stdin, and to skip this wait add </dev/null",
@@ -81,11 +82,33 @@ fn is_redirected() -> bool {
     metadata.map(|stdin| stdin.file_type()).is_ok_and(|kind| kind.is_file() || kind.is_fifo() || kind.is_socket())
 }
 
+/// Whether the pipe has input or will have some, and is not merely left open.
+fn is_coming() -> io::Result<bool> {
+    // The last look is for a command that has just printed and ended.
+    Ok(begins_within(SILENCE)? || is_fed_by_pipeline() || begins_within(Timespec { tv_sec: 0, tv_nsec: 0 })?)
+}
+
 /// Waits for the first byte or the end. It reads nothing, so later input stays for whoever shares the pipe.
-fn begins_soon() -> io::Result<bool> {
+fn begins_within(time: Timespec) -> io::Result<bool> {
     let stdin = io::stdin();
-    let ready = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&SILENCE)))?;
+    let ready = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&time)))?;
     Ok(ready > 0)
+}
+
+/// Whether stdin is the stdout of another child of our parent, as in `make | troupe`. A shell waits for that command
+/// anyway, so waiting for its output holds nothing up. Without Linux's `/proc` there is no telling.
+fn is_fed_by_pipeline() -> bool {
+    let pipe_at = |path: &Path| {
+        let pipe = fs::metadata(path).ok().filter(|file| file.file_type().is_fifo())?;
+        Some((pipe.dev(), pipe.ino()))
+    };
+    let Some(stdin) = pipe_at(Path::new("/proc/self/fd/0")) else { return false };
+    let same_parent = format!("PPid:\t{}", std::os::unix::process::parent_id());
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    processes
+        .filter(|process| pipe_at(&process.join("fd/1")) == Some(stdin))
+        .filter_map(|writer| fs::read_to_string(writer.join("status")).ok())
+        .any(|status| status.lines().any(|line| line == same_parent))
 }
 
 async fn all_input() -> Result<Vec<u8>, Fault> {

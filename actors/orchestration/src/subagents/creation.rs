@@ -17,8 +17,8 @@ use troupe_messages::subagent::{Budgets, NewChild, Provider};
 use troupe_messages::tools::ToolError;
 
 use super::child::Child;
+use super::kinds;
 use super::records::{CONTINUABLE, Descriptor, Terms};
-use super::specialty;
 use super::worktree::Worktree;
 use crate::local::{closed_turns, fleet, own_events};
 
@@ -70,7 +70,7 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
         budget: child.budget,
         timeout_ms: child.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
         worktree,
-        specialty: specialty::below(parent, child.specialty),
+        specialty: kinds::inherit(parent, child.specialty),
         placed: site != Site::Beside,
     })
 }

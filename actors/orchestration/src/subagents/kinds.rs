@@ -42,10 +42,6 @@ async fn offer(agent: &Agent, tool: &Tool) -> Result<(), Fault> {
     if agent.parent().is_some() {
         let offered = agent.root().ctx().entries::<Offered>();
         let Some(offered) = offered.named(tool.name()) else { return Ok(()) };
-        // A restriction hides only what a scope inherits.
-        if Specialty::of(agent).is_some_and(|specialty| !specialty.keeps(tool.name())) {
-            return Ok(());
-        }
         copy.spec = offered.0.spec.clone();
     } else {
         // An agent that cannot delegate by kind is better than one that does not load.
@@ -107,4 +103,13 @@ pub(super) fn impose(kind: Kind, child: &mut NewChild) {
     }
     child.worktree |= kind.worktree;
     child.specialty = Some(kind.specialty);
+}
+
+/// What a new child of `parent` is held to. It keeps the parent's limits, or delegating would lift them.
+pub(super) fn inherit(parent: &Agent, own: Option<Specialty>) -> Option<Specialty> {
+    let Some(inherited) = Specialty::of(parent) else { return own };
+    let mut specialty = own.unwrap_or_default();
+    specialty.tools.extend(inherited.tools);
+    specialty.read_only |= inherited.read_only;
+    Some(specialty)
 }

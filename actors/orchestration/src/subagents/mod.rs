@@ -15,7 +15,6 @@ mod records;
 mod roster;
 mod runner;
 mod seat;
-mod specialty;
 mod tool;
 mod worktree;
 
@@ -80,7 +79,6 @@ impl Plugin for Delegation {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         ctx.on_parallel(move |setup: Arc<Setup>| async move {
-            specialty::apply(&setup.agent)?;
             match setup.reason {
                 Reason::Continued => self.revive(&setup.agent),
                 Reason::Repaired => drop(local::get_or(&setup.agent, || Arc::new(Dormant))),

@@ -54,15 +54,23 @@ pub(super) async fn invoked(agent: &Agent, typed: &str, skills: &Skills) -> Vec<
 }
 
 async fn with_arguments(agent: &Agent, skill: &Skill, typed: &str) -> Result<String, Fault> {
-    let document = load(agent, skill).await?;
-    let text = arguments::fill_in(&document.body, &document.words("arguments").unwrap_or_default(), typed)?;
+    let text = filled_in(&load(agent, skill).await?, typed)?;
     let files = attachments::attach(agent, skill, &text).await.map_err(|error| error.message)?;
     Ok(render(skill, &text) + &files)
 }
 
 /// A skill's instructions, for the model that asks for them.
-pub(super) async fn instructions(agent: &Agent, skill: &Skill) -> Result<String, Fault> {
-    Ok(render(skill, &load(agent, skill).await?.body))
+pub(super) async fn instructions(agent: &Agent, skill: &Skill, given: Option<&str>) -> Result<String, Fault> {
+    let document = load(agent, skill).await?;
+    let text = match given {
+        Some(given) => filled_in(&document, given.trim())?,
+        None => document.body,
+    };
+    Ok(render(skill, &text))
+}
+
+fn filled_in(document: &Document, typed: &str) -> Result<String, Fault> {
+    arguments::fill_in(&document.body, &document.words("arguments").unwrap_or_default(), typed)
 }
 
 /// The file as it is now, with its folders filled in.

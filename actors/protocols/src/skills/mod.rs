@@ -26,7 +26,7 @@ use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 use self::library::{Library, Skills};
 pub(crate) use self::library::{SkillFolders, SkillRegistry};
 use crate::layout::Layout;
-use crate::project::shorten;
+use crate::project::{description_width, shorten};
 
 const TOOL: &str = "skill";
 const CATALOGUE: &str = "skill-catalog";
@@ -35,13 +35,14 @@ const CATALOGUE: &str = "skill-catalog";
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct SkillTool {
-    /// How many characters of a description the catalogue shows. Default: 500.
+    /// How many characters of a description the catalogue shows. Default: 500, or down to 80 if there are many.
     catalog_description_max_length: Option<usize>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
     name: String,
+    args: Option<String>,
 }
 
 impl Plugin for SkillTool {
@@ -53,7 +54,7 @@ impl Plugin for SkillTool {
         ctx.register(Tool::new(TOOL, description, load).effects(Effects::None))?;
         ctx.register(Restore::messages(CATALOGUE, restore))?;
         ctx.register(Prompts::new(Self::NAME, list))?;
-        let width = self.catalog_description_max_length.unwrap_or(500);
+        let width = self.catalog_description_max_length;
         ctx.on_parallel(move |setup: Arc<Setup>| {
             let ctx = setup.agent.ctx();
             if !library::folders(&ctx, &Layout::at_load(&setup.agent)).is_empty() && ctx.register(Listening).is_ok() {
@@ -89,16 +90,16 @@ async fn list(ctx: Ctx, workspace: PathBuf) -> Vec<Listed> {
     listed.collect()
 }
 
-async fn load(Arguments { name }: Arguments, call: Call) -> Result<String, ToolError> {
+async fn load(Arguments { name, args }: Arguments, call: Call) -> Result<String, ToolError> {
     let refuse = |what| Err(ToolError::new("SKILL_UNAVAILABLE", format!("skill \"{name}\" {what}")));
     match invocation::named(&Library::of(&call.agent).await?, name.trim().trim_start_matches('/')) {
-        Some(skill) if skill.for_model => Ok(invocation::instructions(&call.agent, skill).await?),
+        Some(skill) if skill.for_model => Ok(invocation::instructions(&call.agent, skill, args.as_deref()).await?),
         Some(_) => refuse("is one that only the user can start"),
         None => refuse("is unknown; use a name from the catalogue"),
     }
 }
 
-async fn before_step(step: PreStep, next: Next<PreStep>, width: usize) -> Result<StepDecision, Fault> {
+async fn before_step(step: PreStep, next: Next<PreStep>, width: Option<usize>) -> Result<StepDecision, Fault> {
     let (agent, first) = (step.agent.clone(), step.at.step == 1);
     let mut decision = next.run(step).await?;
     // A catalogue alone must not open a turn.
@@ -119,9 +120,10 @@ async fn before_step(step: PreStep, next: Next<PreStep>, width: usize) -> Result
 }
 
 /// The catalogue, unless the model has this one already.
-fn catalogue(agent: &Agent, skills: &Skills, width: usize) -> Option<Message> {
+fn catalogue(agent: &Agent, skills: &Skills, width: Option<usize>) -> Option<Message> {
     let has_tool = agent.ctx().entries::<Tool>().named(TOOL).is_some();
     let offered = skills.values().filter(|skill| skill.for_model && has_tool);
+    let width = width.unwrap_or_else(|| description_width(offered.clone().map(|skill| &skill.description)));
     let offered: Vec<_> = offered.map(|skill| (&skill.name, shorten(&skill.description, width))).collect();
     let lines: String =
         offered.iter().map(|(name, about)| format!("- `{}`: {}\n", escape(name), escape(about))).collect();

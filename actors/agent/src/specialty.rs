@@ -1,4 +1,6 @@
 //! Holding a child to the prompt and limits that it was started with.
+//!
+//! This is part of loading an agent, and no plugin's job, so the limits hold whichever rows are down.
 
 use troupe_kernel::Fault;
 use troupe_messages::agent::Agent;
@@ -10,17 +12,8 @@ use troupe_messages::tools::Tool;
 /// Late in the prompt, so that children of all kinds share the prefix before it.
 const PROMPT_ORDER: i32 = 9000;
 
-/// What a new child of `parent` is held to. It keeps the parent's limits, or delegating would lift them.
-pub(super) fn below(parent: &Agent, own: Option<Specialty>) -> Option<Specialty> {
-    let Some(inherited) = Specialty::of(parent) else { return own };
-    let mut specialty = own.unwrap_or_default();
-    specialty.tools.extend(inherited.tools);
-    specialty.read_only |= inherited.read_only;
-    Some(specialty)
-}
-
 /// Sets the agent's scope up as its log says.
-pub(super) fn apply(agent: &Agent) -> Result<(), Fault> {
+pub(crate) fn apply(agent: &Agent) -> Result<(), Fault> {
     let Some(specialty) = Specialty::of(agent) else { return Ok(()) };
     let ctx = agent.ctx();
     ctx.register(Section::new("subagent:kind", PROMPT_ORDER, &specialty.prompt))?;
