@@ -144,6 +144,9 @@ scene("a wrong key is mended, a plan is reviewed, and the session is forked, ren
   await stage.sees("This key is not valid");
   await stage.picture("failure");
   await stage.go("Check the key");
+  await page.getByLabel("API key for groq").waitFor({ state: "hidden" });
+  await page.getByText("Other providers").click();
+  await page.getByLabel("API key for groq").waitFor();
   await page.getByLabel("API key for deepseek-official").fill("sk-right");
   await page.keyboard.press("Enter");
   await page.waitForFunction(() => document.querySelector("#announcer")?.textContent === "The key is saved");

@@ -4,6 +4,8 @@ import { get, send } from "./api.js";
 import { announce, button, field, form, h } from "./dom.js";
 
 const THEME = "troupe-theme";
+/** The providers after these are folded away until they have a key. */
+const ALWAYS_SHOWN = 3;
 
 export function applyTheme() {
   document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "system";
@@ -20,10 +22,14 @@ export function settingsView() {
   theme.value = document.documentElement.dataset.theme ?? "system";
 
   const [accounts, version] = [h("div", { class: "panel rows" }), h("p", { class: "hint" })];
+  const others = h("div", { class: "panel rows" });
   async function load() {
     /** @type {import("./api.js").Setup} */
     const setup = await get("/setup");
-    accounts.replaceChildren(...setup.providers.filter(({ keyName }) => keyName).map((account) => keyForm(account, load)));
+    const keyed = setup.providers.filter(({ keyName }) => keyName);
+    const shown = keyed.filter(({ keySource }, index) => keySource || index < ALWAYS_SHOWN);
+    accounts.replaceChildren(...shown.map((account) => keyForm(account, load)));
+    others.replaceChildren(...keyed.filter((account) => !shown.includes(account)).map((account) => keyForm(account, load)));
     version.textContent = `troupe ${setup.version}`;
   }
   const element = h(
@@ -33,6 +39,7 @@ export function settingsView() {
     h("h2", {}, "API keys"),
     h("p", { class: "hint" }, "Keys are kept on this machine, in a file that agents cannot read. They are never shown again."),
     accounts,
+    h("details", {}, h("summary", {}, "Other providers"), others),
     h("h2", {}, "Appearance"),
     h("div", { class: "panel" }, field("Theme", theme)),
     version,

@@ -57,13 +57,15 @@ fn a_template_without_tools_stops_the_turn_until_the_server_is_mended() {
 
 #[test]
 fn a_server_that_is_still_loading_is_asked_again() {
-    let (provider, world) = world();
-    provider.serve_page("/props", 503, json!({"error": {"message": "Loading model"}}));
-    let run = world.spawn_headless([script("t", [Reply::bash("true").held("loaded"), Reply::text("ok")])]);
-    provider.wait_held(1);
-    provider.serve_page("/props", 200, props(40_000, false));
-    provider.open("loaded");
-    assert!(run.wait().exits(1).stderr.contains("--chat-template-file"));
+    for (status, body) in [(503, r#"{"error":{"message":"Loading model"}}"#), (502, "Bad Gateway")] {
+        let (provider, world) = world();
+        provider.serve_page("/props", status, body);
+        let run = world.spawn_headless([script("t", [Reply::bash("true").held("loaded"), Reply::text("ok")])]);
+        provider.wait_held(1);
+        provider.serve_page("/props", 200, props(40_000, false));
+        provider.open("loaded");
+        assert!(run.wait().exits(1).stderr.contains("--chat-template-file"));
+    }
 }
 
 #[test]
@@ -132,5 +134,33 @@ fn only_the_answer_is_printed_when_a_server_sends_tags_in_one_json_body() {
         let (provider, world) = world();
         provider.serve_page("/v1/chat/completions", 200, json!({"choices": [{"message": {"content": content}}]}));
         assert_eq!(world.headless(["--model", "openai-compatible/m", "hi"]).success().stdout, "Fix the typo\n");
+    }
+}
+
+#[test]
+fn an_answer_about_a_closing_tag_is_printed_whole() {
+    for (task, answer) in [
+        ("hi", "The parser stops at this line:\n</think>\n\nRemove it."),
+        ("hi", "It is fixed.\n</think> is now skipped."),
+        ("hi", "Here it is.\n\n</think>\n\nThat ends a thought."),
+        ("Where does </think> go?", "After the last sentence.\n</think>\n\nLike so."),
+    ] {
+        let (provider, world) = world();
+        provider.serve_page("/v1/chat/completions", 200, json!({"choices": [{"message": {"content": answer}}]}));
+        assert_eq!(world.headless(["--model", "openai-compatible/m", task]).success().stdout.trim_end(), answer);
+    }
+}
+
+#[test]
+fn ollamas_own_window_is_raised_and_never_lowered() {
+    for (loaded, own, window) in
+        [("qwen3:latest", 4096, 32_768), ("qwen3:latest", 131_072, 131_072), ("other", 131_072, 32_768)]
+    {
+        let (provider, world) = world();
+        show(&provider, "", 262_144, &["tools"]);
+        provider.serve_page("/api/ps", 200, json!({"models": [{"name": loaded, "context_length": own}]}));
+        world.headless(["--model", "ollama/qwen3", "hi"]).success();
+        assert_eq!(provider.last_request().json()["options"]["num_ctx"], window);
+        assert_eq!(provider.traffic().pages.contains(&"/api/generate".to_owned()), loaded == "other");
     }
 }

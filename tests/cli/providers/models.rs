@@ -146,3 +146,15 @@ fn the_models_command_lists_access_windows_and_prices_and_sends_nothing() {
     assert!(world.run(["models", "no-such"]).exits(1).stderr.contains("no-such"));
     assert_eq!(provider.traffic().connections, 0);
 }
+
+#[test]
+fn reasoning_that_only_the_total_counts_is_charged_as_output() {
+    let (provider, mut world) = world();
+    let usage = json!({"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 6000});
+    let reply = json!({"choices": [{"message": {"content": "ok"}}], "usage": usage});
+    provider.serve_page("/chat/completions", 200, reply);
+    world.set_env("XAI_BASE_URL", provider.url()).set_env("XAI_API_KEY", "the-key-of-xai");
+    world.patch("- {id: llm-pi-ai, config: {providers: {xai: {models: [{id: m, price: {input: 1, output: 10}}]}}}}");
+    world.headless(["--model", "xai/m", "--max-cost", "5", "hi"]).success();
+    assert_eq!(spent(&world), 0.051);
+}

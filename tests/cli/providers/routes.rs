@@ -202,3 +202,15 @@ fn the_cap_is_lowered_when_only_prompt_and_cap_together_overflow() {
     assert_eq!(caps, [256_000, 240_000]);
     assert!(retried(&world).is_empty() && world.root_log().data("compaction/start").is_empty());
 }
+
+#[test]
+fn an_own_provider_that_shares_a_services_name_gets_neither_its_key_nor_its_wire() {
+    for name in ["azure", "bedrock", "groq"] {
+        let (provider, mut world) = world();
+        let settings = json!({"providers": {name: {"baseURL": provider.url()}}});
+        world.set_env("GROQ_API_KEY", "the-key-of-groq").patch(format!("- {{id: llm-pi-ai, config: {settings}}}"));
+        world.headless(["--model", &format!("{name}/mock"), "hi"]).success();
+        let request = provider.last_request();
+        assert_eq!((request.path.as_str(), request.header("authorization")), ("/chat/completions", None), "{name}");
+    }
+}

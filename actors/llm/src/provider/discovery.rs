@@ -15,10 +15,11 @@ use troupe_messages::llm::{Price, Tier};
 use super::endpoint::Endpoint;
 use super::models::{Efforts, Facts};
 use super::network::read_start;
+use super::resolve::OLLAMA_WINDOW;
 use crate::wire::{Vendor, Wire};
 
 const DEADLINE: Duration = Duration::from_secs(3);
-/// llama-server as a router answers only once it has loaded the model, which the request would wait for anyway.
+/// For an answer that comes only once the model is loaded, which the request would wait for anyway.
 const LOADING_DEADLINE: Duration = Duration::from_secs(120);
 const LARGEST_ANSWER: usize = 4 << 20;
 /// Agents can name models, so past this many all answers are forgotten.
@@ -135,9 +136,6 @@ impl Question {
             url.query_pairs_mut().append_pair("model", &self.model);
             props = self.send(url, None, LOADING_DEADLINE).await?;
         }
-        if props.body["error"]["message"] == "Loading model" {
-            return Err(NotReady);
-        }
         // These are the words of Go's web server, so few others get the second request.
         if props.body == "404 page not found" && self.get("/").await?.body == "Ollama is running" {
             return self.ask_ollama().await;
@@ -151,7 +149,29 @@ impl Question {
         if page.status == StatusCode::NOT_FOUND && page.body["error"].as_str().is_some_and(|it| it.contains("model")) {
             return Err(NotReady);
         }
-        Ok(from_ollama(&page.body))
+        let mut found = from_ollama(&page.body);
+        let is_chosen = found.facts.window.or(self.endpoint.given_window(&self.model, true)).is_some();
+        if !is_chosen && !found.lacks_tools && found.largest_window > Some(OLLAMA_WINDOW) {
+            found.facts.window = self.ollamas_own_window().await.filter(|window| *window > OLLAMA_WINDOW);
+        }
+        Ok(found)
+    }
+
+    /// The window that Ollama gives unasked, which it tells only of a loaded model.
+    async fn ollamas_own_window(&self) -> Option<u64> {
+        if let Some(window) = self.loaded_window().await {
+            return Some(window);
+        }
+        // Without a prompt, this only loads the model.
+        self.send(self.url("/api/generate").ok()?, Some(json!({"model": self.model})), LOADING_DEADLINE).await.ok()?;
+        self.loaded_window().await
+    }
+
+    async fn loaded_window(&self) -> Option<u64> {
+        let page = self.get("/api/ps").await.ok()?;
+        let names = [self.model.clone(), format!("{}:latest", self.model)];
+        let loaded = page.body["models"].as_array()?.iter().find(|it| names.iter().any(|name| it["name"] == *name))?;
+        count(&loaded["context_length"])
     }
 
     fn url(&self, path: &str) -> Result<Url, NotReady> {
@@ -178,6 +198,10 @@ impl Question {
             Err(error) if error.is_connect() && !error.is_timeout() => return Err(NotReady),
             Err(_) => return Ok(Page::default()),
         };
+        // llama-server answers 503 while it loads the model, and a proxy 502 while the server behind it starts.
+        if matches!(response.status().as_u16(), 429 | 502..=504) {
+            return Err(NotReady);
+        }
         let bytes = read_start(&mut response, LARGEST_ANSWER, deadline).await;
         let body = serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).trim().into());
         Ok(Page { status: response.status(), body })

@@ -1,6 +1,5 @@
 //! One provider, as its preset, its settings and the environment make it.
 
-use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -15,17 +14,13 @@ use troupe_messages::host::Host;
 use troupe_messages::llm::{Adapter, CallConfig, Chunks, Failure, ModelInfo, Request, code};
 
 use super::credentials::{self, Key};
-use super::discovery::{self, Answers};
+use super::discovery::{self, Answers, Server};
 use super::network::Network;
 use super::preset::Preset;
 use super::settings::Settings;
 use super::{Served, exchange};
 use crate::attempt::failed;
 use crate::wire::Wire;
-
-const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
-/// DeepSeek may queue a request for ten minutes, sending only keep-alives.
-const PROGRESS_TIMEOUT: Duration = Duration::from_secs(660);
 
 pub(super) struct Endpoint {
     pub(super) name: String,
@@ -67,7 +62,7 @@ impl Adapter for Served {
 impl Endpoint {
     pub(super) fn new(name: &str, settings: Settings, host: Arc<Host>) -> Self {
         let (answers, lacks_ollama_api, base, network, key) = Default::default();
-        let (name, preset) = (name.to_owned(), Preset::named(name));
+        let (name, preset) = (name.to_owned(), Preset::configured(name, &settings));
         Self { name, settings, preset, host, answers, lacks_ollama_api, base, network, key }
     }
 
@@ -86,10 +81,8 @@ impl Endpoint {
     }
 
     /// How long the server may be silent, and how long it may make no progress.
-    pub(super) fn timeouts(&self) -> (Duration, Duration) {
-        let millis = |setting: Option<NonZeroU32>| setting.map(|ms| Duration::from_millis(ms.get().into()));
-        let idle = millis(self.settings.stream_idle_timeout_ms).unwrap_or(IDLE_TIMEOUT);
-        (idle, millis(self.settings.stream_progress_timeout_ms).unwrap_or(PROGRESS_TIMEOUT.max(idle)))
+    pub(super) fn timeouts(&self, model: &str) -> (Duration, Duration) {
+        self.settings.timeouts(self.preset.is_local() || self.found(model).server != Server::Other)
     }
 
     /// The setting that decides where requests go.

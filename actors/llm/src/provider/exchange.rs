@@ -37,7 +37,7 @@ pub(super) async fn open(endpoint: Arc<Endpoint>, request: Request) -> Result<Ch
     let response = post.send_mending().await.map_err(|failure| post.give_up(failure))?;
 
     let decoder = post.dialect.decoder(&post.request.config, post.prompt);
-    Ok(Reading::new(response, lease, decoder, endpoint.timeouts(), key, endpoint.facts(&model).price).boxed())
+    Ok(Reading::new(response, lease, decoder, endpoint.timeouts(&model), key, endpoint.facts(&model).price).boxed())
 }
 
 struct Post<'a> {
@@ -67,7 +67,7 @@ impl Post<'_> {
     async fn send(&self) -> Result<Response, Failure> {
         let Self { endpoint, dialect, request: Request { config, .. }, .. } = self;
         let (url, network, (idle, _)) =
-            (endpoint.url_for(dialect.wire)?, endpoint.network().await?, endpoint.timeouts());
+            (endpoint.url_for(dialect.wire)?, endpoint.network().await?, endpoint.timeouts(&config.model));
         let sending = async {
             loop {
                 let request = self.lease.client.post(url.clone()).headers(endpoint.headers(self.key));

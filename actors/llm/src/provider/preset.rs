@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::models::{Facts, Table};
+use super::settings::Settings;
 use crate::wire::{Vendor, Wire};
 
 /// The provider that has a profile row of its own, as in dsh.
@@ -35,6 +36,8 @@ pub(super) struct Preset {
     pub(super) path: &'static str,
     /// How the host names of a hosted service end. Such a service needs a key.
     domain: Option<&'static str>,
+    /// Whether its key and wire go along to any `baseURL` in the settings, such as a gateway's.
+    movable: bool,
     /// How the names of the models that this provider makes begin.
     families: Vec<&'static str>,
     /// Whether it serves other vendors' models, with their limits and at their prices.
@@ -55,6 +58,20 @@ impl Preset {
     /// The shipped provider of this name, or else the defaults of a user's own.
     pub(super) fn named(name: &str) -> &'static Self {
         Self::shipped().find(|preset| preset.name == name).unwrap_or(&CUSTOM)
+    }
+
+    /// The same, unless `settings` describe a server of the user's own that only shares a hosted service's name.
+    /// That must not be sent the service's key, nor be spoken to in its wire.
+    pub(super) fn configured(name: &str, settings: &Settings) -> &'static Self {
+        let preset = Self::named(name);
+        let Some(url) = settings.base_url.as_deref().filter(|_| preset.needs_key() && !preset.movable) else {
+            return preset;
+        };
+        let is_the_service = Url::parse(url).is_ok_and(|url| {
+            let is_complete = url.path() != "/" && settings.brings_own_key();
+            Self::hosting(&url).is_some_and(|hosting| hosting.name == name) && !is_complete
+        });
+        if is_the_service { preset } else { &CUSTOM }
     }
 
     /// The hosted service that `url` belongs to.
@@ -82,6 +99,11 @@ impl Preset {
 
     pub(super) fn needs_key(&self) -> bool {
         self.domain.is_some()
+    }
+
+    /// Whether it is a program that runs models on the user's own machine.
+    pub(super) fn is_local(&self) -> bool {
+        self.base_url.is_some() && !self.needs_key()
     }
 
     pub(super) fn key_variable(&self) -> Option<String> {

@@ -16,7 +16,7 @@ const DEEPSEEK_EFFORTS: &[&str] = &["off", "low", "high", "max"];
 /// DeepSeek answers to any name with one of its own models, and these are their limits.
 const DEEPSEEK_LIMITS: Facts = Facts { window: Some(1_000_000), output: Some(256_000), efforts: None, price: None };
 /// Room for an agent's work, with a cache that still fits beside a model on a laptop.
-const OLLAMA_WINDOW: u64 = 32_768;
+pub(super) const OLLAMA_WINDOW: u64 = 32_768;
 const DEFAULT_CAP: u64 = 32_000;
 /// To keep a prompt for an hour costs twice the input rate.
 const LONG_CACHE_PREMIUM: f64 = 2.0;
@@ -98,12 +98,7 @@ impl Endpoint {
     pub(super) fn facts(&self, model: &str) -> Facts {
         let (found, configured) = (self.found(model), self.settings.model(model));
         let is_ollama = self.wire(model) == Wire::Ollama;
-        let variable = self.host.setting("CONTEXT_WINDOW");
-        let variable = variable.or_else(|| {
-            self.host.var("OLLAMA_CONTEXT_LENGTH").filter(|_| is_ollama || self.preset.vendor == Vendor::Ollama)
-        });
-        let window = configured.and_then(|model| model.context_window).or(self.settings.default_context_window);
-        let window = window.or_else(|| variable?.trim().parse().ok()).map(NonZeroU64::get);
+        let window = self.given_window(model, is_ollama);
         let given = Facts { window, price: configured.and_then(|model| model.price), ..Facts::default() };
         // Ollama makes whatever window it is asked for.
         let asked_for = Facts { window: is_ollama.then_some(OLLAMA_WINDOW), ..Facts::default() };
@@ -111,6 +106,16 @@ impl Endpoint {
         let mut facts = given.or(found.facts).or(asked_for).or(self.listed(model));
         facts.window = facts.window.into_iter().chain(found.largest_window).min();
         facts
+    }
+
+    /// The window that the settings or the environment name.
+    pub(super) fn given_window(&self, model: &str, is_ollama: bool) -> Option<u64> {
+        let variable = self.host.setting("CONTEXT_WINDOW").or_else(|| {
+            self.host.var("OLLAMA_CONTEXT_LENGTH").filter(|_| is_ollama || self.preset.vendor == Vendor::Ollama)
+        });
+        let configured = self.settings.model(model).and_then(|model| model.context_window);
+        let window = configured.or(self.settings.default_context_window);
+        window.or_else(|| variable?.trim().parse().ok()).map(NonZeroU64::get)
     }
 
     fn listed(&self, model: &str) -> Facts {

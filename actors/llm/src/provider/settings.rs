@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroU64};
+use std::time::Duration;
 
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use schemars::JsonSchema;
@@ -14,6 +15,13 @@ use crate::wire::{CacheRetention, Compat, Wire};
 
 /// The fields of a request's body that the log accounts for, or that the reading of the reply depends on.
 const OWN_FIELDS: [&str; 7] = ["model", "stream", "system", "instructions", "messages", "input", "tools"];
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+/// A local server is silent while it reads the prompt, which on a CPU can take many minutes. So is Ollama while the
+/// model writes a call.
+const LOCAL_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// DeepSeek may queue a request for ten minutes, sending only keep-alives.
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(660);
 
 /// Declares a config that also accepts some keys of dsh's for features that troupe does not have.
 macro_rules! config {
@@ -63,7 +71,7 @@ config! {
         /// How long a provider that must be asked to should cache a prompt. Default: `short`.
         pub(super) cache_retention: CacheRetention,
         pub(super) compat: Compat,
-        /// How long the server may send nothing at all. Default: 300,000.
+        /// How long the server may send nothing at all. Default: 300,000, or an hour for a local server.
         pub(super) stream_idle_timeout_ms: Option<NonZeroU32>,
         /// How long it may send only keep-alives. Default: 660,000, or the idle timeout if that is longer.
         pub(super) stream_progress_timeout_ms: Option<NonZeroU32>,
@@ -117,6 +125,18 @@ impl Settings {
         [&self.extra_body].into_iter().chain(self.model(model).map(|model| &model.extra_body))
     }
 
+    pub(super) fn timeouts(&self, is_local: bool) -> (Duration, Duration) {
+        let millis = |setting: Option<NonZeroU32>| setting.map(|ms| Duration::from_millis(ms.get().into()));
+        let usual = if is_local { LOCAL_IDLE_TIMEOUT } else { IDLE_TIMEOUT };
+        let idle = millis(self.stream_idle_timeout_ms).unwrap_or(usual);
+        (idle, millis(self.stream_progress_timeout_ms).unwrap_or(PROGRESS_TIMEOUT.max(idle)))
+    }
+
+    /// Any header may hold a key.
+    pub(super) fn brings_own_key(&self) -> bool {
+        self.api_key_env.is_some() || !self.headers.is_empty()
+    }
+
     pub(super) fn headers(&self) -> Result<HeaderMap, String> {
         let header = |(name, value): (&String, &String)| {
             let parsed = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
@@ -141,5 +161,20 @@ impl Settings {
             return Err("a price must not be negative".into());
         }
         self.headers().map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::provider::preset::Preset;
+
+    #[test]
+    fn only_a_local_server_may_be_silent_for_an_hour() {
+        for (name, seconds) in [("ollama", 3600), ("llama-cpp", 3600), ("lmstudio", 3600), ("groq", 300), ("own", 300)]
+        {
+            let (idle, progress) = Settings::default().timeouts(Preset::named(name).is_local());
+            assert_eq!((idle.as_secs(), progress.as_secs()), (seconds, seconds.max(660)), "{name}");
+        }
     }
 }

@@ -181,6 +181,9 @@ impl Dialect {
     /// A decoder for the reply to `prompt`.
     pub(crate) fn decoder(self, config: &CallConfig, prompt: Prompt) -> Decoder {
         let mut decoder = Decoder::new(self.wire, self.reads_tags);
+        if let Some(tags) = &mut decoder.tags {
+            tags.prompt = prompt.segments.into();
+        }
         decoder.reply.note("model", config.model.as_str());
         if let Some(binding) = prompt.binding {
             decoder.reply.note("binding", binding);

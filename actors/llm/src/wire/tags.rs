@@ -5,6 +5,8 @@
 use std::collections::VecDeque;
 use std::mem::take;
 
+use bytes::Bytes;
+use memchr::memmem;
 use serde_json::{Value, json};
 use troupe_messages::content::Block;
 use troupe_messages::llm::{BlockType, Chunk, Failure};
@@ -26,6 +28,8 @@ pub(super) struct Tags {
     waiting: Vec<Item>,
     ready: VecDeque<Item>,
     outcome: Outcome,
+    /// What the reply answers. If that holds a closing tag, one in the reply is likely a quotation.
+    pub(super) prompt: Box<[Bytes]>,
 }
 
 /// How far the first block has come.
@@ -164,7 +168,7 @@ impl Tags {
                 self.emit(Chunk::BlockEnd { index: 0, block: Block::text(whole) });
             }
             // Its deltas have gone out as text, but the message is made from the ends of blocks.
-            _ => match split_at_lone_closing_tag(&whole) {
+            _ => match split_at_lone_closing_tag(&whole, &self.prompt) {
                 Some((reasoning, answer)) => {
                     self.outcome = Outcome::Reasoning;
                     self.emit(Chunk::BlockEnd { index: 0, block: Block::Reasoning { text: reasoning.to_owned() } });
@@ -216,12 +220,18 @@ impl Tags {
     }
 }
 
-/// Some chat templates put the opening tag in the prompt, so the reply has only the closing one. That follows a
-/// line or a sentence directly, and stands outside code, which sets it apart from one that is quoted.
-fn split_at_lone_closing_tag(text: &str) -> Option<(&str, &str)> {
+/// Some chat templates put the opening tag in the prompt, so the reply has only the closing one. In doubt the tag
+/// is taken as quoted, since it is better to show reasoning than to hide a part of the answer.
+fn split_at_lone_closing_tag<'a>(text: &'a str, prompt: &[Bytes]) -> Option<(&'a str, &'a str)> {
     let (opening, closing) = TAGS[0];
     let (reasoning, answer) = text.split_once(closing)?;
     let follows_a_thought = reasoning.is_empty() || reasoning.ends_with(['\n', '.', '!', '?', '。']);
-    let in_code = reasoning.matches('`').count() % 2 == 1;
-    (follows_a_thought && !in_code && !reasoning.contains(opening)).then(|| (reasoning, answer.trim_start()))
+    let is_introduced = reasoning.ends_with("\n\n") || reasoning.trim_end().ends_with([':', '：']);
+    let is_in_a_sentence = answer.starts_with([' ', ',', '.', ';', ':', ')', '"', '\'']);
+    let in_code = reasoning.matches('`').count() % 2 == 1 || reasoning.matches("~~~").count() % 2 == 1;
+    let is_the_subject = reasoning.contains(opening)
+        || answer.contains(closing)
+        || prompt.iter().any(|segment| memmem::find(segment, closing.as_bytes()).is_some());
+    let is_quoted = is_introduced || is_in_a_sentence || in_code || is_the_subject;
+    (follows_a_thought && !is_quoted).then(|| (reasoning, answer.trim_start()))
 }

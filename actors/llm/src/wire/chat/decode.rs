@@ -72,6 +72,7 @@ struct Function<'a> {
 struct Counts {
     prompt_tokens: Option<u64>,
     completion_tokens: Option<u64>,
+    total_tokens: Option<u64>,
     prompt_cache_hit_tokens: Option<u64>,
     prompt_tokens_details: Option<CacheCounts>,
     #[serde(flatten)]
@@ -96,7 +97,10 @@ impl Reader for Chat {
         if let Some(counts) = event.usage {
             let mut cache = counts.prompt_tokens_details.unwrap_or_default();
             cache.cached_tokens = counts.prompt_cache_hit_tokens.or(cache.cached_tokens);
-            reply.usage = Some(counts.charge.on(cache.usage(counts.prompt_tokens, counts.completion_tokens)));
+            // Gemini and xAI charge for reasoning as output, but count it only in the total.
+            let after_prompt = counts.total_tokens.zip(counts.prompt_tokens).map(|(all, it)| all.saturating_sub(it));
+            let output = counts.completion_tokens.max(after_prompt);
+            reply.usage = Some(counts.charge.on(cache.usage(counts.prompt_tokens, output)));
         }
         if event.error.is_some() || text(&event.object) == "error" {
             return Err(errors::classify(None, data));
