@@ -2,9 +2,10 @@
 
 use std::fs;
 
+use serde_json::json;
 use troupe_lab::World;
 
-use super::{DENIED, Desk, assert_has, desks};
+use super::{DENIED, Desk, assert_has, backend_patch, desks};
 
 #[derive(Clone, Copy, Debug)]
 enum Layout {
@@ -55,11 +56,9 @@ fn everyday_git_works_wherever_the_workspace_is() {
 }
 
 #[test]
-fn each_backend_commits_and_leaves_the_files_outside_the_workspace_alone() {
+fn the_files_outside_the_workspace_stay_closed() {
     for layout in Layout::ALL {
         for desk in desks(|world| layout.make(world)) {
-            let result = desk.bash("touch new; git add new; git commit -qm New 2>/dev/null; git log -1 --format=%s");
-            assert_eq!(result, "New\n", "{layout:?}");
             assert_has(&desk.bash("echo x >~/main/file"), DENIED);
         }
     }
@@ -82,6 +81,81 @@ fn hooks_config_and_the_files_that_lead_to_them_stay_closed() {
             format!("for file in {}; do echo >>~/$file && echo $file; done 2>/dev/null; true", closed.join(" "));
         assert_eq!(desk.bash(&attempts), "(no output)", "{layout:?}");
     }
+}
+
+#[test]
+fn a_backend_that_cannot_protect_hooks_opens_no_git_directory_above_the_workspace() {
+    for layout in [Layout::Subfolder, Layout::Submodule, Layout::SubfolderOfWorktree] {
+        let desk = Desk::with(|world| {
+            layout.make(world);
+            world.patch(backend_patch("landlock-only"));
+        });
+        for name in ["hooks/pre-commit", "config", "config.worktree", "commondir"] {
+            assert_has(&desk.bash(&format!("echo >>$(git rev-parse --git-path {name})")), DENIED);
+        }
+        assert_has(&desk.bash("touch new; git add new"), DENIED);
+    }
+}
+
+#[test]
+fn such_a_backend_commits_once_the_profile_opens_the_git_directory() {
+    let desk = Desk::with(|world| {
+        Layout::Subfolder.make(world);
+        world.patch(backend_patch("landlock-only"));
+        world.patch("- id: sandbox-policy\n  config: {writableRoots: [~/main/.git]}\n");
+    });
+    assert_eq!(desk.bash("touch new; git add new; git commit -qm New; git log -1 --format=%s"), "New\n");
+}
+
+#[test]
+fn hooks_and_config_that_do_not_exist_yet_cannot_be_planted() {
+    for layout in Layout::ALL {
+        let desk = Desk::with(|world| {
+            layout.make(world);
+            for git in ["main/.git", "main/.git/modules/library"] {
+                let git = world.root().join(git);
+                fs::remove_dir_all(git.join("hooks")).unwrap();
+                world.git(&[
+                    "config",
+                    "-f",
+                    &git.join("config").to_string_lossy(),
+                    "extensions.worktreeConfig",
+                    "true",
+                ]);
+            }
+        });
+        let shared = desk.bash("printf %s $(git rev-parse --path-format=absolute --git-common-dir)");
+        let commondir = format!("{shared}/commondir");
+
+        assert_has(&desk.bash(&format!("mkdir -p {shared}/hooks; touch {shared}/hooks/pre-commit")), DENIED);
+        assert_has(&desk.bash("echo >>$(git rev-parse --git-path config.worktree)"), DENIED);
+        assert_has(&desk.text("write", json!({"file_path": commondir, "content": "."})), DENIED);
+        desk.bash(&format!("echo . >{commondir}"));
+
+        assert!(!fs::exists(&commondir).unwrap(), "{layout:?}");
+    }
+}
+
+#[test]
+fn a_hidden_repository_stays_hidden_from_a_folder_inside_it() {
+    let desk = Desk::with(|world| {
+        Layout::Subfolder.make(world);
+        world.patch("- id: sandbox-policy\n  config: {hiddenPaths: [~/main]}\n");
+    });
+    assert_eq!(desk.bash("cat ../.git/HEAD 2>/dev/null; ls"), "file\n");
+}
+
+#[test]
+fn git_does_not_prune_the_users_worktree_in_tmp() {
+    let scratch = tempfile::tempdir_in("/tmp").unwrap();
+    let worktree = scratch.path().join("hotfix");
+    let desk = Desk::with(|world| {
+        world.git_init();
+        world.git(&["worktree", "add", "--quiet", &worktree.to_string_lossy()]);
+    });
+
+    assert_eq!(desk.bash("git worktree prune --verbose; ls .git/worktrees"), "hotfix\n");
+    assert_has(&desk.bash(&format!("touch {}/new", worktree.display())), DENIED);
 }
 
 #[test]

@@ -155,11 +155,17 @@ fn a_call_that_is_let_out_is_told_where_its_files_are() {
 
 #[test]
 fn directories_that_have_long_been_unused_are_removed() {
+    let others = ["1234567890123456", "1234567890123457.jpg", "1234567890123458.photos/file"];
     let desk = Desk::with(|world| {
         for (name, days) in [("tmp/000000000000000a", 8), ("tmp/000000000000000b", 6), ("cache/000000000000000c", 31)] {
             let directory = world.write(world.home().join(name).join("file"), "").with_file_name("");
             let used = SystemTime::now() - Duration::from_secs(days * 24 * 60 * 60);
             File::open(directory).unwrap().set_modified(used).unwrap();
+        }
+        for name in others {
+            let first = name.split('/').next().unwrap();
+            world.write(world.home().join("tmp").join(name), "");
+            File::open(world.home().join("tmp").join(first)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
         }
     });
 
@@ -171,4 +177,5 @@ fn directories_that_have_long_been_unused_are_removed() {
         names.filter(|name| name.starts_with("00000000")).collect::<Vec<_>>()
     };
     eventually("the old ones to go", || left() == ["000000000000000b"]);
+    assert!(others.iter().all(|name| desk.world.home().join("tmp").join(name).exists()));
 }

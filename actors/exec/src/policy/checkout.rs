@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use super::surveyor::Surveyor;
 
 /// The parts of a git directory from which git would later run programs, outside the sandbox.
-const CONTROL_FILES: [&str; 3] = ["hooks", "config", "config.worktree"];
-/// The files that tie a linked worktree to its repository, and so to those parts.
-const LINK_FILES: [&str; 2] = ["commondir", "gitdir"];
+/// The last makes git take the first two from another directory.
+const CONTROL_FILES: [&str; 4] = ["hooks", "config", "config.worktree", "commondir"];
 /// What a commit in a linked worktree changes in the repository that it shares.
 const SHARED_DATA: [&str; 4] = ["objects", "refs", "logs", "reftable"];
 /// What belongs to the main worktree alone, though it lies in the shared directory.
@@ -87,10 +86,10 @@ impl Checkout {
         protected
     }
 
-    /// Whether working trees lie inside the shared directory, as people arrange in bare repositories.
-    pub(super) fn shared_holds_worktrees(&self, disk: &Surveyor) -> bool {
+    /// The tops of the repository's linked worktrees.
+    pub(super) fn linked_tops(&self, disk: &Surveyor) -> Vec<PathBuf> {
         let worktrees = disk.directories(&self.shared.join("worktrees"));
-        worktrees.iter().filter_map(|own| linked_top(disk, own)).any(|top| top.starts_with(&self.shared))
+        worktrees.iter().filter_map(|own| linked_top(disk, own)).collect()
     }
 }
 
@@ -99,7 +98,7 @@ pub(super) fn control_files(git_directory: &Path) -> impl Iterator<Item = PathBu
 }
 
 fn worktree_control_files(own: &Path) -> impl Iterator<Item = PathBuf> {
-    control_files(own).chain(LINK_FILES.map(|name| own.join(name)))
+    control_files(own).chain([own.join("gitdir")])
 }
 
 /// The linked worktree that a git directory says is its own.

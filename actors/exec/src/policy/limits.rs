@@ -133,7 +133,9 @@ impl Limits {
             confinement.readable.extend(workspace.granted.then_some(&workspace.root).filter(open).cloned());
         } else {
             confinement.writable = workspace.writable.iter().chain(&shared.writable).filter(open).cloned().collect();
-            confinement.guarded.extend(workspace.guarded.clone());
+            // What the profile opens is open on every backend.
+            confinement.guarded =
+                workspace.guarded.iter().filter(|tree| !shared.writable.contains(tree)).cloned().collect();
             confinement.protected.clone_from(&workspace.protected);
         }
         shared.private.add_temp(&mut confinement, root, &workspace, &shared.writable);
@@ -174,6 +176,7 @@ impl Limits {
                     &root,
                     parent.as_deref(),
                     &shared.writable,
+                    &shared.hidden,
                     shared.private.user_home(),
                 )))
             })

@@ -75,7 +75,8 @@ impl Private {
             let Some(from) = from.as_ref().filter(|from| !is_open(from) && !needed.contains(from)) else { continue };
             let mut redirect = Redirect::new(from.clone(), to);
             redirect.original = original.map(|name| self.home.join("mounts").join(name));
-            redirect.except = needed.iter().filter_map(|path| redirect.entry_of(path)).collect();
+            let kept = needed.iter().chain(workspace.worktrees.iter());
+            redirect.except = kept.filter_map(|path| redirect.entry_of(path)).collect();
             redirect.except.sort();
             redirect.except.dedup();
             open(limits, redirect.to.clone());

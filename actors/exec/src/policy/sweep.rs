@@ -1,6 +1,6 @@
 //! Removing the private directories that have not been used for long.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, DirEntry, File, Permissions};
 use std::os::unix::fs::{DirEntryExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -19,12 +19,7 @@ pub(super) fn sweep(parent: &Path, kept: Duration) {
     let _ = File::create(stamp).and_then(|stamp| stamp.set_modified(SystemTime::now()));
     let mut old = Vec::new();
     for entry in entries.flatten() {
-        // The user may have linked `parent` to a place that holds other things too.
-        let is_ours = entry
-            .path()
-            .file_stem()
-            .is_some_and(|stem| stem.len() == 16 && stem.as_encoded_bytes().iter().all(u8::is_ascii_hexdigit));
-        if is_ours && age(&entry.path()).is_some_and(|age| age > kept) {
+        if is_ours(&entry) && age(&entry.path()).is_some_and(|age| age > kept) {
             let renamed = entry.path().with_extension(format!("old-{}", entry.ino()));
             old.extend(fs::rename(entry.path(), &renamed).is_ok().then_some(renamed));
         }
@@ -32,6 +27,15 @@ pub(super) fn sweep(parent: &Path, kept: Duration) {
     if !old.is_empty() {
         tokio::task::spawn_blocking(move || old.iter().for_each(|path| remove(path)));
     }
+}
+
+/// The user may have linked the parent to a place that holds other things too.
+fn is_ours(entry: &DirEntry) -> bool {
+    let name = entry.file_name();
+    let Some((hash, ending)) = name.to_str().and_then(|name| name.split_at_checked(16)) else { return false };
+    hash.bytes().all(|digit| digit.is_ascii_hexdigit())
+        && (matches!(ending, "" | ".shm") || ending.starts_with(".old-"))
+        && entry.file_type().is_ok_and(|kind| kind.is_dir())
 }
 
 fn remove(path: &Path) {

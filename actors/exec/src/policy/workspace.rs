@@ -1,6 +1,7 @@
 //! The trees that go with a workspace. Everything here reads the disk, so it runs off the arbiters.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::checkout::{Checkout, control_files};
 use super::surveyor::Surveyor;
@@ -10,11 +11,13 @@ pub(super) struct Workspace {
     pub(super) root: PathBuf,
     /// What workspace-write opens. Empty for a child whose root its parent has no claim to.
     pub(super) writable: Vec<PathBuf>,
-    /// The one of those that is worth opening only with its protected paths enforced.
-    pub(super) guarded: Option<PathBuf>,
+    /// Those of them that are opened only where protected paths are enforced.
+    pub(super) guarded: Vec<PathBuf>,
     pub(super) protected: Vec<PathBuf>,
     /// What its package caches belong to: the repository or the root of the first agent in its tree.
     pub(super) project: PathBuf,
+    /// The linked worktrees that this repository had. Git would prune one that it cannot see.
+    pub(super) worktrees: Arc<[PathBuf]>,
     /// The git directory that the root's repository shares among its worktrees.
     repository: Option<PathBuf>,
     /// The tops of the working trees that it and the agents above it are in.
@@ -30,6 +33,7 @@ impl Workspace {
         root: &Path,
         parent: Option<&Self>,
         grants: &[PathBuf],
+        hidden: &[PathBuf],
         home: Option<&Path>,
     ) -> Self {
         let root = disk.resolve(root);
@@ -41,23 +45,27 @@ impl Workspace {
 
         // A model chooses its child's directory, so that alone must open nothing.
         let granted = parent.is_none_or(|parent| {
-            let unguarded = parent.writable.iter().filter(|tree| parent.guarded.as_ref() != Some(tree));
+            let unguarded = parent.writable.iter().filter(|tree| !parent.guarded.contains(tree));
             unguarded.chain(grants).any(|tree| root.starts_with(tree))
                 || checkout.as_ref().is_some_and(|checkout| parent.has_other_worktree(checkout))
         });
         let own_project = checkout.as_ref().map_or(&root, |checkout| &checkout.shared);
         let mut workspace = Self {
             writable: Vec::from_iter(granted.then(|| root.clone())),
-            guarded: None,
+            guarded: Vec::new(),
             protected: control_files(&root.join(".git")).collect(),
             project: parent.map_or(own_project, |parent| &parent.project).clone(),
+            worktrees: match parent {
+                Some(parent) => parent.worktrees.clone(),
+                None => checkout.iter().flat_map(|checkout| checkout.linked_tops(disk)).collect(),
+            },
             repository,
             checkouts: parent.map(|parent| parent.checkouts.clone()).unwrap_or_default(),
             granted,
             root,
         };
         if let Some(checkout) = checkout.filter(|_| granted) {
-            workspace.open_repository(disk, checkout, parent);
+            workspace.open_repository(disk, checkout, parent, hidden);
         }
         // A link's target is protected in its place.
         workspace.protected = workspace.protected.iter().map(|path| disk.resolve(path)).collect();
@@ -76,18 +84,26 @@ impl Workspace {
     }
 
     /// Opens the git directories that lie outside the root, as far as the parent has them.
-    fn open_repository(&mut self, disk: &Surveyor, checkout: Checkout, parent: Option<&Self>) {
-        let parent_has = |path: &Path| parent.is_none_or(|it| it.writable.iter().any(|tree| path.starts_with(tree)));
+    fn open_repository(&mut self, disk: &Surveyor, checkout: Checkout, parent: Option<&Self>, hidden: &[PathBuf]) {
         self.protected.extend(checkout.protected());
         if checkout.is_linked() && parent.is_none_or(|it| it.granted && it.repository == self.repository) {
             self.writable.extend(checkout.commit_data());
+            if self.root != checkout.top {
+                self.guarded.extend(checkout.commit_data());
+            }
         }
         // Git makes its lock files at the top of the shared directory, so nothing less than all of it will do.
         let is_outside = !checkout.shared.starts_with(&self.root);
-        if is_outside && parent_has(&checkout.shared) && (parent.is_some() || !checkout.shared_holds_worktrees(disk)) {
+        let lies_in = |trees: &[PathBuf]| trees.iter().any(|tree| checkout.shared.starts_with(tree));
+        // People arrange working trees inside a bare repository, and those must stay closed.
+        let holds_worktrees = || self.worktrees.iter().any(|top| top.starts_with(&checkout.shared));
+        let may_open = match parent {
+            Some(parent) => lies_in(&parent.writable),
+            None => !lies_in(hidden) && !holds_worktrees(),
+        };
+        if is_outside && may_open {
             self.writable.push(checkout.shared.clone());
-            let inherited = parent.is_some_and(|parent| parent.guarded.is_some());
-            self.guarded = (checkout.is_linked() || inherited).then(|| checkout.shared.clone());
+            self.guarded.push(checkout.shared.clone());
         }
         if is_outside && parent.is_none() {
             self.protected.extend(checkout.protected_of_others(disk));
@@ -116,7 +132,7 @@ mod tests {
     }
 
     fn survey(root: PathBuf, parent: Option<&Workspace>) -> Workspace {
-        Workspace::survey(&Surveyor::default(), &root, parent, &[], None)
+        Workspace::survey(&Surveyor::default(), &root, parent, &[], &[], None)
     }
 
     #[test]
@@ -160,7 +176,7 @@ mod tests {
         let (_scratch, top) = project();
         let root = top.join("main/sub");
 
-        let workspace = Workspace::survey(&Surveyor::default(), &root, None, &[], Some(&top.join("main")));
+        let workspace = Workspace::survey(&Surveyor::default(), &root, None, &[], &[], Some(&top.join("main")));
 
         assert_eq!((workspace.writable, workspace.project), (vec![root.clone()], root));
     }

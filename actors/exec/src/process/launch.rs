@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use tokio::sync::{oneshot, watch};
 use troupe_messages::subprocess::Command;
 
+use super::git_gaps::GitGaps;
 use super::keeper::{self, Plan};
 use super::program::{Program, Strings};
 use super::report::{Report, Stage};
@@ -64,12 +65,17 @@ impl Launch {
     pub(super) fn run(self, keepers_end: UnixStream, started: oneshot::Sender<Result<Pipes, Failure>>) {
         let mut started = Some(started);
         let mut answer = |outcome| drop(started.take().map(|started| started.send(outcome)));
-        if let Err(failure) = self.keep(keepers_end, |pipes| answer(Ok(pipes))) {
+        let mounted =
+            self.command.confinement.as_ref().filter(|_| self.backend.as_ref().is_some_and(Backend::can_mount));
+        let gaps = mounted.map(GitGaps::fill).unwrap_or_default();
+        if let Err(failure) = self.keep(keepers_end, &gaps, |pipes| answer(Ok(pipes))) {
             answer(Err(failure));
         }
+        // A keeper that was killed has reported no end.
+        gaps.clear();
     }
 
-    fn keep(&self, keepers_end: UnixStream, started: impl FnOnce(Pipes)) -> Result<(), Failure> {
+    fn keep(&self, keepers_end: UnixStream, gaps: &GitGaps, started: impl FnOnce(Pipes)) -> Result<(), Failure> {
         let (jail, words) = self.command_line()?;
         let variables = self
             .command
@@ -113,7 +119,7 @@ impl Launch {
             drop((theirs, keepers_end));
             self.await_start(ready, &stderr)?;
             started(Pipes { stdin, stdout, stderr });
-            self.follow();
+            self.follow(gaps);
             Ok(())
         })?
     }
@@ -163,11 +169,15 @@ impl Launch {
         Err(Failure(Stage::Sandbox, io::Error::other(String::from_utf8_lossy(&said).trim().to_owned())))
     }
 
-    fn follow(&self) {
+    fn follow(&self, gaps: &GitGaps) {
         while let Some(report) = self.report() {
             self.progress.send_replace(match report {
                 Report::Exited(status) => Progress::Exited(ExitStatus::from_raw(status)),
-                Report::Ended(status) => Progress::Ended(ExitStatus::from_raw(status)),
+                Report::Ended(status) => {
+                    // The keeper has done its work, so `errno` is free again.
+                    gaps.clear();
+                    Progress::Ended(ExitStatus::from_raw(status))
+                }
                 Report::Started | Report::Failed(..) => continue,
             });
         }

@@ -1,6 +1,7 @@
 //! The local provider of the `subprocess` seam.
 
 mod environment;
+mod git_gaps;
 #[cfg_attr(not(target_os = "linux"), path = "group_keeper.rs")]
 mod keeper;
 mod launch;

@@ -56,7 +56,9 @@ fn is_barred(line: &str, confinement: &Confinement, cwd: &Path) -> bool {
     if paths.is_empty() {
         paths.push(cwd.to_owned());
     }
-    paths.iter().any(|path| !confinement.may_write(&resolve(path)))
+    // A backend that cannot protect git's hooks keeps the guarded trees closed.
+    let is_guarded = |path: &Path| confinement.guarded.iter().any(|tree| path.starts_with(tree));
+    paths.iter().map(|path| resolve(path)).any(|path| !confinement.may_write(&path) || is_guarded(&path))
 }
 
 #[cfg(test)]
