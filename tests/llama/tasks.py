@@ -66,7 +66,7 @@ def attempt(binary: str, url: str, provider: str, task: Task, root: Path) -> boo
 
     command = [binary, "--model", f"{provider}/small", "headless", "--max-steps", str(MOST_STEPS), task.prompt]
     done = subprocess.run(
-        command, cwd=workspace, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PATIENCE
+        command, cwd=workspace, env=env, input="", capture_output=True, text=True, timeout=PATIENCE, check=False
     )
     # A model that only repeats a result, tags and all, has not answered.
     passed = done.returncode == 0 and "<tool_" not in done.stdout and task.is_done(done.stdout, workspace)
