@@ -30,8 +30,8 @@ fn the_date_and_the_state_of_git_are_appended_and_never_change_the_prefix() {
     let contexts: Vec<_> = last.texts(Role::User).into_iter().filter(|text| text.contains("Today is")).collect();
     let [at_first, later] = contexts[..] else { panic!("{contexts:?}") };
     assert!([before, today(&world)].iter().any(|day| at_first.contains(&format!("Today is {day}. Platform: linux"))));
-    assert!(at_first.ends_with("\n## main\n?? draft"), "{at_first}");
-    assert!(later.ends_with("\n## topic\n?? draft\n?? more"), "{later}");
+    assert!(at_first.ends_with("\n## main\n?? draft\n</runtime_context>"), "{at_first}");
+    assert!(later.ends_with("\n## topic\n?? draft\n?? more\n</runtime_context>"), "{later}");
     assert_eq!((&first.system, &first.json()["tools"]), (&last.system, &last.json()["tools"]));
     assert!(first.system.contains("Commit or push only when you are asked to."));
 }
@@ -48,7 +48,7 @@ fn what_a_repository_has_git_run_can_change_nothing() {
 
     world.headless(["hello"]).success();
 
-    assert!(provider.last_request().texts(Role::User).concat().ends_with("## main\n M f"));
+    assert!(provider.last_request().texts(Role::User).concat().ends_with("## main\n M f\n</runtime_context>"));
     assert!(!world.path("ran").exists());
 }
 

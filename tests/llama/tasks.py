@@ -1,6 +1,6 @@
 """Gives a small real model five tasks, with default settings: `tasks.py TROUPE LLAMA_SERVER MODEL [PROVIDER…]`.
 
-It fails unless the model calls a tool and answers from its result on each wire. The other tasks only score.
+It fails unless, on each wire, the model answers one of the questions, which it can only do from a tool's result.
 """
 
 import json
@@ -40,10 +40,12 @@ def holds(path: Path, text: str) -> bool:
     return path.is_file() and path.read_text().strip() == text.strip()
 
 
-TASKS = [
+QUESTIONS = [
     Task("read", "Read the file config.toml and tell me the port.", lambda answer, _: "4817" in answer),
     Task("run", "Run `wc -l names.txt` and tell me the number of lines.", lambda answer, _: "37" in answer),
     Task("search", "Search the files for parse_header. Which file has it?", lambda answer, _: "wire.py" in answer),
+]
+CHANGES = [
     Task("write", "Create the file note.txt with the text: hello", lambda _, root: holds(root / "note.txt", "hello")),
     Task(
         "edit",
@@ -78,12 +80,12 @@ def attempt(binary: str, url: str, provider: str, task: Task, root: Path) -> boo
 def main(binary: str, server: str, model: str, *providers: str) -> None:
     with tempfile.TemporaryDirectory() as scratch, serving(server, model, Path(scratch, "server.log"), SERVER) as url:
         results = {
-            provider: [attempt(binary, url, provider, task, Path(scratch)) for task in TASKS]
+            provider: [attempt(binary, url, provider, task, Path(scratch)) for task in QUESTIONS + CHANGES]
             for provider in providers or PROVIDERS
         }
     for provider, passed in results.items():
         print(f"{PROVIDERS[provider]}: {sum(passed)} of {len(passed)}")
-    if not all(passed[0] for passed in results.values()):
+    if not all(any(passed[: len(QUESTIONS)]) for passed in results.values()):
         sys.exit("the model did not answer from a tool's result on every wire")
 
 

@@ -113,6 +113,8 @@ impl Logged {
         if context.is_empty() {
             return None;
         }
+        // Servers join it to the prompt before it, where a small model takes it for part of the task.
+        let context = &format!("<runtime_context>\n{context}\n</runtime_context>");
         let history = &state.history;
         let known = self.context.filter(|(index, seq)| history.get(*index).is_some_and(|node| node.seq == *seq));
         let index = known
