@@ -96,6 +96,8 @@ class Troupe:
 
     async def ask(self, **env: str) -> tuple[int, str]:
         process = await self.start("headless", "hi", **env)
+        assert process.stdin
+        process.stdin.close()
         stdout, stderr = await process.communicate()
         return await process.wait(), (stdout + stderr).decode()
 
