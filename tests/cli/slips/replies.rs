@@ -77,3 +77,12 @@ fn a_call_that_is_quoted_from_a_file_does_not_run() {
     assert_eq!((output.stdout.trim(), provider.requests().len()), ("Mind it.", 3));
     assert!(!world.path("ran").exists());
 }
+
+#[test]
+fn an_answer_in_a_results_tags_stands_once_a_tool_has_run() {
+    let (_provider, world) = crate::world();
+
+    let replies = [Reply::bash("echo 7"), Reply::text("<tool_response>It printed 7.")];
+
+    assert_eq!(world.headless([script("t", replies)]).success().stdout.trim(), "<tool_response>It printed 7.");
+}

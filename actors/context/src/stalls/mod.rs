@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
 use troupe_messages::agent::{Agent, TurnStopping};
-use troupe_messages::content::{Block, Message, Node, Role, Source, ToolCall};
+use troupe_messages::content::{Block, History, Message, Node, Role, Source, ToolCall};
 use troupe_messages::llm::{BlockType, Chunk, Chunks, Failure, Finish, FinishKind, Purpose, Request, ToolSet};
 
 use self::written::Written;
@@ -51,18 +51,22 @@ impl Plugin for ReplyRepair {
 #[derive(Clone, Copy)]
 enum Stall {
     CallAsText,
-    /// It plays the tool's part, and gives a result.
+    /// It gives a result, though no tool has run.
     ResultAsText,
     NoAnswer,
 }
 
 impl Stall {
     /// What is wrong with a reply that says `text` and makes no call.
-    fn of(text: &str, tools: &ToolSet) -> Option<Self> {
+    fn of(text: &str, tools: &ToolSet, history: &[Node]) -> Option<Self> {
         match text.trim() {
             "" => Some(Self::NoAnswer),
             _ if written::find(text, tools).is_some() => Some(Self::CallAsText),
-            text => (!tools.specs.is_empty() && written::is_result(text)).then_some(Self::ResultAsText),
+            // After a real result, small models put a true answer in the same tags.
+            text if written::is_result(text) && !tools.specs.is_empty() && !has_result(history) => {
+                Some(Self::ResultAsText)
+            }
+            _ => None,
         }
     }
 
@@ -102,7 +106,13 @@ fn latest_stall(stopping: &TurnStopping) -> Option<Stall> {
         return None;
     }
     let reply = &state.history.last().filter(|node| node.message.role == Role::Assistant)?.message;
-    Stall::of(&reply.text(), &state.prefix.as_ref()?.tools)
+    Stall::of(&reply.text(), &state.prefix.as_ref()?.tools, &state.history)
+}
+
+/// Whether a tool has given a result since a person last spoke.
+fn has_result(history: &[Node]) -> bool {
+    let messages = history.iter().rev().map(|node| &node.message);
+    messages.take_while(|message| message.source.kind != "user").any(|message| message.role == Role::Tool)
 }
 
 /// How often the model has been asked again since it last made a call or a person last spoke.
@@ -164,14 +174,18 @@ impl Watcher {
         {
             return Some(self.as_calls(before, calls).into_iter().map(Ok).collect());
         }
-        let stall = self.last_chance.then(|| Stall::of(&text, &self.tools))??;
+        let stall = self.last_chance.then(|| Stall::of(&text, &self.tools, &self.history()))??;
         Some(vec![Err(stall.failure())])
+    }
+
+    /// Read anew, since holding the request's through a whole stream would make the next append copy it.
+    fn history(&self) -> History {
+        self.agent.as_ref().map(|agent| agent.session().state().history.clone()).unwrap_or_default()
     }
 
     /// Whether a file, a page or a person has shown the model a wrapper. Repeating such text must not run it.
     fn may_be_quoting(&self) -> bool {
-        let Some(agent) = &self.agent else { return true };
-        let history = agent.session().state().history.clone();
+        let history = self.history();
         let mut shown = history.iter().map(|node| &node.message).filter(|message| message.role != Role::Assistant);
         shown.any(|message| message.source.kind != ReplyRepair::NAME && written::has_wrapper(&message.text()))
     }
