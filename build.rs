@@ -3,8 +3,8 @@
 use std::env;
 use std::process::Command;
 
-/// Puts the functions that most runs use side by side. `link/record` writes it.
-const ORDER: &str = "link/order.ld";
+/// Puts the functions that most runs use side by side. `scripts/link/record` writes it.
+const ORDER: &str = "scripts/link/order.ld";
 /// The first glibc that reads packed relocations.
 const PACKING_GLIBC: [u32; 2] = [2, 36];
 

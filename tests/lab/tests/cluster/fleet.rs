@@ -16,7 +16,7 @@ fn variable(name: &str) -> String {
 }
 
 pub(crate) fn repository() -> &'static Path {
-    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
 }
 
 /// PostgreSQL and Temporal: the suite's, or a test's own.

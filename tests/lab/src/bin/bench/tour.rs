@@ -1,4 +1,4 @@
-//! A little of each usual kind of work, in processes that end in order. `link/record` watches it.
+//! A little of each usual kind of work, in processes that end in order. `scripts/link/record` watches it.
 
 use anyhow::{Result, ensure};
 use serde_json::json;

@@ -46,7 +46,7 @@ enum Workload {
     Churn,
     /// The delay to one more agent's first token while 1,000 run.
     Latency,
-    /// Measures nothing: it shows `link/record` which code is in common use.
+    /// Measures nothing: it shows `scripts/link/record` which code is in common use.
     Tour,
 }
 

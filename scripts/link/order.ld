@@ -1,4 +1,4 @@
-/* Written by link/record. */
+/* Written by scripts/link/record. */
 SECTIONS { .text.common : {
 *crt*.o(.text)
 */libactix_http-*(
