@@ -4,14 +4,17 @@ use std::cell::RefCell;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::dev::{ActorContext, ActorFutureExt, AsyncContext, Context, ContextFut};
 use futures::future::LocalBoxFuture;
 use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
-use crate::cell::Exit;
-use crate::{Cell, Ctx, Error, Fault, State, describe};
+use crate::cell::{Cell, Exit};
+use crate::ctx::Ctx;
+use crate::error::{Error, Fault, describe};
 
 /// State that one cell owns, and that messages reach one at a time. See [`Ctx::spawn`].
 pub trait Actor: Sized + 'static {
@@ -19,7 +22,7 @@ pub trait Actor: Sized + 'static {
     type Message: Send + 'static;
 
     /// Handles one message, without blocking. A panic here restarts the actor. For an answer that
-    /// takes time, use [`Ctx::reply_with`].
+    /// takes time, use [`Ctx::reply_with`], or [`ActorCtx::pipe`](crate::ActorCtx::pipe) if it changes the state.
     fn handle(&mut self, message: Self::Message);
 
     /// Runs after an orderly stop, once the cell's effects are undone. Never runs after a crash.
@@ -47,19 +50,25 @@ pub struct Address<A: Actor> {
 }
 
 impl<A: Actor> Address<A> {
-    pub(crate) fn new(cell: Cell) -> (Self, AddressReceiver<Host<A>>) {
+    pub(crate) fn new(cell: Cell) -> (Self, Mailbox<A>) {
         // Unbounded, because a full actix mailbox reorders. Senders bound themselves with semaphores.
         let (sender, receiver) = channel(0);
-        (Self { mailbox: actix::Addr::new(sender), cell }, receiver)
+        let address = Self { mailbox: actix::Addr::new(sender), cell };
+        (address.clone(), Mailbox { address, receiver })
     }
 
     /// Queues a message. One sender's messages arrive in order; an actor that has ended drops them.
     pub fn tell(&self, message: A::Message) {
-        self.cell.0.mailbox.fetch_add(1, Ordering::Relaxed);
-        self.mailbox.do_send(Letter(message));
+        self.post(message, None);
     }
 
-    /// Queues a message now, and gives a future of its reply.
+    pub(crate) fn post(&self, message: A::Message, wanted: Option<CancellationToken>) {
+        self.cell.0.mailbox.fetch_add(1, Ordering::Relaxed);
+        self.mailbox.do_send(Envelope { message, wanted });
+    }
+
+    /// Queues a message now, and gives a future of its reply. It fails if the actor crashes with the request
+    /// in hand, ends, or takes more than 15 s to restart.
     pub fn ask<T, M>(&self, message: M) -> impl Future<Output = Result<T, Error>> + Send + use<A, T, M>
     where
         T: Send,
@@ -69,13 +78,30 @@ impl<A: Actor> Address<A> {
         self.tell(message(reply));
         let cell = self.cell.clone();
         async move {
-            // actix can strand a message that is sent just as its mailbox closes.
-            let answer = tokio::select! {
+            tokio::select! {
                 biased;
-                answer = answer => answer.ok(),
-                _ = cell.finished() => None,
-            };
-            answer.ok_or_else(|| Error::Gone { actor: cell.path() })
+                answer = answer => answer.map_err(|_| Error::Gone { actor: cell.path() }),
+                // actix can strand a message that is sent just as its mailbox closes.
+                error = cell.lost() => Err(error),
+            }
+        }
+    }
+
+    /// As [`Address::ask`], and it also fails if the reply takes longer than `limit`.
+    pub fn ask_within<T, M>(
+        &self,
+        limit: Duration,
+        message: M,
+    ) -> impl Future<Output = Result<T, Error>> + Send + use<A, T, M>
+    where
+        T: Send,
+        M: FnOnce(Reply<T>) -> A::Message,
+    {
+        let answer = self.ask(message);
+        let cell = self.cell.clone();
+        async move {
+            let too_slow = || Err(Error::TimedOut { what: format!("a request to `{}`", cell.path()), limit });
+            cell.0.workers.timeout(limit, answer).await.unwrap_or_else(too_slow)
         }
     }
 
@@ -91,8 +117,14 @@ impl<A: Actor> Clone for Address<A> {
     }
 }
 
+/// The receiving end of an address.
+pub(crate) struct Mailbox<A: Actor> {
+    address: Address<A>,
+    receiver: AddressReceiver<Host<A>>,
+}
+
 /// The actix actor that hosts one life after another.
-pub(crate) struct Host<A>(Rc<RefCell<Life<A>>>);
+struct Host<A>(Rc<RefCell<Life<A>>>);
 
 struct Life<A> {
     cell: Cell,
@@ -100,9 +132,13 @@ struct Life<A> {
     fault: Option<Fault>,
 }
 
-struct Letter<M>(M);
+struct Envelope<M> {
+    message: M,
+    /// Once this is cancelled, the message is not delivered.
+    wanted: Option<CancellationToken>,
+}
 
-impl<M> actix::Message for Letter<M> {
+impl<M> actix::Message for Envelope<M> {
     type Result = ();
 }
 
@@ -112,12 +148,15 @@ impl<A: Actor> actix::Actor for Host<A> {
 
 impl<A: Actor> actix::Supervised for Host<A> {}
 
-impl<A: Actor> actix::Handler<Letter<A::Message>> for Host<A> {
+impl<A: Actor> actix::Handler<Envelope<A::Message>> for Host<A> {
     type Result = ();
 
-    fn handle(&mut self, Letter(message): Letter<A::Message>, _: &mut Context<Self>) {
+    fn handle(&mut self, Envelope { message, wanted }: Envelope<A::Message>, _: &mut Context<Self>) {
         let life = &mut *self.0.borrow_mut();
         life.cell.0.mailbox.fetch_sub(1, Ordering::Relaxed);
+        if wanted.is_some_and(|wanted| wanted.is_cancelled()) {
+            return;
+        }
         if let Some(state) = &mut life.state {
             state.handle(message);
         }
@@ -137,7 +176,7 @@ pub(crate) struct Incarnations<A: Actor> {
 }
 
 impl<A: Actor> Incarnations<A> {
-    pub(crate) fn new(address: Address<A>, receiver: AddressReceiver<Host<A>>, start: Start<A>) -> Self {
+    pub(crate) fn new(Mailbox { address, receiver }: Mailbox<A>, start: Start<A>) -> Self {
         let life = Rc::new(RefCell::new(Life { cell: address.cell, state: None, fault: None }));
         let future = Context::with_receiver(receiver).into_future(Host(life.clone()));
         Self { future, life, start, _connected: address.mailbox }
@@ -153,7 +192,7 @@ impl<A: Actor> Incarnations<A> {
                 Err(fault) => life.fault = Some(fault),
             }
             match life.state {
-                Some(_) => life.cell.set_state(State::Running),
+                Some(_) => life.cell.set_running(),
                 None => context.stop(),
             }
         }));

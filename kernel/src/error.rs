@@ -44,10 +44,10 @@ pub enum Error {
         /// The entry's name, or the service's key.
         name: String,
     },
-    /// A policy plugin cannot be asked, so the answer is no.
+    /// A listener that could refuse is down, so the answer is no.
     #[error("the policy `{row}` is not running, so nothing is allowed")]
     PolicyDown {
-        /// The id of its row.
+        /// The id of its row, or the name of its actor.
         row: String,
     },
     /// A change to a row would restart a service that must not be restarted.

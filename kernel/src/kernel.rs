@@ -6,11 +6,16 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::workers::{Deadlines, Workers};
-use crate::{Ctx, Parallel};
+use crate::cell::{Deadlines, Workers};
+use crate::ctx::Ctx;
+use crate::events::Parallel;
+
+/// How many undo deadlines a listener of [`Stopping`] may take, since it may have thousands of agents to close.
+const STOPPING_UNDOS: u32 = 6;
 
 /// A running actor system, on threads of its own so that any program can hold one or several.
 ///
@@ -57,6 +62,12 @@ impl KernelBuilder {
         self
     }
 
+    /// How long any other call waits for an actor that is down, before it fails. Default: 15 s.
+    pub fn restart_deadline(mut self, limit: Duration) -> Self {
+        self.deadlines.restart = limit;
+        self
+    }
+
     /// Starts the threads. Works inside or outside any async runtime.
     pub fn start(self) -> io::Result<Kernel> {
         let spread = self.arbiters.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
@@ -71,6 +82,7 @@ impl KernelBuilder {
                 Err(error) => return drop(send_root.send(Err(error))),
             };
             let root = Ctx::root(workers.clone());
+            root.adopt::<()>(Box::new(|_| async { Ok(Some(())) }.boxed_local()));
             let _ = send_root.send(Ok(root.clone()));
             system.block_on(async {
                 tokio::select! {
@@ -91,7 +103,11 @@ impl KernelBuilder {
 impl Kernel {
     /// The default settings.
     pub fn builder() -> KernelBuilder {
-        let deadlines = Deadlines { undo: Duration::from_secs(10), policy: Duration::from_secs(30) };
+        let deadlines = Deadlines {
+            undo: Duration::from_secs(10),
+            policy: Duration::from_secs(30),
+            restart: Duration::from_secs(15),
+        };
         KernelBuilder { arbiters: None, deadlines }
     }
 
@@ -114,7 +130,8 @@ impl Running {
     fn begin_shutdown(&self) {
         let root = self.root.clone();
         self.root.detach(async move {
-            if let Err(error) = root.parallel(Stopping).await {
+            let limit = root.workers().deadlines.undo.saturating_mul(STOPPING_UNDOS);
+            if let Err(error) = root.parallel_now(Stopping, limit).await {
                 tracing::warn!("while stopping: {error}");
             }
             root.cell().request_stop();

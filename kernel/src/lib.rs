@@ -37,31 +37,33 @@
 //! # }
 //! ```
 
+#![allow(clippy::disallowed_types, reason = "the kernel is what gives all other code actors in place of locks")]
+
 mod actor;
+mod actor_ctx;
+mod blocking;
 mod cell;
 mod ctx;
-mod effects;
-mod errands;
 mod error;
 mod events;
 mod kernel;
-mod lasting;
 mod listener;
 mod mount;
 mod outage;
 mod plugin;
-mod policy;
+mod registry;
 mod roster;
 mod scope;
 mod service;
+mod spawn;
 mod spec;
 mod supervise;
-mod workers;
 
 pub use actor::{Actor, Address, Reply};
+pub use actor_ctx::{ActorCtx, SpawnHandle};
+pub use blocking::BlockingPool;
 pub use cell::{Cell, State, Status, Tree};
 pub use ctx::Ctx;
-pub use errands::Errands;
 pub use error::{Error, Fault, describe, panic_text};
 pub use events::{Emit, Next, Parallel, Serial, Waterfall};
 pub use kernel::{Kernel, KernelBuilder, Stopping};

@@ -1,4 +1,4 @@
-//! Delivery to one listener: a message to its plugin's cell on the sender's own arbiter.
+//! Listeners: who is next, and the message to its plugin's cell on the sender's own arbiter.
 
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -8,12 +8,18 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
-use crate::error::panic_text;
-use crate::{Actor, Address, Cell, Ctx, Entry, Error, Fault, OnLimit, Reply, Spec};
+use crate::actor::{Actor, Address, Reply};
+use crate::cell::{Cell, Gate, State};
+use crate::ctx::Ctx;
+use crate::error::{Error, Fault, panic_text};
+use crate::outage::Outage;
+use crate::scope::{Entries, Entry};
+use crate::spec::{OnLimit, Spec};
 
 /// A handler in a scope. Its name sorts it among the other listeners of its event.
 pub(crate) struct Listener<H> {
     order: String,
+    optional: bool,
     pub(crate) replicas: Arc<Replicas>,
     pub(crate) handler: H,
 }
@@ -24,10 +30,62 @@ impl<H: Send + Sync + 'static> Entry for Listener<H> {
     }
 }
 
+/// One dispatch's way through the listeners.
+pub(crate) struct Cursor<H> {
+    listeners: Entries<Listener<H>>,
+    position: usize,
+    policy: bool,
+}
+
+impl<H: Send + Sync + 'static> Cursor<H> {
+    /// Waits until no listener is missing, and fails if one stays down.
+    pub(crate) async fn start(ctx: &Ctx, policy: bool) -> Result<Self, Error> {
+        let deadlines = ctx.workers().deadlines;
+        let deadline = if policy { deadlines.policy } else { deadlines.restart };
+        loop {
+            // The gate comes first, as a policy adds its listeners before it opens the gate.
+            let gate = ctx.gate(policy);
+            let listeners = ctx.entries::<Listener<H>>();
+            if gate.is_empty() && listeners.outages().is_empty() {
+                return Ok(Self { listeners, position: 0, policy });
+            }
+            // A reload may have begun between the two reads.
+            let outages = [&gate, listeners.outages(), &ctx.gate(policy)].concat();
+            if !Box::pin(ctx.outwait(&outages, deadline)).await {
+                ctx.refuse_during(&outages)?;
+                return Ok(Self { listeners, position: 0, policy });
+            }
+        }
+    }
+
+    /// The next listener. One that has gone down since the dispatch began is waited for.
+    pub(crate) async fn next(&mut self, ctx: &Ctx) -> Result<Option<Arc<Listener<H>>>, Error> {
+        while let Some(listener) = self.listeners.get(self.position).cloned() {
+            self.position += 1;
+            if !listener.replicas.ended() {
+                return Ok(Some(listener));
+            }
+            if !listener.optional {
+                let now = Box::pin(Self::start(ctx, self.policy)).await?.listeners;
+                let passed = &self.listeners[..self.position];
+                let rest = now.iter().filter(|listener| !passed.iter().any(|other| Arc::ptr_eq(listener, other)));
+                self.listeners = Entries::new(passed.iter().chain(rest).cloned().collect(), Vec::new());
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl<H> Clone for Cursor<H> {
+    fn clone(&self) -> Self {
+        Self { listeners: self.listeners.clone(), ..*self }
+    }
+}
+
 /// The cells that run one owner's listeners, one per arbiter and started on first use.
 /// A hop within an arbiter costs a thirtieth of one across.
 pub(crate) struct Replicas {
-    owner: Ctx,
+    pub(crate) owner: Ctx,
     life: CancellationToken,
     cells: Box<[OnceLock<Address<Replica>>]>,
 }
@@ -40,12 +98,21 @@ impl Actor for Replica {
     type Message = Job;
 
     fn handle(&mut self, job: Job) {
-        self.0.contain_now(|| job(&self.0));
+        if let Err(panic) = std::panic::catch_unwind(AssertUnwindSafe(|| job(&self.0))) {
+            report(&self.0, panic_text(panic));
+        }
     }
 }
 
+/// A listener has no state to rebuild, so its panic restarts nothing. It is logged, and shows in the tree.
+fn report(replica: &Cell, cause: String) -> Error {
+    replica.0.status.send_modify(|status| status.fault = Some(cause.as_str().into()));
+    replica.report("a handler", cause.clone());
+    Error::Crashed { actor: replica.path(), cause }
+}
+
 impl Replicas {
-    /// Whether the owner has begun to unload.
+    /// Whether the life that added these listeners is over.
     pub(crate) fn ended(&self) -> bool {
         self.life.is_cancelled()
     }
@@ -70,14 +137,13 @@ impl Replicas {
                 () = life.cancelled() => return,
                 () = reply.closed() => return,
             };
-            let crashed = |panic| Error::Crashed { actor: cell.path(), cause: panic_text(panic) };
-            let _ = reply.send(outcome.unwrap_or_else(|panic| Err(crashed(panic).into())));
+            let _ = reply.send(outcome.unwrap_or_else(|panic| Err(report(&cell, panic_text(panic)).into())));
         };
         self.local().ask(|reply| Box::new(|cell| drop(actix::spawn(answer(cell.clone(), reply))))).await?
     }
 
     fn local(&self) -> &Address<Replica> {
-        let worker = self.owner.cell().0.workers.current();
+        let worker = self.owner.workers().current().unwrap_or(0);
         self.cells[worker].get_or_init(|| {
             let replica = self.owner.child_on(worker, Spec::new("listeners").on_limit(OnLimit::Persist));
             replica.adopt(Box::new(|ctx| async move { Ok(Some(Replica(ctx.cell().clone()))) }.boxed_local()))
@@ -87,22 +153,41 @@ impl Replicas {
 
 impl Ctx {
     pub(crate) fn listen<H: Send + Sync + 'static>(&self, handler: H) {
-        let life = self.cell().life();
-        let make = || {
-            let cells = (0..self.cell().0.workers.count()).map(|_| OnceLock::new()).collect();
-            Arc::new(Replicas { owner: self.clone(), life, cells })
-        };
-        let replicas = self.cell().0.effects.lock().replicas.get_or_insert_with(make).clone();
         // The cell's address only keeps two owners at one position from colliding or shadowing.
         let order = format!("{}{}@{:p}", self.place.rank as u8, self.next_position(), Arc::as_ptr(&self.cell().0));
-        if let Err(error) = self.register(Listener { order, replicas, handler }) {
-            tracing::error!("a listener of `{}` was not added: {error}", self.cell().path());
+        let listener = Listener { order, optional: self.place.optional, replicas: self.replicas(), handler };
+        let added = match listener.optional {
+            true => self.scope().insert(listener, None).map(|registration| self.keep(registration)),
+            false => self.register(listener),
+        };
+        if let Err(error) = added {
+            self.cell().report("a listener", format!("was not added: {error}"));
         }
+    }
+
+    fn replicas(&self) -> Arc<Replicas> {
+        let life = self.cell().life();
+        let mut effects = self.cell().0.effects.lock();
+        effects.singleton().unwrap_or_else(|| {
+            let cells = (0..self.workers().count()).map(|_| OnceLock::new()).collect();
+            effects.set_singleton(Replicas { owner: self.clone(), life, cells })
+        })
+    }
+
+    /// The outages of policies that hold up an event, whoever listens to it.
+    fn gate(&self, policy: bool) -> Vec<Arc<Outage>> {
+        if policy {
+            return self.entries::<Gate<true>>().outages().to_vec();
+        }
+        let gate = self.entries::<Gate<false>>();
+        // A row that is starting may be the very one that the policy waits for.
+        let is_starting_row = || self.cell().is_row() && self.cell().status().state == State::Starting;
+        if gate.outages().is_empty() || is_starting_row() { Vec::new() } else { gate.outages().to_vec() }
     }
 
     /// Waits until this cell's listeners have handled every event emitted so far.
     pub async fn drain(&self) {
-        let Some(replicas) = self.cell().0.effects.lock().replicas.clone() else { return };
+        let Some(replicas) = self.cell().0.effects.lock().singleton::<Replicas>() else { return };
         for replica in replicas.cells.iter().filter_map(OnceLock::get) {
             let _ = replica.ask(|reply| Box::new(|_| _ = reply.send(()))).await;
         }

@@ -2,38 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::FutureExt;
 
-use crate::effects::Effect;
-use crate::outage::Absence;
-use crate::plugin::Body;
-use crate::policy::Slot;
-use crate::service::{Needs, Realm};
-use crate::{Cell, Ctx, Error, Row, State};
+use crate::cell::{Cell, Effect, Gate, Needs, Slot, State, Vacancy};
+use crate::ctx::{Ctx, Place};
+use crate::error::{Error, Fault};
+use crate::plugin::{Body, Row};
+use crate::scope::Scope;
 
 const BOOT_DEADLINE: Duration = Duration::from_secs(60);
 
-/// Where a context stands in the profile.
-#[derive(Clone, Default)]
-pub(crate) struct Place {
-    pub(crate) realm: Arc<Realm>,
-    pub(crate) slot: Option<Arc<Slot>>,
-    pub(crate) rank: Rank,
-    /// Sorts as the rows stand in the profile.
-    pub(crate) position: String,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(crate) enum Rank {
-    First,
-    #[default]
-    InOrder,
-    Last,
-}
-
-/// A row with the policy slots of its whole subtree, which are made before any of it starts.
+/// A row with the slots of its whole subtree, which are made before any of it starts.
 pub(crate) struct Plan {
     pub(crate) row: Row,
     slot: Arc<Slot>,
@@ -51,53 +33,57 @@ impl Plan {
             Body::Group(rows) => rows.iter().map(member).collect(),
             Body::Plugin(_) => Vec::new(),
         };
-        let slot = Slot::new(row.id(), ctx.scope(), inner.iter().map(|plan| plan.slot.clone()).collect());
+        let slot = Arc::new(Slot::default());
         if row.policy {
-            slot.reserve();
+            slot.hold([Vacancy::for_all_events(row.id(), ctx.scope())]);
         }
         if let Some(earlier) = earlier {
-            slot.succeed(&earlier.slot);
+            slot.hold(earlier.slot.take());
         }
         Arc::new(Self { row, slot, inner })
     }
 
-    pub(crate) fn release(&self) {
-        self.slot.release();
-        self.inner.iter().for_each(|plan| plan.release());
+    /// Gives up the places of the row and its members, whose cells have stopped.
+    pub(crate) fn release(&self, owner: &Cell) {
+        owner.release(&self.slot);
+        self.inner.iter().for_each(|plan| plan.release(owner));
     }
 
-    fn start(self: &Arc<Self>, owner: &Ctx) -> Mounted {
-        self.launch(&self.prepare(owner, owner.next_position()))
+    /// Keeps those places, but lets nobody wait for them.
+    pub(crate) fn give_up(&self) {
+        self.slot.give_up();
+        self.inner.iter().for_each(|plan| plan.give_up());
     }
 
-    /// The context of the row's cell, which does not run yet.
-    pub(crate) fn prepare(&self, owner: &Ctx, position: String) -> Ctx {
+    pub(crate) fn start(self: &Arc<Self>, owner: &Ctx, position: String) -> Mounted {
         let realm = owner.place.realm.isolating(&self.row.isolate);
         let mut ctx = owner.child(self.row.spec.clone());
-        let _ = ctx.cell().0.needs.set(Box::new(Needs { realm: realm.clone(), keys: self.row.inject.clone() }));
-        ctx.place = Arc::new(Place { realm, slot: Some(self.slot.clone()), rank: Rank::InOrder, position });
-        if self.slot.fill(ctx.cell().clone()) {
-            ctx.begin_outage(Absence::Unloaded); // Its group has restarted, or it replaces a row.
-        }
-        ctx
-    }
+        ctx.place = Arc::new(Place { realm: realm.clone(), position: position.clone(), ..Place::default() });
 
-    pub(crate) fn launch(self: &Arc<Self>, ctx: &Ctx) -> Mounted {
+        let cell = ctx.cell().clone();
+        let _ = cell.0.needs.set(Box::new(Needs { realm, keys: self.row.inject.clone() }));
+        let _ = cell.0.slot.set(self.slot.clone());
+        cell.0.policy.store(self.row.policy, Ordering::Relaxed);
+
         let plan = self.clone();
         ctx.adopt::<()>(Box::new(move |ctx| plan.clone().load(ctx).map(|loaded| loaded.map(Some)).boxed_local()));
-        Mounted { cell: ctx.cell().clone(), plan: self.clone(), position: ctx.place.position.clone(), release: None }
+        Mounted { cell, plan: self.clone(), position, release: None }
     }
 
-    async fn load(self: Arc<Self>, ctx: Ctx) -> Result<(), crate::Fault> {
+    async fn load(self: Arc<Self>, ctx: Ctx) -> Result<(), Fault> {
         if let Some(needs) = ctx.cell().0.needs.get() {
             needs.satisfy(ctx.cell()).await;
         }
+        if self.row.policy {
+            ctx.cell().own(Effect::Missed(ctx.scope().clone(), Scope::add_outage::<Gate<true>>));
+        }
         match &self.row.body {
-            Body::Plugin(start) => {
-                start(ctx.clone()).await?;
-                ctx.drop_lasting(Some(ctx.cell().status().epoch));
+            Body::Plugin(start) => start(ctx).await?,
+            Body::Group(_) => {
+                for plan in &self.inner {
+                    plan.start(&ctx, ctx.next_position());
+                }
             }
-            Body::Group(_) => self.inner.iter().for_each(|plan| drop(plan.start(&ctx))),
         }
         Ok(())
     }
@@ -114,7 +100,7 @@ pub struct Mounted {
 }
 
 impl Mounted {
-    /// The row's cell. Merely stopping a policy's cell denies everything; [`Mounted::unload`] lifts the policy.
+    /// The row's cell. Merely stopping it fails the events that it listens to; [`Mounted::unload`] lets them pass.
     pub fn cell(&self) -> &Cell {
         &self.cell
     }
@@ -122,9 +108,16 @@ impl Mounted {
     /// Removes the row and all that it registered.
     pub async fn unload(&self) {
         self.cell.stop().await;
-        self.plan.release();
-        if let Some((owner, key)) = self.cell.parent().zip(self.release) {
+        let Some(owner) = self.cell.parent() else { return };
+        self.plan.release(&owner);
+        if let Some(key) = self.release {
             owner.disown(key);
+        }
+        // The rows that injected its services are not coming back by themselves.
+        for row in rows_below(members(&owner)).iter().filter(|row| !missing(row).is_empty()) {
+            if let Some(slot) = row.0.slot.get() {
+                slot.give_up();
+            }
         }
     }
 }
@@ -133,10 +126,11 @@ impl Ctx {
     /// Mounts rows as children of this cell, without waiting for them to start.
     pub fn mount(&self, rows: impl IntoIterator<Item = Row>) -> Vec<Mounted> {
         let plans: Vec<_> = rows.into_iter().map(|row| Plan::reserve(row, self, None)).collect();
-        let reserved = plans.clone();
-        let key = self.cell().own(Effect::Undo(async move { reserved.iter().for_each(|plan| plan.release()) }.boxed()));
+        let (reserved, owner) = (plans.clone(), self.cell().clone());
+        let release_all = async move { reserved.iter().for_each(|plan| plan.release(&owner)) };
+        let key = self.cell().own(Effect::Undo(release_all.boxed()));
         let release = (plans.len() == 1).then_some(key);
-        plans.iter().map(|plan| Mounted { release, ..plan.start(self) }).collect()
+        plans.iter().map(|plan| Mounted { release, ..plan.start(self, self.next_position()) }).collect()
     }
 
     /// Mounts rows and waits until all are active. If one fails or can never start, all are unloaded.
@@ -154,39 +148,15 @@ impl Ctx {
         }
         Ok(mounted)
     }
-
-    /// The same context, whose listeners run before (in a waterfall, around) the ordinary ones.
-    pub fn first(&self) -> Self {
-        self.ranked(Rank::First)
-    }
-
-    /// The same context, whose listeners run after (in a waterfall, inside) the ordinary ones.
-    pub fn last(&self) -> Self {
-        self.ranked(Rank::Last)
-    }
-
-    fn ranked(&self, rank: Rank) -> Self {
-        let mut ctx = self.clone();
-        Arc::make_mut(&mut ctx.place).rank = rank;
-        ctx
-    }
-
-    pub(crate) fn next_position(&self) -> String {
-        let mut effects = self.cell().0.effects.lock();
-        effects.positions += 1;
-        format!("{}.{:08x}", self.place.position, effects.positions)
-    }
-
-    /// A position after `previous` and its listeners, and before every other that follows it.
-    pub(crate) fn position_after(&self, previous: &str) -> String {
-        let mut effects = self.cell().0.effects.lock();
-        effects.positions += 1;
-        format!("{previous}~{:08x}", u32::MAX - effects.positions)
-    }
 }
 
 fn members(group: &Cell) -> impl Iterator<Item = Cell> + use<> {
-    group.children().into_iter().filter(|child| child.0.needs.get().is_some())
+    group.children().into_iter().filter(Cell::is_row)
+}
+
+/// The keys of the services that a row lacks.
+fn missing(row: &Cell) -> Vec<String> {
+    row.0.needs.get().map(|needs| needs.missing()).unwrap_or_default()
 }
 
 /// These rows, and the members of the groups among them.
@@ -207,7 +177,6 @@ pub(crate) async fn audit(cells: &[Cell], old_faults: &[Arc<str>]) -> Result<(),
 
 async fn settle(cells: &[Cell], old_faults: &[Arc<str>]) -> Result<(), Error> {
     let is_new = |fault: &&Arc<str>| !old_faults.iter().any(|old| Arc::ptr_eq(old, fault));
-    let missing = |cell: &Cell| cell.0.needs.get().map(|needs| needs.missing()).unwrap_or_default();
     loop {
         let mut rows: VecDeque<_> = cells.iter().cloned().collect();
         let mut waiting = Vec::new();

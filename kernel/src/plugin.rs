@@ -8,7 +8,9 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Ctx, Fault, OnLimit, Spec};
+use crate::ctx::Ctx;
+use crate::error::Fault;
+use crate::spec::{OnLimit, Spec};
 
 /// A feature. The value is its config; [`Plugin::start`] registers effects, and unloading undoes them.
 pub trait Plugin: Clone + Send + Sync + 'static {
@@ -16,8 +18,8 @@ pub trait Plugin: Clone + Send + Sync + 'static {
     const NAME: &'static str;
     /// Keys of the services that it needs. It is pending until they exist, and unloads when one goes.
     const INJECT: &'static [&'static str] = &[];
-    /// Whether it can deny things. Policy events then wait for it from before any plugin starts,
-    /// fail while it is down, and its supervisor never gives up on it.
+    /// Whether it can deny things. Events then wait for it from before any plugin starts,
+    /// policy events fail while it is down, and its supervisor never gives up on it.
     const POLICY: bool = false;
     /// Whether it runs code from outside the program. Its failures then never spread, and a reload
     /// tries the new row out before it stops the old one.

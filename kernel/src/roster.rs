@@ -5,10 +5,12 @@ use std::sync::Arc;
 use futures::future::join_all;
 use parking_lot::Mutex;
 
-use crate::mount::{Plan, audit, rows_below};
-use crate::plugin::Body;
-use crate::policy::Slot;
-use crate::{Cell, Ctx, Error, Mounted, Restart, Row};
+use crate::cell::{Cell, Vacancy};
+use crate::ctx::Ctx;
+use crate::error::Error;
+use crate::mount::{Mounted, Plan, audit, rows_below};
+use crate::plugin::{Body, Row};
+use crate::spec::Restart;
 
 /// Mounted rows that a new list can take the place of.
 pub struct Roster {
@@ -33,8 +35,11 @@ impl Roster {
     /// Mounts the first list, as [`Ctx::mount_all`] does.
     pub async fn mount(owner: &Ctx, rows: Vec<Row>) -> Result<Self, Error> {
         let current = Arc::<Mutex<Vec<Mounted>>>::default();
-        let last = current.clone();
-        owner.defer(async move { std::mem::take(&mut *last.lock()).iter().for_each(|row| row.plan.release()) });
+        let (last, cell) = (current.clone(), owner.cell().clone());
+        owner.defer(async move {
+            let rows = std::mem::take(&mut *last.lock());
+            rows.iter().for_each(|row| row.plan.release(&cell));
+        });
         *current.lock() = owner.mount_all(rows).await?;
         Ok(Self { owner: owner.clone(), rows: current, turn: tokio::sync::Mutex::default() })
     }
@@ -46,7 +51,7 @@ impl Roster {
 
     /// Makes `rows` the list, and gives the ids of those that were added, replaced or removed.
     ///
-    /// A row with the id and [version](Row::with_version) of a running one is left alone. Policy events
+    /// A row with the id and [version](Row::with_version) of a running one is left alone. Events
     /// wait for the length of the change. If a row or a dependant then fails to start, the earlier list is
     /// put back. A change that would restart the provider of a `pinned` service is refused.
     pub async fn replace(self: &Arc<Self>, rows: Vec<Row>, pinned: &'static [&str]) -> Result<Vec<String>, Error> {
@@ -74,9 +79,7 @@ impl Roster {
         }
         join_all(incoming.iter().map(|(row, ..)| self.rehearse(row))).await.into_iter().collect::<Result<(), _>>()?;
 
-        // It never has a cell, so every policy event waits until it is released.
-        let gate = Slot::new("reload", self.owner.scope(), Vec::new());
-        gate.reserve();
+        let gate = Vacancy::for_all_events("reload", self.owner.scope());
         let bystanders = rows_below(kept.iter().map(|row| row.cell().clone()));
         let (mut started, outcome) = self.swap(&outgoing, incoming, &bystanders).await;
         let mut ended = outgoing.clone();
@@ -91,8 +94,8 @@ impl Roster {
         kept.append(&mut started);
         kept.sort_by(|a, b| a.position.cmp(&b.position));
         *self.rows.lock() = kept;
-        ended.iter().for_each(|old| old.plan.release());
-        gate.release();
+        ended.iter().for_each(|old| old.plan.release(self.owner.cell()));
+        drop(gate);
         outcome.map(|()| changed)
     }
 
@@ -145,16 +148,16 @@ impl Roster {
         bystanders: &[Cell],
     ) -> (Vec<Mounted>, Result<(), Error>) {
         let before: Vec<_> = bystanders.iter().map(Cell::status).collect();
-        // First, so that readers of what the old rows registered wait for the new ones.
-        let prepare = |(row, position, old): Successor| {
-            let plan = Plan::reserve(row, &self.owner, old.as_ref().map(|old| &*old.plan));
-            (plan.prepare(&self.owner, position), plan)
-        };
-        let prepared: Vec<_> = to.into_iter().map(prepare).collect();
         for old in from.iter().rev() {
             old.cell().stop().await;
         }
-        let started: Vec<_> = prepared.into_iter().map(|(ctx, plan)| plan.launch(&ctx)).collect();
+        let succeed = |(row, position, old): Successor| {
+            (Plan::reserve(row, &self.owner, old.as_ref().map(|old| &*old.plan)), position)
+        };
+        let plans: Vec<_> = to.into_iter().map(succeed).collect();
+        // What is left has no successor to wait for.
+        from.iter().for_each(|old| old.plan.give_up());
+        let started: Vec<_> = plans.into_iter().map(|(plan, position)| plan.start(&self.owner, position)).collect();
         let disturbed = bystanders.iter().zip(&before).filter(|(cell, before)| {
             let now = cell.status();
             now.epoch != before.epoch || now.state != before.state

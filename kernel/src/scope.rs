@@ -1,4 +1,7 @@
 //! Layers of registrations. A scope sees its own and its ancestors'; the nearest name wins.
+//!
+//! Every step of every agent reads these tables, so they are not behind a mailbox. As with an OTP process and
+//! its ETS table, each entry belongs to one cell, and readers get an immutable snapshot.
 
 use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
@@ -6,8 +9,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use tokio_util::sync::CancellationToken;
 
-use crate::{Ctx, Error};
+use crate::error::Error;
+use crate::outage::Outage;
 
 /// Something that plugins register by name, such as a tool. Each type is a registry of its own.
 pub trait Entry: Send + Sync + 'static {
@@ -16,7 +21,12 @@ pub trait Entry: Send + Sync + 'static {
 }
 
 /// What a scope sees of one registry: an immutable snapshot, sorted by name.
-pub struct Entries<T>(Option<Arc<[Arc<T>]>>);
+pub struct Entries<T>(Option<Arc<Snapshot<T>>>);
+
+struct Snapshot<T> {
+    entries: Vec<Arc<T>>,
+    outages: Vec<Arc<Outage>>,
+}
 
 impl<T: Entry> Entries<T> {
     /// The entry with this name.
@@ -26,9 +36,18 @@ impl<T: Entry> Entries<T> {
 }
 
 impl<T> Entries<T> {
+    pub(crate) fn new(entries: Vec<Arc<T>>, outages: Vec<Arc<Outage>>) -> Self {
+        Self(Some(Arc::new(Snapshot { entries, outages })))
+    }
+
     /// Whether both are the very same snapshot, so that what was derived from one holds for the other.
     pub fn same_as(&self, other: &Self) -> bool {
         self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
+    }
+
+    /// The actors whose entries are missing from this snapshot because they are down.
+    pub(crate) fn outages(&self) -> &[Arc<Outage>] {
+        self.0.as_ref().map_or(&[], |snapshot| &snapshot.outages)
     }
 }
 
@@ -36,7 +55,7 @@ impl<T> Deref for Entries<T> {
     type Target = [Arc<T>];
 
     fn deref(&self) -> &[Arc<T>] {
-        self.0.as_deref().unwrap_or_default()
+        self.0.as_ref().map_or(&[], |snapshot| &snapshot.entries)
     }
 }
 
@@ -52,25 +71,58 @@ pub struct Scope(Arc<Layer>);
 
 struct Layer {
     parent: RwLock<Option<Scope>>,
-    shelves: RwLock<BTreeMap<TypeId, Box<dyn AnyShelf>>>,
+    tables: RwLock<Tables>,
 }
 
-type Filter<T> = Arc<dyn Fn(&T) -> bool + Send + Sync>;
+type Tables = BTreeMap<TypeId, Box<dyn AnyTable>>;
+pub(crate) type Filter<T> = Arc<dyn Fn(&T) -> bool + Send + Sync>;
 
 /// One registry's part of a layer. Most layers have none, and share their parent's snapshot.
-struct Shelf<T> {
-    own: BTreeMap<String, Arc<T>>,
+struct Table<T> {
+    own: BTreeMap<String, Owned<T>>,
     filters: Vec<Filter<T>>,
+    outages: Vec<Arc<Outage>>,
     /// The parent's snapshot, and ours as derived from it.
     merged: Option<(Entries<T>, Entries<T>)>,
 }
 
-trait AnyShelf: Any + Send + Sync {
-    fn size(&self) -> usize;
+struct Owned<T> {
+    entry: Arc<T>,
+    /// For an entry that outlasts the life that gave it: once that has ended, another may take the name.
+    life: Option<CancellationToken>,
 }
 
-impl<T: Entry> AnyShelf for Shelf<T> {
-    fn size(&self) -> usize {
+impl<T: Entry> Table<T> {
+    fn find(tables: &Tables) -> Option<&Self> {
+        let table: &dyn Any = &**tables.get(&TypeId::of::<T>())?;
+        table.downcast_ref()
+    }
+
+    fn is_taken(&self, name: &str) -> bool {
+        self.own.get(name).is_some_and(|owned| !owned.life.as_ref().is_some_and(CancellationToken::is_cancelled))
+    }
+
+    fn admits(&self, entry: &T) -> bool {
+        self.filters.iter().all(|keep| keep(entry))
+    }
+
+    fn merge(&mut self, inherited: &Entries<T>) -> Entries<T> {
+        let admitted = inherited.iter().filter(|entry| self.admits(entry));
+        let own = self.own.values().map(|owned| &owned.entry);
+        let by_name: BTreeMap<_, _> = admitted.chain(own).map(|entry| (entry.name(), entry)).collect();
+        let outages = [inherited.outages(), &self.outages].concat();
+        let merged = Entries::new(by_name.into_values().cloned().collect(), outages);
+        self.merged = Some((inherited.clone(), merged.clone()));
+        merged
+    }
+}
+
+trait AnyTable: Any + Send + Sync {
+    fn registrations(&self) -> usize;
+}
+
+impl<T: Entry> AnyTable for Table<T> {
+    fn registrations(&self) -> usize {
         self.own.len() + self.filters.len()
     }
 }
@@ -88,12 +140,12 @@ impl Drop for Registration {
 
 impl Scope {
     pub(crate) fn global() -> Self {
-        Self(Arc::new(Layer { parent: RwLock::default(), shelves: RwLock::default() }))
+        Self(Arc::new(Layer { parent: RwLock::default(), tables: RwLock::default() }))
     }
 
-    /// A new, empty layer below this one. Use it through [`Ctx::in_scope`].
+    /// A new, empty layer below this one. Use it through [`Ctx::in_scope`](crate::Ctx::in_scope).
     pub fn child(&self) -> Self {
-        Self(Arc::new(Layer { parent: RwLock::new(Some(self.clone())), shelves: RwLock::default() }))
+        Self(Arc::new(Layer { parent: RwLock::new(Some(self.clone())), tables: RwLock::default() }))
     }
 
     /// Moves this layer below `parent`, which must not itself be below this one.
@@ -101,101 +153,77 @@ impl Scope {
         *self.0.parent.write() = Some(parent.clone());
     }
 
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
     /// How many entries, listeners and restrictions this layer itself holds.
     pub fn registrations(&self) -> usize {
-        self.0.shelves.read().values().map(|shelf| shelf.size()).sum()
+        self.0.tables.read().values().map(|table| table.registrations()).sum()
     }
 
     /// The entries of one type that are visible here. The cost does not depend on other scopes.
     pub fn entries<T: Entry>(&self) -> Entries<T> {
         let inherited = self.0.parent.read_recursive().as_ref().map_or(Entries(None), Scope::entries);
-        let shelves = self.0.shelves.read();
-        let shelf = shelves.get(&TypeId::of::<T>()).and_then(|shelf| (&**shelf as &dyn Any).downcast_ref::<Shelf<T>>());
-        match shelf.map(|shelf| &shelf.merged) {
+        match Table::<T>::find(&self.0.tables.read()).map(|table| &table.merged) {
             None => return inherited,
             Some(Some((from, merged))) if from.same_as(&inherited) => return merged.clone(),
-            Some(_) => drop(shelves),
+            Some(_) => {}
         }
-        self.edit(|shelf: &mut Shelf<T>| {
-            let allowed = inherited.iter().filter(|entry| shelf.filters.iter().all(|keep| keep(entry)));
-            let by_name: BTreeMap<_, _> =
-                allowed.chain(shelf.own.values()).map(|entry| (entry.name(), entry)).collect();
-            let merged = Entries(Some(by_name.into_values().cloned().collect()));
-            shelf.merged = Some((inherited.clone(), merged.clone()));
-            merged
-        })
-        .unwrap_or(inherited)
+        self.edit(|table| table.merge(&inherited)).unwrap_or(inherited)
     }
 
     /// Whether no restriction here or above would hide `entry`, were it inherited from the top.
     /// For what is registered further down on the profile's behalf.
     pub fn admits<T: Entry>(&self, entry: &T) -> bool {
         let above = self.0.parent.read_recursive().as_ref().is_none_or(|parent| parent.admits(entry));
-        let shelves = self.0.shelves.read();
-        let shelf = shelves.get(&TypeId::of::<T>()).and_then(|shelf| (&**shelf as &dyn Any).downcast_ref::<Shelf<T>>());
-        above && shelf.is_none_or(|shelf| shelf.filters.iter().all(|keep| keep(entry)))
+        above && Table::find(&self.0.tables.read()).is_none_or(|table| table.admits(entry))
     }
 
-    pub(crate) fn insert<T: Entry>(&self, entry: Arc<T>) -> Result<Registration, Error> {
+    pub(crate) fn insert<T: Entry>(&self, entry: T, life: Option<CancellationToken>) -> Result<Registration, Error> {
+        let entry = Arc::new(entry);
         let name = entry.name().to_owned();
-        let added = self.edit(|shelf| {
-            let free = !shelf.own.contains_key(&name);
-            free.then(|| shelf.own.insert(name.clone(), entry)).is_some()
-        });
-        if added != Some(true) {
-            return Err(Error::Duplicate { name });
+        let owned = Owned { entry: entry.clone(), life };
+        let added = self.edit(|table| (!table.is_taken(&name)).then(|| table.own.insert(name, owned)));
+        if added.flatten().is_none() {
+            return Err(Error::Duplicate { name: entry.name().to_owned() });
         }
-        Ok(self.undo_with(move |shelf: &mut Shelf<T>| shelf.own.remove(&name)))
+        Ok(self.undo_with(move |table: &mut Table<T>| {
+            if table.own.get(entry.name()).is_some_and(|owned| Arc::ptr_eq(&owned.entry, &entry)) {
+                table.own.remove(entry.name());
+            }
+            entry
+        }))
     }
 
-    /// Puts `entry` in the place of the one with its name, whose registration then stands for it.
-    pub(crate) fn replace<T: Entry>(&self, entry: Arc<T>) {
-        self.edit(|shelf| shelf.own.insert(entry.name().to_owned(), entry));
+    pub(crate) fn add_filter<T: Entry>(&self, filter: Filter<T>) -> Registration {
+        self.edit(|table| table.filters.push(filter.clone()));
+        self.undo_with(move |table: &mut Table<T>| {
+            table.filters.retain(|other| !Arc::ptr_eq(other, &filter));
+            filter
+        })
     }
 
-    fn undo_with<T: Entry, R>(&self, remove: impl FnOnce(&mut Shelf<T>) -> R + Send + 'static) -> Registration {
+    /// Tells the readers of this registry that some of it is missing.
+    pub(crate) fn add_outage<T: Entry>(&self, outage: &Arc<Outage>) -> Registration {
+        let outage = outage.clone();
+        self.edit(|table: &mut Table<T>| table.outages.push(outage.clone()));
+        self.undo_with(move |table: &mut Table<T>| table.outages.retain(|other| !Arc::ptr_eq(other, &outage)))
+    }
+
+    /// What `remove` gives back is dropped outside the lock, since a plugin's `Drop` may read the scope.
+    fn undo_with<T: Entry, R>(&self, remove: impl FnOnce(&mut Table<T>) -> R + Send + 'static) -> Registration {
         let scope = self.clone();
         Registration(Some(Box::new(move || drop(scope.edit(remove)))))
     }
 
-    /// Changes a shelf, making or removing it as needed. Stale values are dropped outside the lock.
-    fn edit<T: Entry, R>(&self, change: impl FnOnce(&mut Shelf<T>) -> R) -> Option<R> {
-        let mut shelves = self.0.shelves.write();
-        let empty = || Box::new(Shelf::<T> { own: BTreeMap::new(), filters: Vec::new(), merged: None }) as _;
-        let shelf = shelves.entry(TypeId::of::<T>()).or_insert_with(empty);
-        let shelf = (&mut **shelf as &mut dyn Any).downcast_mut::<Shelf<T>>()?;
-        let _stale = shelf.merged.take();
-        let result = change(shelf);
-        let _emptied = (shelf.size() == 0).then(|| shelves.remove(&TypeId::of::<T>()));
-        drop(shelves);
+    /// Changes a table, making or removing it as needed. Stale values are dropped outside the lock.
+    fn edit<T: Entry, R>(&self, change: impl FnOnce(&mut Table<T>) -> R) -> Option<R> {
+        let empty = || Table::<T> { own: BTreeMap::new(), filters: Vec::new(), outages: Vec::new(), merged: None };
+        let mut tables = self.0.tables.write();
+        let table: &mut dyn Any = &mut **tables.entry(TypeId::of::<T>()).or_insert_with(|| Box::new(empty()));
+        let table = table.downcast_mut::<Table<T>>()?;
+        let _stale = table.merged.take();
+        let result = change(table);
+        let is_empty = table.registrations() == 0 && table.outages.is_empty();
+        let _emptied = is_empty.then(|| tables.remove(&TypeId::of::<T>()));
+        drop(tables);
         Some(result)
-    }
-}
-
-impl Ctx {
-    /// Adds an entry to this scope until the cell's present life ends.
-    pub fn register<T: Entry>(&self, entry: T) -> Result<(), Error> {
-        self.note_shaping::<T>();
-        self.keep(self.scope().insert(Arc::new(entry))?);
-        Ok(())
-    }
-
-    /// Hides the inherited entries that fail `keep` from this scope and those below, as if they did
-    /// not exist. `keep` must be quick, and give the same answer each time.
-    pub fn restrict<T: Entry>(&self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) {
-        self.note_shaping::<T>();
-        let filter: Filter<T> = Arc::new(keep);
-        self.scope().edit(|shelf| shelf.filters.push(filter.clone()));
-        let lift = move |shelf: &mut Shelf<T>| shelf.filters.retain(|other| !Arc::ptr_eq(other, &filter));
-        self.keep(self.scope().undo_with(lift));
-    }
-
-    /// The entries of one type that this scope sees.
-    pub fn entries<T: Entry>(&self) -> Entries<T> {
-        self.scope().entries()
     }
 }

@@ -57,6 +57,7 @@ pub struct Spec {
     pub(crate) strategy: Strategy,
     pub(crate) on_limit: OnLimit,
     pub(crate) spread: bool,
+    pub(crate) drain: bool,
     max_restarts: u32,
     window: Duration,
     first_backoff: Duration,
@@ -72,6 +73,7 @@ impl Spec {
             strategy: Strategy::OneForOne,
             on_limit: OnLimit::Escalate,
             spread: false,
+            drain: false,
             max_restarts: 5,
             window: Duration::from_secs(10),
             first_backoff: Duration::from_millis(10),
@@ -107,6 +109,11 @@ impl Spec {
     /// Places the actor on the next worker arbiter in turn, instead of beside its parent.
     pub fn spread(self) -> Self {
         Self { spread: true, ..self }
+    }
+
+    /// Makes the actor handle the messages that are queued when it is told to stop, instead of dropping them.
+    pub fn drain(self) -> Self {
+        Self { drain: true, ..self }
     }
 
     /// Notes one more restart among the `recent` ones. Gives its delay, or nothing past the limit.

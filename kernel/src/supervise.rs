@@ -7,15 +7,17 @@ use std::collections::VecDeque;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::FutureExt;
 
-use crate::actor::Incarnations;
-use crate::cell::Exit;
+use crate::actor::{Actor, Incarnations};
+use crate::cell::{Cell, Effect, Exit, State};
+use crate::ctx::Ctx;
 use crate::error::panic_text;
-use crate::outage::Absence;
-use crate::{Actor, Cell, Ctx, Emit, OnLimit, Restart, State, Strategy};
+use crate::events::Emit;
+use crate::spec::{OnLimit, Strategy};
 
 /// An actor failed and will be started again.
 #[derive(Debug)]
@@ -37,30 +39,19 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
     let mut recent = VecDeque::new();
     let mut end = State::Stopped;
     while may_start(cell).await {
-        let exit = {
-            let life = pin!(AssertUnwindSafe(actor.live(&ctx)).catch_unwind());
-            tokio::select! {
-                biased;
-                exit = interrupted(cell) => exit,
-                exit = cell.worker().watch(cell, life) => exit.unwrap_or_else(|panic| Exit::Crashed(panic_text(panic))),
-            }
-        };
+        let exit = live(&ctx, &mut actor).await;
         let cause = match &exit {
             Exit::Crashed(cause) => Some(Arc::<str>::from(cause.as_str())),
             _ => None,
         };
-        let is_running_row = cell.0.needs.get().is_some() && cell.status().state == State::Running;
+        let restarts = exit.calls_for_restart(spec.restart);
+        let was_running = cell.status().state == State::Running;
         cell.0.status.send_modify(|status| {
             status.state = State::Stopping;
             status.fault = cause.clone().or(status.fault.take());
         });
-        // A reload counts only in the wake of a crash. Any other is for a service that has gone for good.
-        let is_due_back = || cause.is_some() || (matches!(exit, Exit::Reload) && ctx.sees_outage());
-        if is_running_row && spec.restart != Restart::Temporary && is_due_back() {
-            ctx.begin_outage(if cause.is_some() { Absence::Crashed } else { Absence::Unloaded });
-        }
-        if is_running_row && cause.is_none() {
-            ctx.drop_lasting(None);
+        if was_running && (restarts || cell.is_row() || cell.parent().is_some_and(|parent| parent.heir().is_some())) {
+            cell.vacate();
         }
         let state = actor.halt(cell);
         cell.unwind().await;
@@ -69,20 +60,19 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
             state => cell.contain_now(|| drop(state)),
         }
 
-        let backoff = match (exit, spec.restart) {
-            (Exit::Crashed(_), Restart::Temporary) => {
-                end = State::Failed;
-                break;
-            }
-            (Exit::Stop, _) | (_, Restart::Temporary) | (Exit::Finished, Restart::Transient) => break,
-            (Exit::Reload, _) => None,
-            _ => match spec.next_backoff(&mut recent, ctx.is_policy()) {
+        if !restarts {
+            end = if cause.is_some() { State::Failed } else { State::Stopped };
+            break;
+        }
+        let backoff = match exit {
+            Exit::Reload => None,
+            _ => match spec.next_backoff(&mut recent, cell.0.policy.load(Ordering::Relaxed)) {
+                Some(delay) => Some(delay),
                 None => {
                     end = State::Failed;
                     give_up(cell);
                     break;
                 }
-                delay => delay,
             },
         };
         cell.0.status.send_modify(|status| {
@@ -98,10 +88,47 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
             Box::pin(back_off(cell, delay)).await;
         }
     }
-    ctx.drop_lasting(None);
     cell.contain_now(|| drop(actor));
     cell.close().await;
+    leave(cell, key_in_parent, end);
+}
+
+/// Runs one life, until it ends by itself or by an order.
+async fn live<A: Actor>(ctx: &Ctx, actor: &mut Incarnations<A>) -> Exit {
+    let cell = ctx.cell();
+    let crashed = |panic| Exit::Crashed(panic_text(panic));
+    let mut life = pin!(AssertUnwindSafe(actor.live(ctx)).catch_unwind());
+    let exit = tokio::select! {
+        biased;
+        exit = interrupted(cell) => exit,
+        exit = cell.worker().watch(cell, life.as_mut()) => return exit.unwrap_or_else(crashed),
+    };
+    if matches!(exit, Exit::Stop) && cell.0.spec.drain && cell.status().state == State::Running {
+        // Handlers do not wait, so one more poll empties the mailbox.
+        if let Some(Err(panic)) = life.now_or_never() {
+            return crashed(panic);
+        }
+    }
+    exit
+}
+
+/// Takes a cell that has ended for good out of the tree.
+fn leave(cell: &Cell, key_in_parent: u64, end: State) {
+    let slot = cell.0.slot.get();
+    if let Some(slot) = slot.filter(|_| end == State::Failed) {
+        slot.give_up();
+    }
     if let Some(parent) = cell.parent() {
+        // A row's place is kept until it is unloaded.
+        match slot.filter(|_| !cell.is_row()).cloned() {
+            // Its parent goes on without it, so its listeners stay missing for as long.
+            Some(slot) if end == State::Failed && !slot.is_empty() => {
+                let owner = parent.clone();
+                parent.own(Effect::Undo(async move { owner.release(&slot) }.boxed()));
+            }
+            Some(slot) => parent.release(&slot),
+            None => {}
+        }
         parent.disown(key_in_parent);
     }
     cell.0.status.send_modify(|status| {

@@ -76,6 +76,8 @@ async fn a_listener_may_short_circuit_reenter_or_panic_without_harm_to_the_next_
     assert_eq!(trail(kernel.root(), "stop").await?, "stopped");
     assert!(trail(kernel.root(), "panic").await.is_err_and(|fault| fault.to_string().contains("boom")));
     assert_eq!(trail(kernel.root(), "again").await?, "inner|");
+    let reported = kernel.root().cell().find("listeners").unwrap().status();
+    assert_eq!((reported.fault.as_deref(), reported.restarts), (Some("panicked: boom"), 0));
     Ok(())
 }
 

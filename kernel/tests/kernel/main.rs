@@ -1,7 +1,8 @@
 //! The kernel's promises, through its public interface.
 
+mod actors;
+mod blocking;
 mod effects;
-mod errands;
 mod events;
 mod outages;
 mod plugins;

@@ -97,10 +97,7 @@ async fn a_policy_is_never_absent_even_as_it_moves_to_another_row() -> Outcome {
         changed = changes => changed?,
         () = votes => {}
     }
-    // The notice of the last outage goes a moment after the row runs.
-    while kernel.root().scope().registrations() > registrations + 1 {
-        tokio::task::yield_now().await;
-    }
+    assert_eq!(kernel.root().scope().registrations(), registrations);
     assert_eq!(kernel.root().cell().children().len(), 1);
     Ok(())
 }

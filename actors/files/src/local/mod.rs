@@ -21,7 +21,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::Semaphore;
-use troupe_kernel::{Ctx, Errands, Fault, Plugin};
+use troupe_kernel::{Ctx, BlockingPool, Fault, Plugin};
 use troupe_messages::fs::{Access, Change, Changed, Expect, Found, Fs, Listed, Matches, Page, Walk, Window};
 use troupe_messages::subprocess::Subprocess;
 use troupe_messages::tools::ToolError;
@@ -55,7 +55,7 @@ impl FsSandbox {
             ctx: None,
             diff_basis: self.diff_basis_max_bytes,
             searches: Semaphore::new(SEARCHES),
-            reads: Errands::default(),
+            reads: BlockingPool::default(),
         }
     }
 }
@@ -90,14 +90,14 @@ struct Local {
     ctx: Option<Ctx>,
     diff_basis: usize,
     searches: Semaphore,
-    reads: Errands,
+    reads: BlockingPool,
 }
 
 impl Local {
-    /// Runs `work` on the pool with the real path, among `errands` if it is short. Dropping the future cancels it.
+    /// Runs `work` on the pool with the real path, among `pool` if it is short. Dropping the future cancels it.
     async fn pooled<T: Named + Send + 'static>(
         &self,
-        errands: Option<&Errands>,
+        pool: Option<&BlockingPool>,
         verb: &'static str,
         access: &Access,
         path: &Path,
@@ -118,8 +118,8 @@ impl Local {
             result.rename(|real| view::name_of(&access.confinement, real));
             Ok(result)
         };
-        match errands {
-            Some(errands) => errands.run(work).await?,
+        match pool {
+            Some(pool) => pool.run(work).await?,
             None => tokio::task::spawn_blocking(work).await?,
         }
     }

@@ -3,14 +3,14 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use actix::{Arbiter, ArbiterHandle};
 use parking_lot::Mutex;
 
-use crate::Cell;
+use super::Cell;
 
 /// Blocking work is mostly disk waits; more threads than this only cost memory.
 const BLOCKING_THREADS: usize = 32;
@@ -20,8 +20,6 @@ const STALL: Duration = Duration::from_secs(2);
 pub(crate) struct Workers {
     all: Box<[Worker]>,
     turn: AtomicUsize,
-    /// How many outages of rows have begun.
-    pub(crate) outages: AtomicU64,
     pub(crate) deadlines: Deadlines,
 }
 
@@ -29,6 +27,7 @@ pub(crate) struct Workers {
 pub(crate) struct Deadlines {
     pub(crate) undo: Duration,
     pub(crate) policy: Duration,
+    pub(crate) restart: Duration,
 }
 
 pub(crate) struct Worker {
@@ -57,10 +56,8 @@ impl Workers {
             all.push(Worker { arbiter: arbiter.handle(), thread, polling: Mutex::default() });
             arbiters.push(arbiter);
         }
-        Ok((
-            Arc::new(Self { all: all.into(), turn: AtomicUsize::new(0), outages: AtomicU64::new(0), deadlines }),
-            arbiters,
-        ))
+        let workers = Self { all: all.into(), turn: AtomicUsize::new(0), deadlines };
+        Ok((Arc::new(workers), arbiters))
     }
 
     pub(crate) fn get(&self, index: usize) -> &Worker {
@@ -71,10 +68,28 @@ impl Workers {
         self.all.len()
     }
 
-    /// The worker that the caller runs on; 0 for any other thread.
-    pub(crate) fn current(&self) -> usize {
+    /// The worker that the caller runs on, if it runs on one.
+    pub(crate) fn current(&self) -> Option<usize> {
         let id = thread::current().id();
-        self.all.iter().position(|worker| worker.thread == id).unwrap_or(0)
+        self.all.iter().position(|worker| worker.thread == id)
+    }
+
+    /// Gives up on `work` after `limit`. Unlike tokio's own, it works under an embedder's executor too.
+    pub(crate) async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            done = work => Some(done),
+            () = self.sleep(limit) => None,
+        }
+    }
+
+    async fn sleep(&self, length: Duration) {
+        if self.current().is_some() {
+            return tokio::time::sleep(length).await;
+        }
+        let (mut alarm, rung) = tokio::sync::oneshot::channel::<()>();
+        self.get(0).arbiter.spawn(async move { _ = tokio::time::timeout(length, alarm.closed()).await });
+        let _ = rung.await;
     }
 
     pub(crate) fn next_in_turn(&self) -> usize {

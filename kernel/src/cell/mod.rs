@@ -1,17 +1,26 @@
 //! A supervised actor, seen from outside: its state, its place in the tree, and orders to it.
 
+mod effects;
+mod realm;
+mod slot;
+mod workers;
+
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::{Notify, watch};
 
-use crate::Spec;
-use crate::effects::Effects;
-use crate::service::Needs;
-use crate::workers::{Worker, Workers};
+pub(crate) use self::effects::Effect;
+use self::effects::Effects;
+pub(crate) use self::realm::{Needs, Realm};
+pub(crate) use self::slot::{Gate, Slot, Vacancy};
+use self::workers::Worker;
+pub(crate) use self::workers::{Deadlines, Workers};
+use crate::error::Error;
+use crate::spec::{Restart, Spec};
 
 /// Where an actor is in its life.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -86,8 +95,12 @@ pub(crate) struct Node {
     pub(crate) status: watch::Sender<Status>,
     pub(crate) mailbox: AtomicUsize,
     pub(crate) effects: Mutex<Effects>,
-    /// Set for a plugin's cell.
+    /// Set for a row's cell.
     pub(crate) needs: OnceLock<Box<Needs>>,
+    /// A row's cell has one from the start, and any other from when it first goes down.
+    pub(crate) slot: OnceLock<Arc<Slot>>,
+    /// Whether it is a row that can deny tool calls.
+    pub(crate) policy: AtomicBool,
     /// Orders bypass the mailbox, so that a backlog cannot delay a stop.
     pub(crate) orders: Mutex<Orders>,
     pub(crate) ordered: Notify,
@@ -112,6 +125,12 @@ pub(crate) enum Exit {
     Stop,
 }
 
+impl Exit {
+    pub(crate) fn calls_for_restart(&self, restart: Restart) -> bool {
+        !matches!((self, restart), (Self::Stop, _) | (_, Restart::Temporary) | (Self::Finished, Restart::Transient))
+    }
+}
+
 impl Cell {
     pub(crate) fn new(spec: Spec, parent: Weak<Node>, workers: Arc<Workers>, worker: usize) -> Self {
         Self(Arc::new(Node {
@@ -123,6 +142,8 @@ impl Cell {
             mailbox: AtomicUsize::new(0),
             effects: Mutex::default(),
             needs: OnceLock::new(),
+            slot: OnceLock::new(),
+            policy: AtomicBool::new(false),
             orders: Mutex::default(),
             ordered: Notify::new(),
             regrouping: tokio::sync::Mutex::default(),
@@ -152,9 +173,25 @@ impl Cell {
         self.parent().map_or_else(|| self.clone(), |parent| parent.root())
     }
 
-    /// The cells that this one owns, oldest first.
-    pub fn children(&self) -> Vec<Cell> {
-        self.0.effects.lock().children()
+    /// This cell, and then each one above it.
+    pub(crate) fn and_above(&self) -> impl Iterator<Item = Cell> + use<> {
+        std::iter::successors(Some(self.clone()), Cell::parent)
+    }
+
+    /// The first cell below this one, at any depth, whose path ends with `path`.
+    pub fn find(&self, path: &str) -> Option<Cell> {
+        let ending = format!("/{path}");
+        let matches = |cell: &Cell| format!("/{}", cell.path()).ends_with(&ending);
+        self.children().into_iter().find_map(|child| if matches(&child) { Some(child) } else { child.find(path) })
+    }
+
+    pub(crate) fn is_row(&self) -> bool {
+        self.0.needs.get().is_some()
+    }
+
+    /// Whether it has ended for good, or has been told to.
+    pub(crate) fn is_ending(&self) -> bool {
+        self.0.orders.lock().stop || self.status().state.is_final()
     }
 
     /// Its status now.
@@ -174,7 +211,22 @@ impl Cell {
         self.wait_for(|_| false).await
     }
 
-    /// Asks it to stop for good. Queued messages are dropped.
+    /// Waits until a reply can no longer be hoped for: the cell has ended, or its restart has taken too long.
+    pub(crate) async fn lost(&self) -> Error {
+        let limit = self.0.workers.deadlines.restart;
+        loop {
+            let status = self.wait_for(|status| status.epoch > 0 && status.state != State::Running).await;
+            if status.state.is_final() {
+                return Error::Gone { actor: self.path() };
+            }
+            let back = self.wait_for(|status| status.state == State::Running);
+            if Box::pin(self.0.workers.timeout(limit, back)).await.is_none() {
+                return Error::TimedOut { what: format!("the restart of `{}`", self.path()), limit };
+            }
+        }
+    }
+
+    /// Asks it to stop for good. Queued messages are dropped, unless its [`Spec`] says to drain them.
     pub fn request_stop(&self) {
         self.order(|orders| orders.stop = true);
     }
@@ -218,6 +270,14 @@ impl Cell {
 
     pub(crate) fn set_state(&self, state: State) {
         self.0.status.send_modify(|status| status.state = state);
+    }
+
+    /// A life has started, so whatever stood in for the last one goes.
+    pub(crate) fn set_running(&self) {
+        if let Some(slot) = self.0.slot.get() {
+            self.contain_now(|| drop(slot.take()));
+        }
+        self.set_state(State::Running);
     }
 
     pub(crate) fn worker(&self) -> &Worker {

@@ -1,0 +1,75 @@
+//! A cell's place while it is down. What it had registered is marked as missing, so that a crash can never
+//! read as consent.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::outage::Outage;
+use crate::scope::{Entry, Registration, Scope};
+
+/// A registry without entries. An outage in it holds up whole kinds of event: the policy events, or all others.
+pub(crate) enum Gate<const POLICY: bool> {}
+
+impl<const POLICY: bool> Entry for Gate<POLICY> {
+    fn name(&self) -> &str {
+        match *self {}
+    }
+}
+
+/// An outage, and all that stands for the actor until it is over.
+pub(crate) struct Vacancy {
+    pub(crate) outage: Arc<Outage>,
+    pub(crate) registrations: Vec<Registration>,
+}
+
+impl Vacancy {
+    pub(crate) fn new(actor: &str) -> Self {
+        Self { outage: Arc::new(Outage::begin(actor)), registrations: Vec::new() }
+    }
+
+    /// For a policy whose listeners are not known yet. It holds up every event in `scope`.
+    pub(crate) fn for_all_events(actor: &str, scope: &Scope) -> Self {
+        let mut vacancy = Self::new(actor);
+        vacancy.registrations.push(scope.add_outage::<Gate<true>>(&vacancy.outage));
+        vacancy.registrations.push(scope.add_outage::<Gate<false>>(&vacancy.outage));
+        vacancy
+    }
+}
+
+impl Drop for Vacancy {
+    fn drop(&mut self) {
+        // In this order, so that whoever is woken finds the outage gone.
+        self.registrations.clear();
+        self.outage.end();
+    }
+}
+
+/// Holds vacancies until their actor runs again or is unloaded. A row's slot outlives each of its cells.
+#[derive(Default)]
+pub(crate) struct Slot(Mutex<Vec<Vacancy>>);
+
+impl Slot {
+    pub(crate) fn hold(&self, vacancies: impl IntoIterator<Item = Vacancy>) {
+        self.0.lock().extend(vacancies);
+    }
+
+    pub(crate) fn take(&self) -> Vec<Vacancy> {
+        std::mem::take(&mut self.0.lock())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.lock().iter().all(|vacancy| vacancy.registrations.is_empty())
+    }
+
+    pub(crate) fn holds(&self, outage: &Arc<Outage>) -> bool {
+        self.0.lock().iter().any(|vacancy| Arc::ptr_eq(&vacancy.outage, outage))
+    }
+
+    /// The actor is not coming back by itself, so calls fail at once.
+    pub(crate) fn give_up(&self) {
+        for vacancy in self.0.lock().iter() {
+            vacancy.outage.settled.cancel();
+        }
+    }
+}
