@@ -24,8 +24,6 @@ pub mod policy;
 pub mod prompt;
 pub mod records;
 pub mod remote;
-#[doc(hidden)]
-pub mod saved;
 pub mod session;
 pub mod store;
 pub mod subagent;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser};
-use troupe::messages::frontend::{plain, quoted};
+use troupe_text::{plain, quoted};
 
 use super::Command;
 

@@ -9,8 +9,8 @@ use config::{Config, File, FileFormat, Source};
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 use troupe::kernel::KernelBuilder;
-use troupe::messages::saved;
 use troupe_profiles::{Environment, suggest};
+use troupe_text::saved;
 
 const KEYS: [&str; 5] = ["model", "log", "arbiters", "undo_deadline_ms", "policy_deadline_ms"];
 const MAX_ARBITERS: usize = 1024;

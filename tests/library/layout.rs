@@ -9,7 +9,7 @@ use serde_json::Value;
 /// A folder, the folders that its crates may depend on, and outside crates that they may not. The first match counts.
 const RULES: &[(&str, &[&str], &[&str])] = &[
     ("kernel", &[], &["reqwest"]),
-    ("messages", &["kernel"], &["reqwest"]),
+    ("messages", &["kernel", "actors/support/text"], &["reqwest"]),
     ("profiles", &["actors/support"], &["actix", "tokio"]),
     ("actors/support", &["actors/support"], &["actix"]),
     ("actors", &["kernel", "messages", "actors/support"], &[]),

@@ -8,9 +8,10 @@ mod work;
 use std::time::Duration;
 
 use troupe_kernel::Definition;
-use troupe_messages::frontend::{Stop, patch_flags, quoted, signalled};
+use troupe_messages::frontend::{Stop, patch_flags, signalled};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
+use troupe_text::quoted;
 
 /// The plugins of this family.
 pub fn plugins() -> Vec<Definition> {

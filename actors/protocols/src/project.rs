@@ -10,12 +10,12 @@ use sha2::{Digest, Sha256};
 use troupe_kernel::Ctx;
 use troupe_markdown::Document;
 use troupe_messages::agent::Agent;
-use troupe_messages::frontend::plain;
 use troupe_messages::host::Host;
 use troupe_messages::log::Draft;
 use troupe_messages::remote::Remote;
-use troupe_messages::saved;
 use troupe_messages::trust::Untrusted;
+use troupe_text::plain;
+use troupe_text::saved;
 
 /// A project's hooks, MCP servers or `env` are not used, since its folder is not trusted.
 const SKIPPED: &str = "trust/skipped";

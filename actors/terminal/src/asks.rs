@@ -6,9 +6,10 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 use troupe_kernel::Ctx;
 use troupe_messages::agent::Agent;
-use troupe_messages::frontend::{Respondent, glimpse, headline, take_asks};
+use troupe_messages::frontend::{Respondent, headline, take_asks};
 use troupe_messages::policy::{Answer, ApprovalRequest, Question, QuestionRequest, Verdict};
 use troupe_messages::tools::Call;
+use troupe_text::glimpse;
 
 use crate::screen::Screen;
 use crate::style::{Line, Tone, diff, markdown};

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use troupe_kernel::{Ctx, Fault, describe};
 use troupe_messages::agent::{Agent, Agents, Delivery, Guard, StatusChanged};
 use troupe_messages::content::Message;
-use troupe_messages::frontend::{Stop, glimpse, plain, signalled};
+use troupe_messages::frontend::{Stop, signalled};
 use troupe_messages::host::Host;
 use troupe_messages::ids::{MessageId, SessionId};
 use troupe_messages::log::Event;
@@ -20,6 +20,7 @@ use troupe_messages::session::Logged;
 use troupe_messages::store::Detail;
 use troupe_messages::subagent::ChildStarted;
 use troupe_messages::workflow::has_open_run;
+use troupe_text::{glimpse, plain};
 
 use crate::editor::Editor;
 use crate::open::{self, Opening};

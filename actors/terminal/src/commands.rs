@@ -4,10 +4,10 @@ use tokio::sync::oneshot;
 use troupe_kernel::{Fault, describe};
 use troupe_messages::agent::{Agents, Delivery};
 use troupe_messages::command::{self, Command, Commands};
-use troupe_messages::frontend::glimpse;
 use troupe_messages::records::Cause;
 use troupe_messages::session::{SessionError, Sessions};
 use troupe_messages::subagent::Subagents;
+use troupe_text::glimpse;
 
 use crate::chat::{Chat, Input};
 use crate::style::{Line, Tone};

@@ -17,8 +17,8 @@ use reedline::{
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use troupe_kernel::Fault;
-use troupe_messages::frontend::plain;
 use troupe_messages::host::Host;
+use troupe_text::plain;
 
 use crate::chat::Input;
 use crate::screen::{Screen, Warnings};

@@ -3,12 +3,13 @@
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::accounts::Accounts;
 use troupe_messages::agent::{Agent, Agents, NewAgent, Options, Resume};
-use troupe_messages::frontend::{new_session_id, patch_flags, quoted};
+use troupe_messages::frontend::{new_session_id, patch_flags};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, DefaultModel};
 use troupe_messages::remote;
 use troupe_messages::session::{Query, Sessions};
+use troupe_text::quoted;
 
 use crate::Arguments;
 

@@ -2,7 +2,7 @@
 
 use pulldown_cmark::{Event, Parser, Tag};
 use similar::{ChangeTag, TextDiff};
-use troupe_messages::frontend::plain;
+use troupe_text::plain;
 use unicode_width::UnicodeWidthStr;
 
 /// The part that a piece of text plays.

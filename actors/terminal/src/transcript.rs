@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use troupe_messages::content::Message;
-use troupe_messages::frontend::{Todo, edits, fresh, glimpse, headline, remark, retry, todos, workflow_remark};
+use troupe_messages::frontend::{Todo, edits, fresh, headline, remark, retry, todos, workflow_remark};
 use troupe_messages::ids::{CallId, Seq};
 use troupe_messages::llm::Chunk;
 use troupe_messages::log::Event;
 use troupe_messages::records::{
     AssistantAttempt, AssistantChunk, AssistantMessage, Ending, ToolCalled, ToolResult, TurnEnd, UserMessage,
 };
+use troupe_text::glimpse;
 
 use crate::style::{Line, Tone, diff, markdown, shortened};
 

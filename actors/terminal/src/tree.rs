@@ -6,7 +6,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, Agents};
-use troupe_messages::frontend::glimpse;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, Llm, Usage};
 use troupe_messages::log::Event;
@@ -14,6 +13,7 @@ use troupe_messages::records::{ActorRestarted, EndSeed, Ending, RequestContext};
 use troupe_messages::session::SessionError;
 use troupe_messages::store::{Detail, Store};
 use troupe_messages::subagent::Outcome;
+use troupe_text::glimpse;
 
 use crate::style::{Line, Tone};
 

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::glimpse;
 use crate::ids::Seq;
 use crate::llm::Failure;
 use crate::log::{Event, Record, SurfaceOp};
 use crate::records::{ActorRestarted, ToolResult};
 use crate::workflow::{AgentEnd, AgentOutcome, AgentRetry, Request, ScriptCall};
+use troupe_text::glimpse;
 
 /// The arguments that say most about a call, best first.
 const TELLING: [&str; 9] =

@@ -2,17 +2,16 @@
 
 mod asks;
 mod events;
-mod text;
 
 use std::io::Write;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use troupe_kernel::{Ctx, Fault, describe};
+use troupe_text::{plain, quoted};
 
 pub use self::asks::{Respondent, take_asks};
 pub use self::events::{Edit, Page, Todo, edits, fresh, headline, remark, retry, todos, workflow_remark};
-pub use self::text::{glimpse, plain, quoted};
 use crate::host::Host;
 use crate::ids::SessionId;
 

@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 use troupe_kernel::Ctx;
 use troupe_messages::agent::{Agent, Agents, Options, Setup};
 use troupe_messages::content::text_of;
-use troupe_messages::frontend::glimpse;
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Event;
 use troupe_messages::records::Ending;
 use troupe_messages::session::Logged;
 use troupe_messages::subagent::{ChildFinished, ChildStarted};
+use troupe_text::glimpse;
 
 use super::settings;
 use super::updates::{View, said};

@@ -11,7 +11,7 @@ use serde_json::Value;
 use troupe_messages::agent::{Agent, WorkingDirectory};
 use troupe_messages::command;
 use troupe_messages::content::Block;
-use troupe_messages::frontend::{Todo, edits, fresh, glimpse, headline, remark, retry, todos, workflow_remark};
+use troupe_messages::frontend::{Todo, edits, fresh, headline, remark, retry, todos, workflow_remark};
 use troupe_messages::ids::{CallId, Seq, SessionId};
 use troupe_messages::llm::Chunk;
 use troupe_messages::log::Event;
@@ -19,6 +19,7 @@ use troupe_messages::records::{
     AssistantAttempt, AssistantChunk, AssistantMessage, RequestContext, ToolCalled, ToolResult, UserMessage,
 };
 use troupe_messages::store::Title;
+use troupe_text::glimpse;
 
 /// What it takes to turn one agent's events into updates.
 #[derive(Clone)]

@@ -3,7 +3,7 @@
 //! A row names its tools, since a word that is harmless to one may carry another's data.
 
 use serde_json::Value;
-use troupe_messages::frontend::quoted;
+use troupe_text::quoted;
 
 use self::Meaning::{Converts, Harmless, HarmlessAs, Instead, Same};
 use super::Object;

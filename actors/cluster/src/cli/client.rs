@@ -5,13 +5,14 @@ use std::sync::Arc;
 use serde::Serialize;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::content::Message;
-use troupe_messages::frontend::{complain, quoted};
+use troupe_messages::frontend::complain;
 use troupe_messages::host::Host;
 use troupe_messages::ids::{MessageId, SessionId};
 use troupe_messages::log::Header;
 use troupe_messages::policy::Verdict;
 use troupe_messages::records::Cause;
 use troupe_messages::session::{SessionError, Sessions};
+use troupe_text::quoted;
 
 use super::outcome::Phase;
 use super::submit::{Limits, read_prompt};

@@ -13,10 +13,10 @@ use troupe_messages::ids::{RunId, SessionId};
 use troupe_messages::llm::DefaultModel;
 use troupe_messages::log::{Draft, Header, now};
 use troupe_messages::records::{InboxSpliced, Queue};
-use troupe_messages::saved;
 use troupe_messages::session::Durability;
 use troupe_messages::subagent::Budget;
 use troupe_messages::workflow::{RunStart, Workflow, Workflows};
+use troupe_text::saved;
 
 use super::client::Client;
 use super::{milliseconds, print};

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use troupe_kernel::{Fault, describe};
-use troupe_messages::frontend::{self, complain, glimpse, plain, quoted};
+use troupe_messages::frontend::{self, complain};
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::{Event, Header};
 use troupe_messages::records::ToolCalled;
 use troupe_messages::session::SessionError;
 use troupe_messages::workflow::{AgentEnd, AgentStart};
+use troupe_text::{glimpse, plain, quoted};
 
 use super::client::Client;
 use super::outcome::{Outcome, Phase};

@@ -8,12 +8,12 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::Ctx;
 use troupe_messages::agent::{Agent, WorkingDirectory};
 use troupe_messages::content::{Message, Role, Source};
-use troupe_messages::frontend::plain;
 use troupe_messages::fs::{Access, Fs, Observed};
 use troupe_messages::host::Host;
 use troupe_messages::policy::SandboxPolicy;
 use troupe_messages::remote;
 use troupe_messages::tools::ToolError;
+use troupe_text::plain;
 
 use super::reader::{Disk, File, Kind, Owner, Progress, Reader};
 use super::rules::WaitingRules;

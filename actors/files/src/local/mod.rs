@@ -21,7 +21,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::Semaphore;
-use troupe_kernel::{Ctx, BlockingPool, Fault, Plugin};
+use troupe_kernel::{BlockingPool, Ctx, Fault, Plugin};
 use troupe_messages::fs::{Access, Change, Changed, Expect, Found, Fs, Listed, Matches, Page, Walk, Window};
 use troupe_messages::subprocess::Subprocess;
 use troupe_messages::tools::ToolError;

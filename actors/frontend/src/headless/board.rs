@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use troupe_messages::agent::Agent;
-use troupe_messages::frontend::glimpse;
 use troupe_messages::ids::RunId;
 use troupe_messages::log::{Event, Record, now};
 use troupe_messages::session::State;
 use troupe_messages::workflow::{AgentEnd, AgentOutcome, AgentStart, Request, RunEnd, RunStart, ScriptCall};
+use troupe_text::glimpse;
 
 use super::console::Console;
 

@@ -7,7 +7,7 @@ use std::mem;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use troupe_messages::content::Block;
-use troupe_messages::frontend::{fresh, plain, retry, workflow_remark};
+use troupe_messages::frontend::{fresh, retry, workflow_remark};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{Chunk, Usage};
@@ -16,6 +16,7 @@ use troupe_messages::records::{
     AssistantAttempt, AssistantChunk, AssistantMessage, StepEnd, StepStart, ToolCalled, ToolResult, TurnEnd, TurnStart,
 };
 use troupe_messages::session::Logged;
+use troupe_text::plain;
 
 use super::progress;
 use crate::outbox::{BACKLOG_LIMIT, Outbox};

@@ -18,12 +18,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, describe};
 use troupe_messages::agent::{Agent, Agents};
-use troupe_messages::frontend::{Stop, glimpse, run_app, signalled};
+use troupe_messages::frontend::{Stop, run_app, signalled};
 use troupe_messages::host::{App, Host};
 use troupe_messages::ids::SessionId;
 use troupe_messages::session::Logged;
 use troupe_messages::subagent::{ChildFinished, ChildStarted};
 use troupe_messages::workflow::has_open_run;
+use troupe_text::glimpse;
 
 use self::arguments::{Continue, Start};
 use self::console::Console;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, Agents, Delivery, NewAgent, Options, OutputSchema, Resume};
-use troupe_messages::frontend::{new_session_id, quoted};
+use troupe_messages::frontend::new_session_id;
 use troupe_messages::host::Host;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::llm::DefaultModel;
@@ -12,6 +12,7 @@ use troupe_messages::log::Draft;
 use troupe_messages::remote;
 use troupe_messages::session::{Query, Sessions, State};
 use troupe_messages::subagent::Budget;
+use troupe_text::quoted;
 
 use super::arguments::{Common, Continue, Start};
 use super::console::Console;

@@ -1,8 +1,9 @@
 //! Log events, in words for a person who is watching.
 
-use troupe_messages::frontend::{fresh, glimpse, headline, remark};
+use troupe_messages::frontend::{fresh, headline, remark};
 use troupe_messages::log::Event;
 use troupe_messages::records::{AssistantMessage, ToolCalled, ToolResult};
+use troupe_text::glimpse;
 
 /// A line about `event`, if it deserves one.
 pub(super) fn describe(event: &Event) -> Option<String> {

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use troupe_kernel::Fault;
 use troupe_messages::command::TYPED;
 use troupe_messages::content::Message;
-use troupe_messages::saved;
+use troupe_text::saved;
 
 use super::arguments::Start;
 use super::console::Console;

@@ -7,8 +7,8 @@ use clap::{Args, Parser};
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::Agents;
 use troupe_messages::host::Host;
-use troupe_messages::saved;
 use troupe_messages::workflow::{Workflow, Workflows};
+use troupe_text::saved;
 
 use super::arguments::{Common, FOOTNOTES};
 use super::console::Console;

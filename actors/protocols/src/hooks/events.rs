@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 use troupe_kernel::{Fault, Next};
 use troupe_messages::agent::{Agent, PreStep, StepDecision, TurnStopping};
 use troupe_messages::content::{Message, Role, Source};
-use troupe_messages::frontend::plain;
 use troupe_messages::ids::{MessageId, Seq};
 use troupe_messages::policy::{Approval, ApprovalRequest, Verdict};
 use troupe_messages::records::Ending;
 use troupe_messages::subagent::Specialty;
 use troupe_messages::tools::{Call, Execute, Output, ToolError};
+use troupe_text::plain;
 
 use super::settings::Point;
 use super::source::{Event, Hooks, INVOKED};

@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use troupe_kernel::{Fault, describe};
 use troupe_messages::agent::Agent;
-use troupe_messages::frontend::plain;
 use troupe_messages::ids::MessageId;
 use troupe_messages::log::Draft;
 use troupe_messages::policy::{Mode, SandboxPolicy};
 use troupe_messages::subprocess::Command;
+use troupe_text::plain;
 
 use super::answer::Answer;
 use super::settings::{Hook, Point, Settings};

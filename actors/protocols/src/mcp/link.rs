@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use troupe_kernel::{Cell, Ctx, Entry, Fault, OnLimit, Spec, describe};
-use troupe_messages::frontend::plain;
 use troupe_messages::tools::ToolError;
+use troupe_text::plain;
 
 use super::config::Settings;
 use super::connect::{self, Client, Program};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 use troupe_kernel::{Cell, Ctx, Entry, Fault, Restart, Spec, State};
 use troupe_messages::agent::Agent;
-use troupe_messages::frontend::plain;
 use troupe_messages::prompt::Section;
+use troupe_text::plain;
 
 use super::link::{Known, Line, Link};
 use super::resources;

@@ -7,10 +7,10 @@ use rmcp::model::{CallToolRequestParams, CallToolResponse};
 use serde_json::{Value, json};
 use troupe_messages::attachments::Attachments;
 use troupe_messages::content::Block;
-use troupe_messages::frontend::plain;
 use troupe_messages::llm::ToolSpec;
 use troupe_messages::policy::{Approval, Mode, SandboxPolicy, Verdict};
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
+use troupe_text::plain;
 
 use super::link::Line;
 use super::schema::{self, Renamed};

@@ -69,7 +69,7 @@ pub(super) async fn attach(agent: &Agent, skill: &Skill, text: &str) -> Result<S
             Err(error) if error.code == "FS_NOT_REGULAR_FILE" => {}
             Err(error) => {
                 let notice = format!("@{} was not attached: {}", reference.path, error.message);
-                tracing::warn!("{}", troupe_messages::frontend::plain(&notice));
+                tracing::warn!("{}", troupe_text::plain(&notice));
                 let _ = write!(attached, "\n\n{notice}");
             }
         }

@@ -7,7 +7,7 @@ use troupe_markdown::Document;
 use troupe_messages::agent::Agent;
 use troupe_messages::command::Prompts;
 use troupe_messages::content::{Message, Source};
-use troupe_messages::frontend::plain;
+use troupe_text::plain;
 
 use super::file::Skill;
 use super::library::Skills;

@@ -20,8 +20,8 @@ use troupe_messages::agent::{Agent, PreStep, Setup, StepDecision};
 use troupe_messages::command::{self, Listed, Prompts};
 use troupe_messages::compaction::Restore;
 use troupe_messages::content::{Message, Node, Source};
-use troupe_messages::frontend::glimpse;
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
+use troupe_text::glimpse;
 
 use self::library::{Library, Skills};
 pub(crate) use self::library::{SkillFolders, SkillRegistry};

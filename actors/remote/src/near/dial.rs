@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::time::timeout;
 use troupe_kernel::{Ctx, describe};
-use troupe_messages::frontend::plain;
 use troupe_messages::subprocess::{Child, Command, ProcessTree};
+use troupe_text::plain;
 
 use super::Local;
 use crate::channel::{LINK_WINDOW, WINDOW, receive, send, silence};

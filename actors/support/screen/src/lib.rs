@@ -4,6 +4,7 @@
 //! through unchanged, and clearing the screen loses nothing.
 
 mod escape;
+mod tail;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ use encoding_rs::{Decoder, UTF_8};
 use memchr::{memchr, memchr_iter, memchr3, memrchr};
 
 use self::escape::{Action, Escape};
+pub use self::tail::Tail;
 
 const ESCAPE: u8 = 0x1b;
 const BACKSPACE: u8 = 0x08;

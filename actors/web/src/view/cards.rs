@@ -5,8 +5,8 @@ use std::time::Duration;
 use maud::{Markup, html};
 use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
-use troupe_messages::frontend::plain;
 use troupe_messages::records::ToolResult;
+use troupe_text::plain;
 
 use super::Markdown;
 

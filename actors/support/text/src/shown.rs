@@ -28,10 +28,8 @@ pub fn glimpse(text: &str) -> String {
 
 /// `word` as one argument of a shell command.
 pub fn quoted(word: &str) -> Cow<'_, str> {
-    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:".contains(c)) {
-        return word.into();
-    }
-    format!("'{}'", word.replace('\'', r"'\''")).into()
+    // With NUL allowed, nothing is refused. A shell cannot be handed one, so that fails where it is run.
+    shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -51,6 +49,6 @@ mod tests {
 
     #[test]
     fn only_unsafe_words_are_quoted() {
-        assert_eq!([quoted("a/b-1"), quoted("it's $x"), quoted("")], ["a/b-1", r"'it'\''s $x'", "''"]);
+        assert_eq!([quoted("a/b-1"), quoted("it's $x"), quoted("")], ["a/b-1", r#""it's "'$x'"#, "''"]);
     }
 }
