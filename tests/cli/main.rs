@@ -1,5 +1,7 @@
 //! Tests through the real binary. Only the model is scripted.
 
+#![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
+
 mod acp;
 mod code_mode;
 mod compaction;

@@ -1,5 +1,7 @@
 //! Tests through the library, in this process. Only the model is scripted.
 
+#![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
+
 mod docs;
 mod embedding;
 mod exec;

@@ -1,5 +1,7 @@
 //! The kernel's promises, through its public interface.
 
+#![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
+
 mod actors;
 mod blocking;
 mod effects;

@@ -22,6 +22,8 @@
 //! assert_eq!(provider.attempts("reader", 1), 1);
 //! ```
 
+#![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
+
 mod process;
 mod provider;
 mod script;

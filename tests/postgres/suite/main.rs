@@ -1,5 +1,6 @@
 //! The PostgreSQL store against real servers. Every test is ignored but under `tests/postgres/run`.
 
+#![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
 #![allow(clippy::unwrap_used, reason = "it is all test code")]
 
 mod binary;
