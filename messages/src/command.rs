@@ -6,10 +6,59 @@ use std::path::{Path, PathBuf};
 use derive_new::new;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
 use troupe_kernel::{Ctx, Entry, Fault, Service};
 
 use crate::agent::Agent;
 use crate::content::Message;
+use crate::ids::MessageId;
+use crate::log::Record;
+
+/// A slash command starts.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct CommandRun {
+    /// Its [`CommandDone`] repeats this.
+    pub command_id: MessageId,
+    /// Without the slash.
+    pub name: String,
+    /// The rest of the line.
+    #[serde(default)]
+    pub args: String,
+}
+
+impl Record for CommandRun {
+    const TYPE: &'static str = "command/run";
+}
+
+/// A slash command has ended, with this text.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct CommandDone {
+    /// As in its [`CommandRun`].
+    pub command_id: MessageId,
+    /// Whether it worked.
+    pub kind: CommandOutcome,
+    /// What the person is shown.
+    #[serde(default)]
+    pub text: String,
+}
+
+impl Record for CommandDone {
+    const TYPE: &'static str = "command/done";
+}
+
+/// How a slash command ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CommandOutcome {
+    /// It did what was asked.
+    Success,
+    /// It failed.
+    Error,
+}
 
 type Body = Box<dyn Fn(Agent, String) -> BoxFuture<'static, Result<String, Fault>> + Send + Sync>;
 
@@ -46,7 +95,7 @@ impl Entry for Command {
 }
 
 /// A line in a list of commands.
-#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, new)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, new)]
 #[non_exhaustive]
 pub struct Listed {
     /// Without the slash.

@@ -5,19 +5,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::json;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::{Agent, Options};
-use troupe_messages::command::{self, Command, Commands};
+use troupe_messages::command::{self, Command, CommandDone, CommandOutcome, CommandRun, Commands};
 use troupe_messages::ids::MessageId;
 use troupe_messages::llm::{CallConfig, Llm};
-use troupe_messages::log::Draft;
 use troupe_messages::session::{Durability, State};
-
-/// A slash command starts.
-const RUN: &str = "command/run";
-/// A slash command has ended, with this text.
-const DONE: &str = "command/done";
 
 /// Runs the slash commands that plugins register, and logs each run. The model sees none of it.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -47,15 +40,17 @@ impl Commands for CommandRunner {
 }
 
 async fn logged(agent: &Agent, command: &Command, rest: &str) -> Result<String, Fault> {
-    let (session, id, _loaded) = (agent.session(), MessageId::random(), agent.pin());
-    session.append(Draft::raw(RUN, &json!({"commandId": id, "name": command.name, "args": rest}))).await?;
+    let _loaded = agent.pin();
+    let session = agent.session();
+    let id = MessageId::random();
+    session.append(CommandRun::new(id.clone(), command.name.clone(), rest.to_owned())).await?;
     let outcome = command.run(agent.clone(), rest.to_owned()).await;
-    let (kind, text) = match &outcome {
-        Ok(text) => ("success", text.clone()),
-        Err(fault) => ("error", troupe_kernel::describe(&**fault)),
+    let done = match &outcome {
+        Ok(text) => CommandDone::new(id, CommandOutcome::Success, text.clone()),
+        Err(fault) => CommandDone::new(id, CommandOutcome::Error, troupe_kernel::describe(&**fault)),
     };
     // The command has run, and may have closed the agent; its outcome matters more than this record.
-    let _ = session.append(Draft::raw(DONE, &json!({"commandId": id, "kind": kind, "text": text}))).await;
+    let _ = session.append(done).await;
     outcome
 }
 

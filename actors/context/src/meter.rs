@@ -10,9 +10,9 @@ use troupe_messages::agent::Agent;
 use troupe_messages::compaction::last_rewrite;
 use troupe_messages::content::{Block, Message, Node};
 use troupe_messages::ids::Seq;
+use troupe_messages::llm::BYTES_PER_TOKEN;
 use troupe_messages::session::State;
 
-pub(crate) const BYTES_PER_TOKEN: usize = 4;
 /// What a message or block costs besides its text.
 const FRAMING: u64 = 4;
 /// A guess for a block that is no text, such as an image.

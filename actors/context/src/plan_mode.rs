@@ -5,12 +5,11 @@
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::Agent;
 use troupe_messages::command::Command;
-use troupe_messages::ids::CallId;
-use troupe_messages::log::Record;
+use troupe_messages::plan::PlanModeSet;
 use troupe_messages::policy::{Ceiling, Choice, Mode, Question, Questions};
 use troupe_messages::prompt::Context;
 use troupe_messages::tools::{Call, CheckCall, Effects, Tool, ToolError};
@@ -53,23 +52,8 @@ pub(crate) struct PlanMode {
     allow_tools: Vec<String>,
 }
 
-/// Plan mode starts or ends.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Switched {
-    active: bool,
-    /// The call whose plan was approved, which a crash may repeat.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    call_id: Option<CallId>,
-}
-
-impl Record for Switched {
-    const TYPE: &'static str = "plan/mode";
-    const IGNORABLE: bool = false;
-}
-
 /// A forked child does not inherit the mode from the log: it follows its parent's for as long as that lasts.
-fn switched(agent: &Agent) -> Option<Switched> {
+fn switched(agent: &Agent) -> Option<PlanModeSet> {
     let session = agent.session();
     let state = session.state();
     if agent.parent().is_some() { state.own().next_back() } else { state.latest() }
@@ -117,7 +101,7 @@ fn refusal(call: &Call, allowed: &[String]) -> Option<ToolError> {
 
 async fn switch(agent: Agent, rest: String) -> Result<String, Fault> {
     let active = !rest.eq_ignore_ascii_case("off");
-    agent.session().commit(Switched { active, call_id: None }).await?;
+    agent.session().commit(PlanModeSet::new(active, None)).await?;
     if !active {
         return Ok("Plan mode is off.".to_owned());
     }
@@ -136,8 +120,8 @@ struct ExitArguments {
 async fn exit(ExitArguments { plan }: ExitArguments, call: Call) -> Result<&'static str, ToolError> {
     const APPROVED: &str = "The user approved the plan, and plan mode is off. Carry it out.";
     match switched(&call.agent) {
-        Some(Switched { active: true, .. }) => {}
-        Some(Switched { call_id: Some(id), .. }) if id == call.id => return Ok(APPROVED),
+        Some(PlanModeSet { active: true, .. }) => {}
+        Some(PlanModeSet { call_id: Some(id), .. }) if id == call.id => return Ok(APPROVED),
         _ => return Err(ToolError::new("NOT_IN_PLAN_MODE", "you have no plan mode of your own to leave")),
     }
     if plan.trim().is_empty() {
@@ -156,7 +140,7 @@ async fn exit(ExitArguments { plan }: ExitArguments, call: Call) -> Result<&'sta
     // A comment may be a condition, so with one the plan is not approved as it stands.
     match comment.filter(|comment| !comment.trim().is_empty()) {
         None if selected == [APPROVE] => {
-            call.agent.session().commit(Switched { active: false, call_id: Some(call.id.clone()) }).await?;
+            call.agent.session().commit(PlanModeSet::new(false, Some(call.id.clone()))).await?;
             Ok(APPROVED)
         }
         None => Err(ToolError::new("PLAN_REJECTED", "the user wants you to keep planning")),

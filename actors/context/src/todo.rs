@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::Agent;
 use troupe_messages::compaction::Restore;
-use troupe_messages::log::Record;
+use troupe_messages::todo::{Todo, TodoStatus, Todos};
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
 /// The list comes back whole after each summary, so it must stay small beside any window.
@@ -19,31 +19,6 @@ const MAX_BYTES: usize = 64 << 10;
 pub(crate) struct ToolTodo {
     /// Whether several items may be in progress at once. Default: true.
     allow_parallel_in_progress: Option<bool>,
-}
-
-/// The agent's list of todos, from here on.
-#[derive(Serialize, Deserialize, JsonSchema)]
-struct Todos {
-    /// The whole list.
-    todos: Vec<Todo>,
-}
-
-impl Record for Todos {
-    const TYPE: &'static str = "todo/write";
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-struct Todo {
-    content: String,
-    status: Status,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum Status {
-    Pending,
-    InProgress,
-    Completed,
 }
 
 impl Plugin for ToolTodo {
@@ -60,7 +35,8 @@ impl Plugin for ToolTodo {
 
 async fn write(list: Todos, call: Call, most_in_progress: usize) -> Result<String, ToolError> {
     let count = |status| list.todos.iter().filter(|todo| todo.status == status).count();
-    let [pending, in_progress, completed] = [Status::Pending, Status::InProgress, Status::Completed].map(count);
+    let [pending, in_progress, completed] =
+        [TodoStatus::Pending, TodoStatus::InProgress, TodoStatus::Completed].map(count);
     let contents = || list.todos.iter().map(|todo| todo.content.trim());
     let problem = if contents().any(str::is_empty) {
         "an item has no content"
@@ -78,11 +54,11 @@ async fn write(list: Todos, call: Call, most_in_progress: usize) -> Result<Strin
 }
 
 fn recall(agent: &Agent) -> Option<String> {
-    let Todos { todos } = agent.session().state().latest()?;
+    let Todos { todos, .. } = agent.session().state().latest()?;
     let line = |todo: &Todo| match todo.status {
-        Status::Pending => format!("\n- [pending] {}", todo.content),
-        Status::InProgress => format!("\n- [in_progress] {}", todo.content),
-        Status::Completed => format!("\n- [completed] {}", todo.content),
+        TodoStatus::Pending => format!("\n- [pending] {}", todo.content),
+        TodoStatus::InProgress => format!("\n- [in_progress] {}", todo.content),
+        TodoStatus::Completed => format!("\n- [completed] {}", todo.content),
     };
     (!todos.is_empty()).then(|| format!("Your todo list now:{}", todos.iter().map(line).collect::<String>()))
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
 use troupe_messages::agent::{ChooseModel, Recovery, RequestError};
 use troupe_messages::ids::MessageId;
-use troupe_messages::llm::{CallConfig, Failure, code};
+use troupe_messages::llm::{CallConfig, Failure, RetryMode, RetryScheduled, code};
 use troupe_messages::log::Record;
 use troupe_messages::records::At;
 
@@ -61,22 +61,13 @@ impl Default for Retry {
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct Policy {
     /// `always` retries with no count and no deadline.
-    mode: Mode,
+    mode: RetryMode,
     /// Retries in one step. Unset, it is 5, and outages do not count.
     max_retries: Option<usize>,
     /// Unset, it is every transient code.
     retryable_codes: Option<Vec<String>>,
     /// The pauses between attempts.
     backoff: Backoff,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-enum Mode {
-    #[default]
-    Normal,
-    /// No count and no deadline.
-    Always,
 }
 
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -102,28 +93,6 @@ impl Backoff {
         let jitter = 1.0 + self.jitter_ratio * (2.0 * fastrand::f64() - 1.0);
         Duration::try_from_secs_f64(doubled.min(self.max_delay_ms) * jitter / 1000.0).unwrap_or_default()
     }
-}
-
-/// A retry is due after a delay.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Scheduled {
-    retry_id: MessageId,
-    #[serde(flatten)]
-    at: At,
-    provider: String,
-    mode: Mode,
-    policy_key: String,
-    retry: usize,
-    /// Absent when time is the bound, or nothing is.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    max_retries: Option<usize>,
-    delay_ms: u64,
-    failure: Failure,
-}
-
-impl Record for Scheduled {
-    const TYPE: &'static str = "llm/retry";
 }
 
 /// The delay is over.
@@ -190,7 +159,7 @@ impl Retrier {
             }
         };
         let (session, retry_id, retry) = (error.agent.session(), MessageId::random(), error.earlier.len() + 1);
-        let scheduled = Scheduled {
+        let scheduled = RetryScheduled {
             retry_id: retry_id.clone(),
             at: error.at,
             policy_key: route_name(&error.config),
@@ -217,7 +186,7 @@ impl Retrier {
         // Each route of a chain of fallbacks gets the full count.
         let exhausted = policy.limit(failure).is_some_and(|limit| attempts % limit.saturating_add(1) == 0);
         let waits = is_outage(failure) || failure.retry_after.is_some();
-        let too_long = waits && policy.mode == Mode::Normal && waited > deadline;
+        let too_long = waits && policy.mode == RetryMode::Normal && waited > deadline;
         let lasting = is_outage(failure) && waited >= Duration::from_millis(self.settings.fallback_after_ms.into());
 
         if (exhausted || lasting || too_long) && error.since.elapsed() <= deadline {
@@ -263,6 +232,6 @@ impl Policy {
 
     /// How many failures of this kind a step may retry, if they are counted.
     fn limit(&self, failure: &Failure) -> Option<usize> {
-        self.max_retries.or((!is_outage(failure)).then_some(MAX_RETRIES)).filter(|_| self.mode == Mode::Normal)
+        self.max_retries.or((!is_outage(failure)).then_some(MAX_RETRIES)).filter(|_| self.mode == RetryMode::Normal)
     }
 }

@@ -1,6 +1,7 @@
 //! The model seam: requests, streams, and the adapters that turn one into the other.
 
 mod failure;
+mod retry;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -15,10 +16,14 @@ use serde_json::Value;
 use troupe_kernel::{Ctx, Entry, Fault, Service, Waterfall};
 
 pub use self::failure::{Failure, code};
+pub use self::retry::{RetryMode, RetryScheduled};
 pub use self::usage::{Price, Tier, Usage};
 use crate::agent::Agent;
 use crate::content::{Block, Encoded, History, Message};
 use crate::ids::CallId;
+
+/// About how many bytes of text make a token, for estimates.
+pub const BYTES_PER_TOKEN: usize = 4;
 
 /// Every reasoning effort that some model takes, from the least to the most.
 pub const EFFORTS: [&str; 7] = ["off", "minimal", "low", "medium", "high", "xhigh", "max"];
@@ -100,6 +105,9 @@ pub enum Purpose {
 }
 
 /// The `llm/stream` waterfall. It runs once per request; a listener may wrap the stream that it gets.
+///
+/// Its deadline covers the listeners only, which may wait for a budget. The wait at the route and the reply come
+/// later, in the stream.
 #[derive(Clone, new)]
 #[non_exhaustive]
 pub struct Request {

@@ -19,13 +19,14 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
 use troupe_messages::agent::{Agent, Cancelled, ChooseModel, PreStep, Recovery, RequestError, Setup};
 use troupe_messages::command::Command;
+use troupe_messages::compaction::CompactionStart;
 use troupe_messages::llm::{CallConfig, Failure, Llm, code};
 use troupe_messages::records::Ending;
 
 pub(crate) use self::policy::CompactionBasic;
 use self::policy::Policies;
 pub(crate) use self::prune::Pruner;
-use self::records::{End, Start};
+use self::records::CompactionEnd;
 use self::round::{Occasion, Round};
 use self::window::Model;
 use crate::meter::{TokenMeter, estimate};
@@ -93,7 +94,7 @@ async fn end_interrupted(agent: &Agent) -> Result<(), Fault> {
     let session = agent.session();
     let end = {
         let state = session.state();
-        state.latest::<Start>().and_then(|start| start.abandon(&state, INTERRUPTED.to_owned()))
+        state.latest::<CompactionStart>().and_then(|start| records::abandon(start, &state, INTERRUPTED.to_owned()))
     };
     if let Some(end) = end {
         session.append(end).await?;
@@ -230,8 +231,8 @@ impl Compaction {
 fn failed_lately(agent: &Agent) -> bool {
     let session = agent.session();
     let state = session.state();
-    state.events::<End>().last().is_some_and(|event| {
-        let error = event.parse::<End>().and_then(|end| end.error);
+    state.events::<CompactionEnd>().last().is_some_and(|event| {
+        let error = event.parse::<CompactionEnd>().and_then(|end| end.error);
         error.is_some_and(|error| ![CANCELLED, INTERRUPTED].contains(&error.as_str()))
             && state.history.iter().rev().take(RESPITE).any(|node| node.seq < event.seq)
     })

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use troupe_messages::agent::Agent;
+use troupe_messages::compaction::{CompactionPrune, CompactionStart, CompactionSummary, Shadowed};
 use troupe_messages::content::{Block, History, Message, Node};
 use troupe_messages::ids::MessageId;
 use troupe_messages::llm::{Failure, Llm, Usage};
@@ -14,7 +15,7 @@ use super::checkpoint::Keepsakes;
 use super::plan::{self, Aim};
 use super::policy::Policy;
 use super::prune::Pruner;
-use super::records::{End, Prune, Shadowed, Start, Summary};
+use super::records::{CompactionEnd, abandon, shadowed};
 use super::summary::Summariser;
 use super::window::Model;
 use super::{CANCELLED, FAILED};
@@ -90,7 +91,7 @@ impl Round<'_> {
         let events = pruned.into_iter().flat_map(|(at, short)| {
             let seq = history[at].seq;
             let result = Draft::from(ToolResult::new(now.turn, now.step, Arc::new(short)));
-            [Prune(Shadowed::of(&history[at..=at])).into(), result.replacing(seq, seq).citing([seq])]
+            [CompactionPrune(shadowed(&history[at..=at])).into(), result.replacing(seq, seq).citing([seq])]
         });
         let events = events.collect();
         self.commit(session, history, |_| events).await.map(|()| saved)
@@ -98,7 +99,7 @@ impl Round<'_> {
 
     async fn summarise(&self, session: &Session, history: &History, cut: usize, scale: f64) -> Result<u64, Failure> {
         let turn = (self.occasion != Occasion::Command).then(|| session.state().at.turn);
-        let start = Start { compaction_id: MessageId::random().to_string(), turn };
+        let start = CompactionStart::new(MessageId::random().to_string(), turn);
         let mut open = Open { session: session.clone(), start: start.clone(), error: CANCELLED.to_owned() };
         let summarised = async {
             let start_seq = session.append(start.clone()).await.map_err(failed)?;
@@ -113,22 +114,22 @@ impl Round<'_> {
             }
             let checkpoint = Draft::from(UserMessage(keepsakes.checkpoint(&start.compaction_id, &text).into()));
             let Summariser { config, usage, .. } = summariser;
-            let summary = Summary {
-                compaction_id: start.compaction_id.clone(),
-                summary: vec![Block::text(text)],
-                shadowed: Shadowed::of(&history[..cut]),
-                provider: config.provider,
-                model: config.model,
-                max_tokens: config.max_tokens,
+            let summary = CompactionSummary::new(
+                start.compaction_id.clone(),
+                vec![Block::text(text)],
+                shadowed(&history[..cut]),
+                config.provider,
+                config.model,
+                config.max_tokens,
                 usage,
-            };
+            );
             let restored = keepsakes.restored;
             let events = move |state: &State| {
                 let Shadowed { shadowed_range: range, shadowed_seqs, .. } = &summary.shadowed;
                 let sources = [start_seq, state.next_seq].into_iter().chain(shadowed_seqs.iter().copied());
                 let checkpoint = checkpoint.replacing(range.start, range.end).citing(sources);
                 let restored = restored.into_iter().map(|message| UserMessage(message.into()).into());
-                let end = End { start, error: None }.into();
+                let end = CompactionEnd { start, error: None }.into();
                 [summary.into(), checkpoint].into_iter().chain(restored).chain([end]).collect()
             };
             self.commit(session, history, events).await.map(|()| saved)
@@ -179,14 +180,14 @@ fn failed(error: impl ToString) -> Failure {
 /// Ends a `compaction/start` that nothing else has ended, also when the round is dropped.
 struct Open {
     session: Session,
-    start: Start,
+    start: CompactionStart,
     error: String,
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
         let (start, error) = (self.start.clone(), std::mem::take(&mut self.error));
-        let end = move |state: &State| start.abandon(state, error).into_iter().collect();
+        let end = move |state: &State| abandon(start, state, error).into_iter().collect();
         drop(self.session.update(Durability::Buffered, Box::new(end)));
     }
 }

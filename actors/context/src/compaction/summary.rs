@@ -6,11 +6,13 @@ use std::time::Duration;
 use futures::StreamExt;
 use troupe_messages::agent::Agent;
 use troupe_messages::content::{Block, Message, Node, Role};
-use troupe_messages::llm::{CallConfig, Chunk, Failure, FinishKind, Llm, Purpose, Request, Usage, code};
+use troupe_messages::llm::{
+    BYTES_PER_TOKEN, CallConfig, Chunk, Failure, FinishKind, Llm, Purpose, Request, Usage, code,
+};
 
 use super::FAILED;
 use super::prune::Pruner;
-use crate::meter::{BYTES_PER_TOKEN, estimate_all, overhead};
+use crate::meter::{estimate_all, overhead};
 
 const TASK: &str = "Write a summary of the conversation so far. It will replace that conversation, so the work must be \
                     able to go on from it alone. Keep what the user asked for and ruled out, what was decided, done \
