@@ -44,6 +44,7 @@ impl Reloader {
         rows: Vec<Row>,
     ) -> Result<Vec<Mounted>, troupe_kernel::Error> {
         root.provide(host.clone())?;
+        root.register(troupe_machine::local(host.clone()))?;
         let settings = Arc::new(Settings { builder, loader, host, presets_in_use: parking_lot::Mutex::default() });
         let reloader = Arc::new(Self {
             settings,

@@ -19,6 +19,7 @@ pub mod jobs;
 pub mod llm;
 pub mod log;
 pub mod lsp;
+pub mod machine;
 pub mod mcp;
 pub mod plan;
 pub mod policy;

@@ -1,6 +1,7 @@
 //! What an agent may touch, and how a person is asked for more.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use derive_new::new;
@@ -9,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use troupe_kernel::{Serial, Service};
 
 use crate::agent::Agent;
-use crate::remote::Disk;
+use crate::ids::CallId;
+use crate::log::Record;
+use crate::machine::Disk;
 use crate::tools::{Call, ToolError};
 
 /// How much an agent may change, from least to most.
@@ -245,6 +248,7 @@ pub struct ApprovalRequest {
 
 impl Serial for ApprovalRequest {
     const NAME: &'static str = "approval/request";
+    const DEADLINE: Option<Duration> = None;
     type Bail = Verdict;
 }
 
@@ -317,6 +321,7 @@ pub struct QuestionRequest {
 
 impl Serial for QuestionRequest {
     const NAME: &'static str = "question/request";
+    const DEADLINE: Option<Duration> = None;
     type Bail = Vec<Answer>;
 }
 
@@ -329,4 +334,110 @@ pub trait Questions: Send + Sync {
 
 impl Service for dyn Questions {
     const KEY: &'static str = "userQuestions";
+}
+
+/// Who made a setting. Without one, it is the profile's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Origin {
+    /// The agent's parent.
+    Delegation,
+    /// A person.
+    User,
+    /// Any other that a log names.
+    #[serde(other)]
+    Other,
+}
+
+/// Whether a person is asked for approval.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ApprovalPolicy {
+    /// A person decides.
+    #[schemars(description = "")]
+    Ask,
+    /// What needs approval is rejected.
+    Never,
+}
+
+/// The permission preset, from here on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct PresetChosen {
+    /// Its name.
+    #[new(into)]
+    pub preset: String,
+}
+
+impl Record for PresetChosen {
+    const TYPE: &'static str = "permission/preset";
+}
+
+/// The sandbox's mode, from here on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct ModeSet {
+    /// The agent's own. One above it, or a [`Ceiling`], may hold it to less.
+    pub mode: Mode,
+    /// Who chose it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<Origin>,
+}
+
+impl Record for ModeSet {
+    const TYPE: &'static str = "sandbox/mode";
+}
+
+/// Whether approvals are asked for, from here on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct ApprovalPolicySet {
+    /// The agent's own. It may ask only if every agent above it may.
+    pub policy: ApprovalPolicy,
+    /// Who chose it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<Origin>,
+}
+
+impl Record for ApprovalPolicySet {
+    const TYPE: &'static str = "approval/policy";
+}
+
+/// A call waits for approval.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ApprovalAsked {
+    /// As in [`ApprovalRequest::id`].
+    pub id: String,
+    /// What is called.
+    #[serde(default)]
+    #[new(into)]
+    pub tool_name: String,
+    /// The call that waits.
+    pub call_id: CallId,
+    /// Why it needs approval.
+    #[serde(default)]
+    #[new(into)]
+    pub reason: String,
+}
+
+impl Record for ApprovalAsked {
+    const TYPE: &'static str = "approval/asked";
+}
+
+/// The outcome of a request for approval.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct ApprovalDecided {
+    /// As in [`ApprovalAsked::id`].
+    pub id: String,
+    /// How it ended.
+    pub outcome: Verdict,
+}
+
+impl Record for ApprovalDecided {
+    const TYPE: &'static str = "approval/decided";
 }

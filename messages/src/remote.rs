@@ -1,7 +1,6 @@
 //! Tools that run on another host. The paths of sessions, workspaces and limits are then that
 //! host's, so whoever checks or prepares such a path asks [`disk`], and not its own machine.
 
-use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,14 +8,11 @@ use std::time::SystemTime;
 
 use async_trait::async_trait;
 use derive_new::new;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use troupe_kernel::{Ctx, Entry, Error};
 
 use crate::host::Host;
-
-/// The kind of error with which a [`Disk`] says that its host could not be asked.
-pub const UNREACHABLE: io::ErrorKind = io::ErrorKind::HostUnreachable;
+pub use crate::machine::{Disk, Member, UNREACHABLE};
 
 /// Registered by a provider of `fs` and `subprocess` that works on another host.
 #[derive(new)]
@@ -56,47 +52,6 @@ pub fn host(ctx: &Ctx) -> Result<Arc<Host>, Error> {
 /// The disk of the host on which tools run.
 pub async fn disk(ctx: &Ctx) -> Arc<dyn Disk> {
     Remote::find(ctx).await.map_or_else(|| Arc::new(LocalDisk) as _, |remote| remote.disk.clone())
-}
-
-/// What a directory holds under one name, with links followed.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
-#[non_exhaustive]
-pub struct Member {
-    /// Its name in the directory.
-    pub name: OsString,
-    /// Whether it is a directory itself.
-    pub is_directory: bool,
-    /// When it last changed, but no earlier than 1970.
-    pub modified: SystemTime,
-}
-
-/// A disk as the harness itself uses it, outside any sandbox. What a model asks for goes through
-/// [`Fs`](crate::fs::Fs).
-#[async_trait]
-pub trait Disk: Send + Sync {
-    /// The absolute path of something that exists, with links resolved.
-    async fn canonicalize(&self, path: &Path) -> io::Result<PathBuf>;
-
-    /// Whether anything is at `path`, with links followed.
-    async fn exists(&self, path: &Path) -> io::Result<bool>;
-
-    /// A regular file of text that has fewer than `limit` bytes.
-    async fn read(&self, path: &Path, limit: u64) -> io::Result<String>;
-
-    /// What a directory holds, in no order.
-    async fn list(&self, path: &Path) -> io::Result<Vec<Member>>;
-
-    /// Makes a directory and those above it, with the permissions `mode`, unless they exist.
-    async fn make_directory(&self, path: &Path, mode: u32) -> io::Result<()>;
-
-    /// Makes or empties a private file. All that was written is in it once the writer has been shut down.
-    async fn create(&self, path: &Path) -> io::Result<Box<dyn AsyncWrite + Send + Unpin>>;
-
-    /// Removes a file or an empty directory.
-    async fn remove(&self, path: &Path) -> io::Result<()>;
-
-    /// Removes a directory and all that it holds.
-    async fn remove_all(&self, path: &Path) -> io::Result<()>;
 }
 
 /// This machine's disk.

@@ -8,20 +8,21 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service, describe};
 use troupe_messages::agent::{Agent, Setup};
 use troupe_messages::ids::MessageId;
-use troupe_messages::policy::{Approval, ApprovalRequest, Verdict};
+use troupe_messages::policy::{
+    Approval, ApprovalAsked, ApprovalDecided, ApprovalPolicy, ApprovalPolicySet, ApprovalRequest, Verdict,
+};
 use troupe_messages::prompt::Context;
 use troupe_messages::session::Durability;
 use troupe_messages::tools::Call;
 
 use super::lineage;
-use super::records::{Asked, Asking, AskingSet, Decided};
 
 /// Asks a person before a call goes beyond its limits.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct UserApproval {
     /// `never` rejects without asking. Default: `never` in danger-full-access, and otherwise `ask`.
-    policy: Option<Asking>,
+    policy: Option<ApprovalPolicy>,
 }
 
 impl Plugin for UserApproval {
@@ -34,15 +35,15 @@ impl Plugin for UserApproval {
         ctx.on_parallel(|setup: Arc<Setup>| withdraw_unanswered(setup.agent.clone()));
         Ok(ctx.register(Context::new("approval:policy", move |agent| {
             Some(String::from(match approvals.asking(agent) {
-                Asking::Ask => "Approvals: the user is asked. If nobody can answer, the request is denied.",
-                Asking::Never => "Approvals: off. Whatever needs one is rejected, so do not set sandbox_permissions.",
+                ApprovalPolicy::Ask => "Approvals: the user is asked. If nobody can answer, the request is denied.",
+                _ => "Approvals: off. Whatever needs one is rejected, so do not set sandbox_permissions.",
             }))
         }))?)
     }
 }
 
 pub(super) struct Approvals {
-    pub(super) configured: Option<Asking>,
+    pub(super) configured: Option<ApprovalPolicy>,
 }
 
 impl Service for Approvals {
@@ -51,28 +52,27 @@ impl Service for Approvals {
 
 impl Approvals {
     /// An agent may ask only if every agent above it may.
-    pub(super) fn asking(&self, agent: &Agent) -> Asking {
+    pub(super) fn asking(&self, agent: &Agent) -> ApprovalPolicy {
         let never = |agent: &Agent| {
-            let logged = agent.session().state().latest::<AskingSet>();
+            let logged = agent.session().state().latest::<ApprovalPolicySet>();
             // A profile that forbids asking binds older sessions too, unless a person has overruled it.
             let overruled = logged.as_ref().is_some_and(|logged| logged.source.is_some());
-            logged.is_some_and(|logged| logged.policy == Asking::Never)
-                || (self.configured == Some(Asking::Never) && !overruled)
+            logged.is_some_and(|logged| logged.policy == ApprovalPolicy::Never)
+                || (self.configured == Some(ApprovalPolicy::Never) && !overruled)
         };
-        if lineage(agent).any(never) { Asking::Never } else { Asking::Ask }
+        if lineage(agent).any(never) { ApprovalPolicy::Never } else { ApprovalPolicy::Ask }
     }
 
     async fn decide(&self, call: &Call, reason: &str) -> Result<Verdict, Fault> {
         let (agent, id) = (&call.agent, MessageId::random().to_string());
-        let asked =
-            Asked { id: id.clone(), tool_name: call.name().into(), call_id: call.id.clone(), reason: reason.into() };
+        let asked = ApprovalAsked::new(id.clone(), call.name(), call.id.clone(), reason);
         agent.session().commit(asked).await?;
         let outcome = match self.asking(agent) {
-            Asking::Never => Verdict::Rejected,
-            Asking::Ask => ask(ApprovalRequest::new(id.clone(), call.clone(), attributed(agent, reason))).await,
+            ApprovalPolicy::Ask => ask(ApprovalRequest::new(id.clone(), call.clone(), attributed(agent, reason))).await,
+            _ => Verdict::Rejected,
         };
         // A grant is on disk before anything acts on it.
-        agent.session().commit(Decided { id, outcome }).await?;
+        agent.session().commit(ApprovalDecided::new(id, outcome)).await?;
         Ok(outcome)
     }
 }
@@ -114,9 +114,9 @@ async fn withdraw_unanswered(agent: Agent) -> Result<(), Fault> {
     let session = agent.session();
     let withdrawn: Vec<_> = {
         let state = session.state();
-        let decided: std::collections::HashSet<_> = state.own::<Decided>().map(|decided| decided.id).collect();
-        let open = state.own::<Asked>().filter(|asked| !decided.contains(&asked.id));
-        open.map(|asked| Decided { id: asked.id, outcome: Verdict::Cancelled }.into()).collect()
+        let decided: std::collections::HashSet<_> = state.own::<ApprovalDecided>().map(|decided| decided.id).collect();
+        let open = state.own::<ApprovalAsked>().filter(|asked| !decided.contains(&asked.id));
+        open.map(|asked| ApprovalDecided::new(asked.id, Verdict::Cancelled).into()).collect()
     };
     if !withdrawn.is_empty() {
         session.append_all(Durability::Buffered, withdrawn).await?;

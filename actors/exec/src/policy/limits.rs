@@ -5,18 +5,17 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::{Mutex, OnceCell};
-use troupe_kernel::{Ctx, Entry, Errands, Fault};
+use troupe_kernel::{BlockingPool, Ctx, Entry, Fault};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Spill;
 use troupe_messages::host::Host;
-use troupe_messages::policy::{Approval, Ceiling, Confinement, Escalation, Mode, SandboxPolicy, Verdict};
+use troupe_messages::policy::{Approval, Ceiling, Confinement, Escalation, Mode, ModeSet, SandboxPolicy, Verdict};
 use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::CommandEnv;
 use troupe_messages::tools::{Call, ToolError};
 
 use super::lineage;
 use super::private::Private;
-use super::records::ModeSet;
 use super::surveyor::Surveyor;
 use super::workspace::Workspace;
 use crate::per_agent::PerAgent;
@@ -67,7 +66,7 @@ pub(super) struct Limits {
     /// Found anew when the row that reaches the other host has been replaced.
     shared_remotely: Mutex<Option<Arc<Shared>>>,
     workspaces: PerAgent<OnceCell<Arc<Workspace>>>,
-    surveys: Errands,
+    surveys: BlockingPool,
 }
 
 impl Limits {
@@ -79,7 +78,7 @@ impl Limits {
             shared: OnceCell::new(),
             shared_remotely: Mutex::default(),
             workspaces: PerAgent::default(),
-            surveys: Errands::default(),
+            surveys: BlockingPool::default(),
         }
     }
 

@@ -6,7 +6,6 @@ mod limits;
 pub(crate) mod presets;
 mod private;
 pub(crate) mod questions;
-mod records;
 mod surveyor;
 mod sweep;
 mod workspace;
@@ -21,14 +20,13 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::{Agent, Setup};
 use troupe_messages::host::Host;
 use troupe_messages::log::Draft;
-use troupe_messages::policy::{Mode, SandboxPolicy};
+use troupe_messages::policy::{ApprovalPolicy, ApprovalPolicySet, Mode, ModeSet, Origin, PresetChosen, SandboxPolicy};
 use troupe_messages::prompt::Context;
 use troupe_messages::session::Durability;
 
 use self::approval::Approvals;
 use self::limits::{Limits, Settings};
 use self::presets::Presets;
-use self::records::{Asking, AskingSet, ModeSet, Origin, PresetChosen};
 pub(crate) use self::surveyor::resolve;
 
 /// Decides what each call may touch.
@@ -93,6 +91,11 @@ fn parse_mode(text: &str) -> Result<Mode, String> {
         .map_err(|error: serde::de::value::Error| format!("TROUPE_PERMISSION_MODE or DSH_PERMISSION_MODE: {error}"))
 }
 
+/// What goes with a mode unless a setting says otherwise.
+fn usual_policy(mode: Mode) -> ApprovalPolicy {
+    if mode == Mode::DangerFullAccess { ApprovalPolicy::Never } else { ApprovalPolicy::Ask }
+}
+
 /// An agent and those above it.
 fn lineage(agent: &Agent) -> impl Iterator<Item = &Agent> {
     std::iter::successors(Some(agent), |agent| agent.parent())
@@ -109,8 +112,8 @@ fn opening_events(ctx: &Ctx, limits: &Limits, chosen: Option<Mode>, agent: &Agen
             return Vec::new();
         }
         let source = Some(Origin::Delegation);
-        let asking = approvals.map(|approvals| AskingSet { policy: approvals.asking(parent), source }.into());
-        return [ModeSet { mode: limits.mode(parent), source }.into()].into_iter().chain(asking).collect();
+        let asking = approvals.map(|approvals| ApprovalPolicySet::new(approvals.asking(parent), source).into());
+        return [ModeSet::new(limits.mode(parent), source).into()].into_iter().chain(asking).collect();
     }
     let presets = ctx.service::<Presets>().ok();
     let preset = presets.as_ref().and_then(|presets| presets.default());
@@ -123,12 +126,12 @@ fn opening_events(ctx: &Ctx, limits: &Limits, chosen: Option<Mode>, agent: &Agen
     let mode = chosen.unwrap_or(limits.settings.mode);
     let configured =
         preset.map(|preset| preset.approval).or(approvals.as_ref().and_then(|approvals| approvals.configured));
-    let policy = configured.unwrap_or(Asking::usual_for(mode));
+    let policy = configured.unwrap_or(usual_policy(mode));
     let name = presets.as_ref().and_then(|presets| presets.name_of(mode, policy));
     let events = [
-        name.map(|name| PresetChosen { preset: name.to_owned() }.into()),
-        Some(ModeSet { mode, source: None }.into()),
-        approvals.map(|_| AskingSet { policy, source: None }.into()),
+        name.map(|name| PresetChosen::new(name).into()),
+        Some(ModeSet::new(mode, None).into()),
+        approvals.map(|_| ApprovalPolicySet::new(policy, None).into()),
     ];
     events.into_iter().flatten().collect()
 }

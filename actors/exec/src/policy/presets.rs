@@ -8,10 +8,10 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::Agent;
 use troupe_messages::command::Command;
-use troupe_messages::policy::{Mode, SandboxPolicy};
+use troupe_messages::policy::{ApprovalPolicy, ApprovalPolicySet, Mode, ModeSet, Origin, PresetChosen, SandboxPolicy};
 use troupe_messages::session::Durability;
 
-use super::records::{Asking, AskingSet, ModeSet, Origin, PresetChosen};
+use super::usual_policy;
 
 /// Lets a person switch a session's permissions.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -28,7 +28,7 @@ pub(crate) struct Presets {
 #[serde(deny_unknown_fields)]
 pub(super) struct Preset {
     pub(super) sandbox: Mode,
-    pub(super) approval: Asking,
+    pub(super) approval: ApprovalPolicy,
     /// A title for lists.
     name: Option<String>,
     /// A sentence for lists.
@@ -36,7 +36,7 @@ pub(super) struct Preset {
 }
 
 fn one_for_each_mode() -> BTreeMap<String, Preset> {
-    let preset = |sandbox| Preset { sandbox, approval: Asking::usual_for(sandbox), name: None, description: None };
+    let preset = |sandbox| Preset { sandbox, approval: usual_policy(sandbox), name: None, description: None };
     [Mode::ReadOnly, Mode::WorkspaceWrite, Mode::DangerFullAccess].map(|mode| (mode.to_string(), preset(mode))).into()
 }
 
@@ -66,7 +66,7 @@ impl Presets {
     }
 
     /// The preset that stands for this pair, the default one first.
-    pub(super) fn name_of(&self, mode: Mode, asking: Asking) -> Option<&str> {
+    pub(super) fn name_of(&self, mode: Mode, asking: ApprovalPolicy) -> Option<&str> {
         let fits = |name: &&String| {
             self.presets.get(*name).is_some_and(|preset| (preset.sandbox, preset.approval) == (mode, asking))
         };
@@ -86,9 +86,9 @@ impl Presets {
         }
         let (preset, source) = (self.named(name)?, Some(Origin::User));
         let events = vec![
-            PresetChosen { preset: name.to_owned() }.into(),
-            ModeSet { mode: preset.sandbox, source }.into(),
-            AskingSet { policy: preset.approval, source }.into(),
+            PresetChosen::new(name).into(),
+            ModeSet::new(preset.sandbox, source).into(),
+            ApprovalPolicySet::new(preset.approval, source).into(),
         ];
         agent.session().append_all(Durability::Synced, events).await?;
         Ok(match policy.mode(agent) {
@@ -101,7 +101,7 @@ impl Presets {
 
     fn list(&self) -> String {
         let line = |(key, preset): (&String, &Preset)| {
-            let asks = if preset.approval == Asking::Ask { "asks for more" } else { "never asks" };
+            let asks = if preset.approval == ApprovalPolicy::Ask { "asks for more" } else { "never asks" };
             let notes: String =
                 preset.name.iter().chain(&preset.description).map(|note| format!(" — {note}")).collect();
             format!("\n  {key} ({}, {asks}){notes}", preset.sandbox)

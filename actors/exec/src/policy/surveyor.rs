@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use troupe_kernel::{Errands, Fault};
+use troupe_kernel::{BlockingPool, Fault};
 use troupe_messages::remote::{Remote, UNREACHABLE};
 
 const SMALL_FILE: u64 = 1 << 20;
@@ -22,7 +22,7 @@ pub(super) struct Surveyor {
 impl Surveyor {
     /// Runs `work` on the pool. It fails if any of its questions went unanswered.
     pub(super) async fn run<T: Send + 'static>(
-        errands: &Errands,
+        errands: &BlockingPool,
         remote: Option<Arc<Remote>>,
         work: impl FnOnce(&Self) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {

@@ -17,6 +17,7 @@ use troupe_kernel::{Ctx, Fault, Plugin, Row, Service};
 use troupe_messages::fs::Fs;
 use troupe_messages::host::{Check, Host, Loader};
 use troupe_messages::ids::SessionId;
+use troupe_messages::machine::Machine;
 use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::{Command, Subprocess};
 
@@ -66,6 +67,9 @@ impl Plugin for RemoteHost {
         let mut there = Host::new(welcome.home, welcome.workspace, here.profile.clone(), env);
         there.dsh_home = welcome.dsh_home;
         let (link, there) = (Arc::new(link), Arc::new(there));
+        let mut machine = Machine::new(there.clone(), link.clone(), false);
+        machine.temp = Some(welcome.temp.clone());
+        ctx.register_lasting(machine)?;
         ctx.register(Remote::new(there.clone(), welcome.temp, link.clone()))?;
         ctx.provide::<dyn Fs>(link.clone())?;
         ctx.provide::<dyn Subprocess>(Arc::new(Programs { ctx: ctx.clone(), link: link.clone() }))?;
