@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::attachments::Image;
 use crate::ids::{CallId, MessageId};
 
 /// Who a message is from.
@@ -72,6 +71,42 @@ pub fn text_of(blocks: &[Block]) -> String {
         _ => None,
     });
     texts.collect()
+}
+
+/// A stored image.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Image {
+    /// Only the provider that gave it can interpret it.
+    pub attachment_id: String,
+    /// Such as `image/png`.
+    #[new(into)]
+    pub media_type: String,
+    /// The size of the stored file.
+    pub bytes: u64,
+    /// In pixels, as stored.
+    pub width: u32,
+    /// In pixels, as stored.
+    pub height: u32,
+    /// What people call it, such as the name of its file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub name: Option<String>,
+    /// Its size before it was scaled down, if it was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[new(default)]
+    pub original_dimensions: Option<Dimensions>,
+}
+
+/// A size in pixels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, new)]
+#[non_exhaustive]
+pub struct Dimensions {
+    /// From left to right.
+    pub width: u32,
+    /// From top to bottom.
+    pub height: u32,
 }
 
 /// The model's request to run a tool.

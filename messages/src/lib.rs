@@ -21,6 +21,7 @@ pub mod log;
 pub mod lsp;
 pub mod machine;
 pub mod mcp;
+mod model;
 pub mod plan;
 pub mod policy;
 pub mod prompt;

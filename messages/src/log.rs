@@ -87,19 +87,33 @@ pub trait Record: Serialize + DeserializeOwned + Send + Sync + 'static {
     const SURFACE: bool = false;
 }
 
-/// Makes a type that is not ignorable known to the sessions in this scope.
-pub struct RecordType(&'static str);
+/// Makes a type of record known to the sessions in this scope.
+pub struct RecordType {
+    name: &'static str,
+    check: fn(&RawValue) -> serde_json::Result<()>,
+}
 
 impl RecordType {
-    /// The entry for `R`.
-    pub fn of<R: Record>() -> Self {
-        Self(R::TYPE)
+    /// The entry for a type that is not ignorable.
+    pub const fn of<R: Record>() -> Self {
+        Self { name: R::TYPE, check: |_| Ok(()) }
+    }
+
+    /// The entry for a type that limits something, such as a budget. An event of this type that is not a
+    /// well-formed `R` is refused on append and on load, since passing over it would lift the limit.
+    pub const fn strict<R: Record>() -> Self {
+        Self { name: R::TYPE, check: |data| serde_json::from_str::<R>(data.get()).map(drop) }
+    }
+
+    /// Whether a session takes `data` as an event of this type.
+    pub fn check(&self, data: &RawValue) -> serde_json::Result<()> {
+        (self.check)(data)
     }
 }
 
 impl Entry for RecordType {
     fn name(&self) -> &str {
-        self.0
+        self.name
     }
 }
 
@@ -193,6 +207,21 @@ impl PartialEq for Event {
         }
         parts(self) == parts(other)
     }
+}
+
+/// A log as it was read.
+#[derive(Debug, Clone, PartialEq, new)]
+#[non_exhaustive]
+pub struct Stored {
+    /// What was fixed at its creation.
+    pub header: Header,
+    /// Inherited ones first.
+    pub events: Vec<Event>,
+    /// The seq that the next event gets.
+    pub next_seq: Seq,
+    /// What is wrong, if these events are only the good prefix.
+    #[new(default)]
+    pub damage: Option<String>,
 }
 
 /// An event that has no seq yet. Any [`Record`] converts into one.

@@ -7,7 +7,7 @@ use derive_new::new;
 use troupe_kernel::{Entry, Fault, Service, Waterfall};
 
 use crate::agent::Agent;
-use crate::llm::ToolSet;
+use crate::model::ToolSet;
 
 /// Opens the last part of the runtime context, which tells of the world outside and so differs from run to run.
 #[doc(hidden)]

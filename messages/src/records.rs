@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::content::Message;
 use crate::ids::{CallId, MessageId};
-use crate::llm::{CallConfig, Chunk, Failure, FinishKind, ToolSet, Usage};
 use crate::log::{Record, required};
+use crate::model::{CallConfig, Chunk, Failure, FinishKind, ToolSet, Usage};
 
 /// A step's place in its session. Both count from 1.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, new)]

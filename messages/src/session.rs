@@ -13,8 +13,8 @@ use troupe_kernel::{Ctx, Emit, Fault, Service};
 
 use crate::content::{History, Message, Node, Role, ToolCall};
 use crate::ids::{CallId, MessageId, Seq, SessionId};
-use crate::llm::Usage;
-use crate::log::{Draft, Event, Header, Record};
+use crate::log::{Draft, Event, Header, Record, Stored};
+use crate::model::Usage;
 use crate::records::{At, Ending, RequestPrefix};
 
 /// Why a session could not be opened, read or written.
@@ -74,6 +74,9 @@ pub struct State {
     pub next_step: Vec<Queued>,
     /// Every message that has ever been in the inbox.
     pub seen: HashSet<MessageId>,
+    /// Where a person's latest prompt left the inbox, whether it was claimed, rejected or cancelled; or where it
+    /// entered the conversation, if that came later. What answers it lies from there on.
+    pub last_prompt: Option<Seq>,
     /// The id of every call that a reply has ever made.
     pub call_ids: HashSet<CallId>,
     /// The latest turn and, within it, the latest step; 0 before the first.
@@ -313,7 +316,7 @@ pub trait Sessions: Send + Sync {
 
     /// Stores whole logs from elsewhere, in order, and tells how many events each gained. One that is
     /// here already gains what it lacks. If any breaks the rules or contradicts what is here, none is stored.
-    async fn import(&self, _logs: Vec<crate::store::Stored>) -> Result<Vec<u64>, SessionError> {
+    async fn import(&self, _logs: Vec<Stored>) -> Result<Vec<u64>, SessionError> {
         Err(SessionError::Invalid("this provider of sessions cannot import".into()))
     }
 }

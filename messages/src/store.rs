@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use troupe_kernel::{Emit, Fault, Service};
 
 use crate::ids::{Seq, SessionId};
+pub use crate::log::Stored;
 use crate::log::{Event, Header, Record};
 use crate::session::{Durability, Query, SessionError, Summary};
 
@@ -85,10 +86,10 @@ pub trait Writer: Send + Sync {
 pub enum WriteError {
     /// It may pass, as a full disk does. The same batch comes again.
     #[error(transparent)]
-    Passing(Fault),
+    Transient(Fault),
     /// This writer will never succeed.
     #[error(transparent)]
-    Lasting(Fault),
+    Permanent(Fault),
 }
 
 /// Events to be stored together. With none, it only asks for a sync.
@@ -128,21 +129,6 @@ pub enum Detail {
     All,
     /// The store may leave out `assistant/chunk` events, which are most of a log and change no state.
     WithoutChunks,
-}
-
-/// A log as it was read.
-#[derive(Debug, Clone, PartialEq, new)]
-#[non_exhaustive]
-pub struct Stored {
-    /// What was fixed at its creation.
-    pub header: Header,
-    /// Inherited ones first.
-    pub events: Vec<Event>,
-    /// The seq that the next event gets.
-    pub next_seq: Seq,
-    /// What is wrong, if these events are only the good prefix.
-    #[new(default)]
-    pub damage: Option<String>,
 }
 
 /// The log was damaged, and continues from its good prefix.

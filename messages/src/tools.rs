@@ -17,7 +17,7 @@ use troupe_kernel::{Ctx, Emit, Entry, Serial, Service, Waterfall};
 use crate::agent::Agent;
 use crate::content::{Block, Message, text_of};
 use crate::ids::CallId;
-use crate::llm::ToolSpec;
+use crate::model::ToolSpec;
 
 /// What a tool does to the world, which decides when it may run and whether a crash may repeat it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -303,6 +303,8 @@ pub struct Execute {
 
 impl Waterfall for Execute {
     const NAME: &'static str = "tools/execute";
+    /// A call may be a subagent that runs for hours. It has its tool's timeout, and ends with a cancel.
+    const DEADLINE: Option<Duration> = None;
     type Output = Output;
 }
 

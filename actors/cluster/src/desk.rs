@@ -102,7 +102,7 @@ impl Desk {
         let mut pause = FIRST_PAUSE;
         loop {
             match call(self.ctx.await_service::<dyn Notes>().await?).await {
-                Err(WriteError::Passing(_)) => tokio::time::sleep(pause).await,
+                Err(WriteError::Transient(_)) => tokio::time::sleep(pause).await,
                 answer => return Ok(answer?),
             }
             pause = LONGEST_PAUSE.min(pause * 2);

@@ -138,7 +138,7 @@ impl Database {
     /// A writer outwaits whatever an operator could mend, since giving up would lose work.
     pub(crate) fn not_written(&self, failure: &Failure) -> WriteError {
         let cause = self.blame(failure).into();
-        if failure.is_final() { WriteError::Lasting(cause) } else { WriteError::Passing(cause) }
+        if failure.is_final() { WriteError::Permanent(cause) } else { WriteError::Transient(cause) }
     }
 
     pub(crate) fn blame(&self, failure: &Failure) -> String {

@@ -43,7 +43,7 @@ impl Notes for PostgresStore {
     async fn read(&self, note: &NoteKey) -> Result<Option<Note>, WriteError> {
         let read = || query("SELECT version, text FROM notes WHERE key = sha256($1)").bind(name(note));
         let Some((version, text)) = self.once::<(i64, Vec<u8>)>(read).await? else { return Ok(None) };
-        let text = String::from_utf8(text).map_err(|error| WriteError::Lasting(error.into()))?;
+        let text = String::from_utf8(text).map_err(|error| WriteError::Permanent(error.into()))?;
         Ok(Some(Note::new(version.cast_unsigned(), text)))
     }
 
@@ -51,7 +51,7 @@ impl Notes for PostgresStore {
         let (session, version, token) = (note.session.as_ref().map(key), version.cast_signed(), token());
         let replace = || query(REPLACE).bind(name(note)).bind(session).bind(version).bind(text.as_bytes()).bind(token);
         match (self.once(replace).await?.unwrap_or_default(), &note.session) {
-            ((false, _), Some(id)) => Err(WriteError::Lasting(SessionError::NotFound(id.clone()).into())),
+            ((false, _), Some(id)) => Err(WriteError::Permanent(SessionError::NotFound(id.clone()).into())),
             ((_, replaced), _) => Ok(replaced),
         }
     }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
 use troupe_messages::agent::Agent;
-use troupe_messages::fleet::{Fleet, Notes};
+use troupe_messages::fleet::Notes;
 use troupe_messages::host::{Check, Host};
 use troupe_messages::log::Record;
 use troupe_messages::session::SessionError;
@@ -90,8 +90,7 @@ impl Plugin for PostgresPlugin {
 
 /// Checks that this process still has the caller's session, and those of the agents above it that run here.
 async fn confirm(presence: &Presence, call: &Call) -> Result<(), SessionError> {
-    let fleet = call.ctx.service::<dyn Fleet>().ok();
-    let runs_here = |agent: &&Agent| fleet.as_ref().is_none_or(|fleet| !fleet.is_stand_in(agent));
+    let runs_here = |agent: &&Agent| agent.is_local();
     let agents: Vec<_> = successors(Some(&call.agent), |agent| agent.parent()).take_while(runs_here).collect();
     for agent in agents {
         // Its own writer has the last word: that outwaits an outage, and may be from an earlier life of this plugin.

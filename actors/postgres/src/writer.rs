@@ -95,7 +95,7 @@ impl PostgresWriter {
 impl Writer for PostgresWriter {
     /// Every batch is synced: one that a crash of the server took back would leave a hole before the next.
     async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError> {
-        let encoded = Encoded::new(&batch).map_err(|error| WriteError::Lasting(error.into()))?;
+        let encoded = Encoded::new(&batch).map_err(|error| WriteError::Permanent(error.into()))?;
         let first = batch.events().next().map(|event| event.seq.cast_signed());
         let written = self.write(&encoded, first.unwrap_or(self.next_seq.load(Ordering::Relaxed))).await;
         written.map_err(|failure| self.claim.database().not_written(&failure))

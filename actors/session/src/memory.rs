@@ -182,11 +182,11 @@ impl Writer for MemoryWriter {
     async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError> {
         let mut disk = self.disk.lock();
         if disk.full {
-            return Err(WriteError::Passing("the store is full".into()));
+            return Err(WriteError::Transient("the store is full".into()));
         }
         disk.writes += 1;
         let written = disk.writes;
-        let log = disk.log(&self.id).map_err(|error| WriteError::Lasting(error.into()))?;
+        let log = disk.log(&self.id).map_err(|error| WriteError::Permanent(error.into()))?;
         log.append(&batch);
         log.written = written;
         Ok(())

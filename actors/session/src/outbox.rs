@@ -220,7 +220,7 @@ impl Outbox {
                 return Ok(());
             };
             let cause = describe(&error);
-            if !matches!(error, WriteError::Passing(_)) || self.queue.lock().writer.is_none() {
+            if !matches!(error, WriteError::Transient(_)) || self.queue.lock().writer.is_none() {
                 return Err(format!("the latest events of session {} were not stored: {cause}", self.id));
             }
             self.set_paused(Some(cause));

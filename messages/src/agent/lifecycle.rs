@@ -1,5 +1,7 @@
 //! The events of an agent's life outside its turns.
 
+use std::time::Duration;
+
 use derive_new::new;
 use troupe_kernel::{Emit, Parallel};
 
@@ -7,6 +9,9 @@ use super::{Agent, Guard};
 #[cfg(doc)]
 use super::{AgentHandle, Agents, Resume};
 use crate::records::Cause;
+
+/// Leaves room for a user's hook, which may take 10 minutes by default, and for a server to start.
+const LISTENER_DEADLINE: Duration = Duration::from_secs(15 * 60);
 
 /// Why an agent's scope is starting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,6 +41,7 @@ pub struct Setup {
 
 impl Parallel for Setup {
     const NAME: &'static str = "agent/setup";
+    const DEADLINE: Duration = LISTENER_DEADLINE;
 }
 
 /// An agent began running, or went idle. It follows the log events that led to it.
@@ -62,6 +68,7 @@ pub struct Idle {
 
 impl Parallel for Idle {
     const NAME: &'static str = "agent/idle";
+    const DEADLINE: Duration = LISTENER_DEADLINE;
 }
 
 /// An agent was told to cancel, whether or not it was running. Plugins stop what they run for it.

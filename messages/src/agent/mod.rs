@@ -15,7 +15,7 @@ use troupe_kernel::{Ctx, Fault};
 
 pub use self::lifecycle::{Cancelled, Idle, Reason, Setup, StatusChanged};
 pub use self::records::{Options, OutputSchema, StructuredOutput, WorkingDirectory};
-pub use self::registry::{Agents, NewAgent, Resume};
+pub use self::registry::{Agents, ExternalParent, NewAgent, Resume};
 pub use self::turn::{ChooseModel, Loop, PreStep, Recovery, RequestError, StepDecision, Turn, TurnStopping};
 use crate::content::Message;
 use crate::ids::{MessageId, SessionId};
@@ -79,6 +79,11 @@ pub trait AgentHandle: Send + Sync {
 
     /// The agents that it owns and that are loaded.
     fn children(&self) -> Vec<Agent>;
+
+    /// False for an agent that runs in another process, such as an [`ExternalParent`].
+    fn is_local(&self) -> bool {
+        true
+    }
 
     /// Whether it is in a turn or about to be.
     fn is_running(&self) -> bool;

@@ -6,8 +6,8 @@ use derive_new::new;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::llm::CallConfig;
 use crate::log::{Record, required};
+use crate::model::CallConfig;
 
 /// An agent's settings. They are a log event, so they hold after a resume; append one to change them.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use derive_new::new;
-use troupe_kernel::Service;
+use troupe_kernel::{Entry, Service};
 
 use super::{Agent, AgentError, Delivery, Options};
 use crate::content::Message;
@@ -43,6 +43,23 @@ pub enum Resume {
     /// Goes on with an open turn and queued input, and with a turn that an error, a budget or a
     /// repair ended before the model had answered.
     Continue,
+}
+
+/// Lets a subagent be loaded without its parent, which runs in another process. Register it in the global scope
+/// before the child is loaded, and keep it for as long as the child may be.
+#[derive(new)]
+#[non_exhaustive]
+pub struct ExternalParent {
+    /// The subagent.
+    pub child: SessionId,
+    /// What its [`parent`](super::AgentHandle::parent) gives.
+    pub parent: Agent,
+}
+
+impl Entry for ExternalParent {
+    fn name(&self) -> &str {
+        self.child.as_str()
+    }
 }
 
 /// The registry of loaded agents.

@@ -1,6 +1,7 @@
 //! The loop seam, and the events through which plugins take part in a turn.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use derive_new::new;
@@ -9,7 +10,7 @@ use troupe_kernel::{Ctx, Fault, Serial, Service, Waterfall};
 
 use super::Agent;
 use crate::content::Message;
-use crate::llm::{CallConfig, Failure};
+use crate::model::{CallConfig, Failure};
 use crate::records::{At, Ending};
 
 /// An open turn, for a loop to run.
@@ -83,6 +84,8 @@ pub struct ChooseModel {
 
 impl Waterfall for ChooseModel {
     const NAME: &'static str = "agent/request";
+    /// A listener may hold the request until other agents' work, which has its own limits, makes room for it.
+    const DEADLINE: Option<Duration> = None;
     type Output = CallConfig;
 }
 
@@ -101,7 +104,7 @@ pub struct RequestError {
     /// The failures of this step's earlier attempts, oldest first.
     pub earlier: Vec<Failure>,
     /// When the first of them, or else this one, came.
-    pub since: std::time::Instant,
+    pub since: Instant,
 }
 
 /// The outcome of [`RequestError`]. Unless a listener says otherwise, the turn ends with the error.
@@ -115,6 +118,8 @@ pub enum Recovery {
 
 impl Waterfall for RequestError {
     const NAME: &'static str = "agent/request-error";
+    /// The retry policy says how long an outage is waited for.
+    const DEADLINE: Option<Duration> = None;
     type Output = Recovery;
 }
 

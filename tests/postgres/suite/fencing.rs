@@ -38,7 +38,7 @@ async fn a_stale_writer_writes_nothing_and_learns_so_even_from_an_empty_batch() 
     let (_, fresh) = new.raw().open(&"s".into()).await.unwrap();
 
     for late in [batch(0..0, ""), batch(2..3, "stale"), batch(0..2, "before")] {
-        let Err(WriteError::Lasting(why)) = stale.append(late).await else { panic!("it must fail for good") };
+        let Err(WriteError::Permanent(why)) = stale.append(late).await else { panic!("it must fail for good") };
         assert_has(why, "taken over");
     }
     drop(stale);
@@ -61,7 +61,7 @@ async fn a_batch_that_comes_again_is_stored_once_and_one_out_of_place_never() {
         writer.append(fine).await.unwrap();
     }
     for wrong in [batch(0..2, "b"), batch(1..3, "a"), batch(3..4, "a")] {
-        assert!(matches!(writer.append(wrong).await, Err(WriteError::Lasting(_))));
+        assert!(matches!(writer.append(wrong).await, Err(WriteError::Permanent(_))));
     }
     assert_eq!(rig.events("s").await.len(), 2);
 }
@@ -152,6 +152,6 @@ async fn a_stale_writer_cannot_reach_a_new_session_of_the_same_id() {
     rig.raw().take_over(&"s".into()).await.unwrap();
     rig.sessions.remove(&"s".into()).await.unwrap();
     let _new = rig.raw().create(header("s")).await.unwrap();
-    assert!(matches!(stale.append(batch(0..1, "stale")).await, Err(WriteError::Lasting(_))));
+    assert!(matches!(stale.append(batch(0..1, "stale")).await, Err(WriteError::Permanent(_))));
     assert_eq!(rig.events("s").await, []);
 }

@@ -110,7 +110,7 @@ async fn a_note_changes_only_from_its_latest_version_and_goes_with_its_session()
     let rig = Schema::shared().boot().await;
     let notes = rig.kernel.root().service::<dyn Notes>().unwrap();
     let (own, common) = (NoteKey::new(Some("s".into()), "note"), NoteKey::new(None, "note"));
-    assert!(matches!(notes.replace(&own, 0, "early").await, Err(WriteError::Lasting(_))));
+    assert!(matches!(notes.replace(&own, 0, "early").await, Err(WriteError::Permanent(_))));
     rig.store("s", 1).await;
     for key in [&own, &common] {
         assert!(!notes.replace(key, 1, "of nothing").await.unwrap());

@@ -108,6 +108,10 @@ impl AgentHandle for StandIn {
         Vec::new()
     }
 
+    fn is_local(&self) -> bool {
+        false
+    }
+
     fn is_running(&self) -> bool {
         false
     }

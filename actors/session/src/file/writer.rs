@@ -185,9 +185,9 @@ impl Writer for FileWriter {
         self.pool.submit(Job { log: self.log.clone(), batch, reply });
         match outcome.await {
             Ok(Ok(())) => Ok(()),
-            Ok(Err(error)) if error.kind() == ErrorKind::NotFound => Err(WriteError::Lasting(error.into())),
-            Ok(Err(error)) => Err(WriteError::Passing(error.into())),
-            Err(_) => Err(WriteError::Lasting("the store's threads have stopped".into())),
+            Ok(Err(error)) if error.kind() == ErrorKind::NotFound => Err(WriteError::Permanent(error.into())),
+            Ok(Err(error)) => Err(WriteError::Transient(error.into())),
+            Err(_) => Err(WriteError::Permanent("the store's threads have stopped".into())),
         }
     }
 }

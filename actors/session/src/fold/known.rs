@@ -1,9 +1,20 @@
 //! The event types that need no registration.
 
-use troupe_messages::log::Record;
+use troupe_kernel::Entry;
+use troupe_messages::agent::Options;
+use troupe_messages::log::{Record, RecordType};
 use troupe_messages::records::AssistantChunk;
+use troupe_messages::subagent::{Budget, Specialty};
 
 pub(crate) const CHUNK: &str = AssistantChunk::TYPE;
+
+/// The records that limit an agent. They are checked whichever plugins are loaded, so an import is checked too.
+const LIMITS: &[RecordType] = &[
+    RecordType::strict::<Budget>(),
+    // It names the preset, which may hide tools.
+    RecordType::strict::<Options>(),
+    RecordType::strict::<Specialty>(),
+];
 
 /// troupe's own and dsh's, most frequent first. dsh marks few of its types as ignorable.
 const KNOWN: &[&str] = &[
@@ -70,4 +81,8 @@ const KNOWN: &[&str] = &[
 
 pub(super) fn is_known(kind: &str) -> bool {
     KNOWN.contains(&kind)
+}
+
+pub(super) fn limit(kind: &str) -> Option<&'static RecordType> {
+    LIMITS.iter().find(|limit| limit.name() == kind)
 }

@@ -15,7 +15,6 @@ use troupe_messages::store::{Standing, Stored, Title};
 
 use self::fact::Fact;
 pub(crate) use self::known::CHUNK;
-use self::known::is_known;
 pub(crate) use self::owed::{Owed, is_unfinished};
 use self::rules::Rules;
 
@@ -35,16 +34,20 @@ pub(crate) enum Types<'a> {
 
 impl Types<'_> {
     fn check(self, event: &Event) -> Result<(), String> {
-        let known = event.ignorable
-            || is_known(&event.kind)
-            || match self {
-                Self::Any => true,
-                Self::Shipped => false,
-                Self::With(registered) => registered.named(&event.kind).is_some(),
-            };
-        known.then_some(()).ok_or_else(|| {
-            "its type is unknown and not marked ignorable; load the plugin that registers this `RecordType`".to_owned()
-        })
+        if event.kind == CHUNK {
+            return Ok(());
+        }
+        let registered = match self {
+            Self::With(registered) => registered.named(&event.kind).map(|entry| &**entry),
+            Self::Any | Self::Shipped => None,
+        };
+        if let Some(record_type) = known::limit(&event.kind).or(registered) {
+            return record_type.check(&event.data).map_err(|error| format!("its data is malformed: {error}"));
+        }
+        if event.ignorable || known::is_known(&event.kind) || matches!(self, Self::Any) {
+            return Ok(());
+        }
+        Err("its type is unknown and not marked ignorable; load the plugin that registers this `RecordType`".into())
     }
 }
 

@@ -32,7 +32,10 @@ pub(super) fn apply(state: &mut State, event: &Event, fact: Fact) {
             state.seen.extend(splice.inserted.iter().map(|message| message.id.clone()));
             let queue = if splice.target == Queue::NextTurn { &mut state.next_turn } else { &mut state.next_step };
             let inserted = splice.inserted.into_iter().map(|message| Queued::new(message, splice.quiet));
-            queue.splice(splice.start..splice.start + splice.removed_count, inserted);
+            let mut removed = queue.splice(splice.start..splice.start + splice.removed_count, inserted);
+            if removed.any(|queued| !queued.quiet && queued.message.source.kind == "user") {
+                state.last_prompt = Some(event.seq);
+            }
         }
         Fact::Prefix(prefix) => state.prefix = Some(prefix),
         Fact::Attempt(usage) => state.usage += usage.unwrap_or_default(),
@@ -48,6 +51,9 @@ pub(super) fn apply(state: &mut State, event: &Event, fact: Fact) {
             }
             state.call_ids.extend(said.message.calls().map(|call| call.id.clone()));
             if said.replaces.is_none() {
+                if said.message.source.kind == "user" {
+                    state.last_prompt = Some(event.seq);
+                }
                 advance_turn(state, event, &said);
             }
             show(state, event, said);
