@@ -67,7 +67,7 @@ impl Builder {
             workspace: None,
             model: None,
             protected: Vec::new(),
-            definitions: catalogue::plugins(),
+            definitions: Vec::new(),
             rows: Vec::new(),
             store: None,
             kernel: Kernel::builder(),
@@ -237,8 +237,13 @@ impl Builder {
         let workspace = self.workspace.clone().unwrap_or_else(|| ".".into());
         let cwd = workspace.canonicalize().map_err(Error::io(format!("use the workspace {}", workspace.display())))?;
         let environment = Environment::new(self.variables.clone(), cwd)?;
-        let (profile, plugins) = (self.profile.clone(), self.definitions.clone());
-        Ok(ProfileLoader { profile, environment, plugins, sources: tokio::sync::watch::Sender::default() })
+        Ok(ProfileLoader {
+            profile: self.profile.clone(),
+            environment,
+            shipped: catalogue::plugins(),
+            defined: self.definitions.clone(),
+            sources: tokio::sync::watch::Sender::default(),
+        })
     }
 
     /// The profile's rows, and then those added from Rust.

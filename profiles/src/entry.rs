@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::js::Evaluator;
-use crate::problem::{Problem, suggest};
+use crate::problem::{Place, Problem, suggest};
 use crate::row::{self, Row};
 use crate::yaml::{Kind, Node};
-use crate::{dsh, schema};
+use crate::{dsh, schema, unsupported};
 
 /// An enabled row.
 #[derive(Debug)]
@@ -75,13 +75,38 @@ impl Entry<'_> {
         self.problem(&format!("no plugin is named `{}`{remedy}", self.plugin))
     }
 
+    /// Takes out of its config the settings of dsh's that troupe has no use for, and gives a warning for each.
+    /// Fails if one of them would have restricted something.
+    pub fn drop_unsupported(&mut self, workspace: &Path) -> Result<Vec<Problem>, Problem> {
+        let mut warnings = Vec::new();
+        for setting in unsupported::remove(self.plugin, &mut self.config, workspace) {
+            let problem = self.locate("config", &setting.path).problem(&setting.message);
+            if setting.is_refused {
+                return Err(problem);
+            }
+            warnings.push(problem);
+        }
+        Ok(warnings)
+    }
+
     /// Places a complaint about the value at `path` (such as `models[0].id`) under the row's `key`,
     /// and adds the nearest name that `schema` allows there.
-    pub fn misfit(&self, key: &str, path: &str, message: &str, schema: &Value) -> Problem {
+    pub fn invalid(&self, key: &str, path: &str, message: &str, schema: &Value) -> Problem {
+        let location = self.locate(key, path);
+        let word = match location.node {
+            Some(Node { kind: Kind::Scalar(Value::String(word)), .. }) => Some(word.as_str()),
+            _ => None,
+        };
+        let message = schema::misspelling(schema, &location.steps, word).unwrap_or_else(|| in_plain_words(message));
+        location.problem(&message)
+    }
+
+    fn locate<'a>(&'a self, key: &str, path: &'a str) -> Location<'a> {
+        let path = path.trim_start_matches('.');
         let mut steps = Vec::new();
         let mut node = self.row.setting(key);
         let mut at = node.map_or(&self.row.at, |node| &node.at);
-        let mut rest = path.trim_start_matches('.');
+        let mut rest = path;
         while !rest.is_empty() {
             let step = first_step(rest, node);
             rest = rest.trim_start_matches('[')[step.len()..].trim_start_matches([']', '.']);
@@ -89,13 +114,23 @@ impl Entry<'_> {
             at = node.map_or(at, |node| &node.at);
             steps.push(step);
         }
-        let word = match node {
-            Some(Node { kind: Kind::Scalar(Value::String(word)), .. }) => Some(word.as_str()),
-            _ => None,
-        };
-        let message = schema::misspelling(schema, &steps, word).unwrap_or_else(|| in_plain_words(message));
         let dot = if steps.is_empty() { "" } else { "." };
-        at.problem(format_args!("row `{}`, {key}{dot}{}: {message}", self.id, path.trim_start_matches('.')))
+        Location { name: format!("row `{}`, {key}{dot}{path}", self.id), at, node, steps }
+    }
+}
+
+/// Where a value stands in a row.
+struct Location<'a> {
+    name: String,
+    /// The nearest line. A value that an expression gave has no line or node of its own.
+    at: &'a Place,
+    node: Option<&'a Node>,
+    steps: Vec<&'a str>,
+}
+
+impl Location<'_> {
+    fn problem(&self, message: &str) -> Problem {
+        self.at.problem(format_args!("{}: {message}", self.name))
     }
 }
 

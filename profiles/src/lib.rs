@@ -28,6 +28,7 @@ mod shipped;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod unsupported;
 mod yaml;
 
 pub use entry::Entry;

@@ -4,6 +4,7 @@ mod expressions;
 mod files;
 mod patches;
 mod round_trip;
+mod unsupported;
 
 use serde_json::{Value, json};
 

@@ -119,7 +119,7 @@ fn a_fault_inside_a_config_gets_its_own_line_and_the_nearest_name() {
     });
     let profile = patched(patch).unwrap();
     let entries = profile.evaluate(&environment(&[])).unwrap();
-    let explain = |path| entries[0].misfit("config", path, "plain", &schema).to_string();
+    let explain = |path| entries[0].invalid("config", path, "plain", &schema).to_string();
     assert_eq!(
         explain("models.gpt-4.1[0].prize"),
         "mine.yml:6: row `shell`, config.models.gpt-4.1[0].prize: unknown key `prize`; did you mean `price`?"
