@@ -5,6 +5,7 @@
 pub mod accounts;
 pub mod agent;
 pub mod attachments;
+pub mod budget;
 pub mod command;
 pub mod compaction;
 pub mod content;
@@ -13,6 +14,7 @@ pub mod credentials;
 pub mod fleet;
 pub mod frontend;
 pub mod fs;
+pub mod goal;
 pub mod host;
 pub mod ids;
 pub mod jobs;

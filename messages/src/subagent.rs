@@ -1,76 +1,23 @@
-//! Subagents and budgets.
+//! Subagents: how they are started, and what the logs say of them.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use derive_new::new;
-use futures::future::BoxFuture;
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use troupe_kernel::{Ctx, Emit, Entry, Fault, Service};
+use serde_json::value::RawValue;
+use troupe_kernel::{Emit, Entry, Fault, Service};
 
 use crate::agent::{Agent, AgentError, Agents, NewAgent};
-use crate::content::Block;
+pub use crate::budget::{BUDGET_EXHAUSTED, Budget, Budgets, TREE_BUDGET_EXHAUSTED};
+use crate::content::{Block, Message};
 use crate::ids::{MessageId, SessionId};
-use crate::llm::{CallConfig, Failure};
-use crate::log::{Record, required};
+use crate::llm::CallConfig;
+use crate::log::Record;
 use crate::records::{Cause, Ending};
 use crate::tools::ToolError;
-
-/// The most that an agent and all below it may spend. It is a log event; the latest one holds.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
-#[non_exhaustive]
-pub struct Budget {
-    /// Tokens, input and output together.
-    #[schemars(description = "")]
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_tokens: Option<u64>,
-    /// US dollars.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_cost: Option<f64>,
-    /// Model requests.
-    #[schemars(description = "")]
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_steps: Option<u64>,
-    /// Milliseconds of work.
-    #[schemars(description = "")]
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_time_ms: Option<u64>,
-}
-required!(Budget, "budget/set");
-
-impl Budget {
-    /// These limits, and `other`'s where these set none.
-    pub fn or(&self, other: &Self) -> Self {
-        Self {
-            max_tokens: self.max_tokens.or(other.max_tokens),
-            max_cost: self.max_cost.or(other.max_cost),
-            max_steps: self.max_steps.or(other.max_steps),
-            max_time_ms: self.max_time_ms.or(other.max_time_ms),
-        }
-    }
-}
-
-/// The code of an [`Ending::Budget`] when the agent's own budget ran out.
-pub const BUDGET_EXHAUSTED: &str = "BUDGET_EXHAUSTED";
-/// The code of an [`Ending::Budget`] when the budget of an agent above it ran out.
-pub const TREE_BUDGET_EXHAUSTED: &str = "TREE_BUDGET_EXHAUSTED";
-
-/// What enforces budgets. Without this service a [`Budget`] has no effect, so refuse to set one.
-pub trait Budgets: Send + Sync {
-    /// Refuses a budget that cannot be kept with this model, such as money without a known price.
-    fn check(&self, ctx: &Ctx, budget: &Budget, model: &CallConfig) -> Result<(), Failure>;
-
-    /// Resolves when a limit on time over this agent runs out, if there is one: at once if it has.
-    fn time_up(&self, agent: &Agent) -> Option<BoxFuture<'static, Failure>>;
-}
-
-impl Service for dyn Budgets {
-    const KEY: &'static str = "budgets";
-}
 
 /// One way to make a child. Register it with `ctx.register(Provider::new(name, launcher))`.
 #[async_trait]
@@ -317,6 +264,106 @@ pub struct ChildFinished {
 
 impl Emit for ChildFinished {
     const NAME: &'static str = "subagent/end";
+}
+
+/// In the parent: it has a new child.
+#[derive(Debug, Clone, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ChildAdded {
+    /// Of this record's layout.
+    #[new(default)]
+    pub version: u32,
+    /// The child's session.
+    pub child_id: SessionId,
+    /// In the unit of [`crate::log::now`].
+    #[new(value = "crate::log::now()")]
+    pub child_created_at: u64,
+    /// dsh's word for whether the child can be sent more after it has ended.
+    #[new(into)]
+    pub mode: String,
+    /// What people call it.
+    #[serde(default)]
+    pub label: String,
+    /// All that the provider of [`Subagents`] needs to make the child. dsh's logs have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terms: Option<Box<RawValue>>,
+}
+
+impl Record for ChildAdded {
+    const TYPE: &'static str = "subagent/catalog";
+}
+
+/// In the parent: a child has something to do. It is pending until a [`ChildSettled`] counts it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ChildQueued {
+    /// The child's session.
+    pub child_id: SessionId,
+    /// What it is to do.
+    pub work: Work,
+    /// Whether the end reaches the parent as a notice. If not, a caller waits for it.
+    pub notify: bool,
+}
+
+impl Record for ChildQueued {
+    const TYPE: &'static str = "subagent/queued";
+}
+
+/// One piece of work for a child.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Work {
+    /// The prompt that it was added with.
+    Prompt,
+    /// A later message.
+    Message {
+        /// What enters its conversation.
+        message: Box<Message>,
+    },
+    /// The turn that a budget cut short.
+    Continue,
+}
+
+/// In the parent: a child has ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ChildSettled {
+    /// The child's session.
+    pub child_id: SessionId,
+    /// How many of the child's [`ChildQueued`] events are done with, counted from its first.
+    pub through: usize,
+    /// In the unit of [`crate::log::now`].
+    #[new(value = "crate::log::now()")]
+    pub settled_at: u64,
+    /// Whether the parent is told, by the message [`notice_id`].
+    pub notify: bool,
+    /// How it ended, and what it gave.
+    pub outcome: Outcome,
+}
+
+impl Record for ChildSettled {
+    const TYPE: &'static str = "subagent/settled";
+}
+
+/// In the root: the tree has one more agent, at whatever depth.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct TreeMember {
+    /// Its session.
+    pub child_id: SessionId,
+    /// The agent that owns it.
+    pub parent_id: SessionId,
+    /// What people call it.
+    pub label: String,
+}
+
+impl Record for TreeMember {
+    const TYPE: &'static str = "subagent/member";
 }
 
 /// The id of the message that tells a parent of a child's end, after `through` pieces of work.
