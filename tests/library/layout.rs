@@ -12,8 +12,16 @@ const RULES: &[(&str, &[&str], &[&str])] = &[
     ("messages", &["kernel", "actors/support/text"], &["reqwest"]),
     ("profiles", &["actors/support"], &["actix", "tokio"]),
     ("actors/support", &["actors/support"], &["actix"]),
+    ("actors/acp", FRONT_END, &[]),
+    ("actors/cluster", FRONT_END, &[]),
+    ("actors/frontend", FRONT_END, &[]),
+    ("actors/terminal", FRONT_END, &[]),
+    ("actors/web", FRONT_END, &[]),
     ("actors", &["kernel", "messages", "actors/support"], &[]),
 ];
+
+/// Front ends share the client layer too.
+const FRONT_END: &[&str] = &["kernel", "messages", "actors/support", "actors/client"];
 
 #[test]
 fn families_depend_on_the_kernel_and_messages_and_never_on_each_other() {

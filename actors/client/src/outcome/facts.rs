@@ -1,0 +1,167 @@
+//! What a log says of one task.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use troupe_messages::agent::{OutputSchema, StructuredOutput};
+use troupe_messages::ids::{MessageId, RunId, Seq};
+use troupe_messages::log::{Event, Record};
+use troupe_messages::policy::{ApprovalAsked, ApprovalDecided};
+use troupe_messages::records::{Cause, Ending};
+use troupe_messages::session::State;
+use troupe_messages::workflow::{Report, RunStart, has_open_run};
+
+/// Something that a person asked of an agent. It names a place in the log, so no earlier answer can pass for its own.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Task {
+    /// A prompt, and all the turns that follow from it.
+    Prompt {
+        /// No earlier event is part of it.
+        from: Seq,
+        /// The first turn that can answer it, or 0 for any.
+        turn: u32,
+    },
+    /// A run of a workflow.
+    Workflow(RunId),
+}
+
+impl Task {
+    /// The task of a message that is about to be sent.
+    pub fn of_prompt(state: &State, message: &MessageId) -> Self {
+        // A resend starts no turn, so the answer that is there stands.
+        if state.seen.contains(message) {
+            return Self::Prompt { from: state.last_prompt.unwrap_or(0), turn: 0 };
+        }
+        Self::Prompt { from: state.next_seq, turn: state.at.turn + 1 }
+    }
+
+    /// The newest prompt or workflow run that a person gave the session.
+    pub fn latest(state: &State) -> Self {
+        let prompt = state.last_prompt;
+        match persons_run(state) {
+            Some((start, run)) if Some(start) > prompt => Self::Workflow(run),
+            _ => Self::Prompt { from: prompt.unwrap_or(0), turn: 0 },
+        }
+    }
+}
+
+/// The newest workflow run that a person started in this session, and the seq of its first event.
+pub fn persons_run(state: &State) -> Option<(Seq, RunId)> {
+    let own = state.events::<RunStart>().iter().rev().take_while(|event| event.seq >= state.own_from);
+    let mut starts = own.filter_map(|event| Some((event.seq, event.parse::<RunStart>()?)));
+    starts.find(|(_, start)| start.call_id.is_none()).map(|(seq, start)| (seq, start.run_id))
+}
+
+/// What a task has given. Unless it is done, this is partial work.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Answer {
+    /// The model's last words on this task. Never those on an earlier one.
+    pub text: String,
+    /// The value that fits the output schema, or that the workflow returned.
+    pub value: Option<Value>,
+    /// The run's report, if the task is a workflow.
+    pub report: Option<Box<Report>>,
+}
+
+/// The answer as a command prints it: the value if there is one, or else the text.
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.value, &self.report) {
+            (Some(Value::String(text)), Some(_)) => f.write_str(text),
+            (Some(value), Some(_)) => write!(f, "{value:#}"),
+            (Some(value), None) => write!(f, "{value}"),
+            (None, _) => f.write_str(&self.text),
+        }
+    }
+}
+
+/// All that an outcome depends on, besides who holds the session.
+#[derive(Debug, Clone, Default)]
+pub struct Facts {
+    /// A turn is open, or input waits for one. For a workflow: a run is open.
+    pub unfinished: bool,
+    /// The tool whose call waits for approval in the open turn.
+    pub awaiting_approval: Option<String>,
+    /// The task is a workflow run.
+    pub is_workflow: bool,
+    /// That run's report, once it has ended or paused.
+    pub report: Option<Report>,
+    /// How the task's last turn ended.
+    pub ending: Option<Ending>,
+    /// Why the goal was given up during the task.
+    pub blocked_goal: Option<String>,
+    /// The task has an output schema, and no value that fits it.
+    pub lacks_value: bool,
+    /// The text and value of its turns.
+    pub answer: Answer,
+}
+
+impl Facts {
+    pub(super) fn of(state: &State, task: &Task) -> Self {
+        match task {
+            Task::Prompt { from, turn } => Self::of_prompt(state, *from, *turn),
+            Task::Workflow(run) => Self {
+                unfinished: has_open_run(state),
+                is_workflow: true,
+                report: Report::of(state, run),
+                ..Self::default()
+            },
+        }
+    }
+
+    fn of_prompt(state: &State, from: Seq, turn: u32) -> Self {
+        // If it was queued behind another prompt, that one's answer lies between.
+        let answered_from = state.last_prompt.unwrap_or(0).max(from);
+        let value = since::<StructuredOutput>(state, answered_from).map(|output| output.value);
+        let ending = if state.at.turn < turn {
+            // A cancel took the prompt out of the inbox before its turn began.
+            Some(Ending::Aborted { reason: Cause::user() })
+        } else {
+            state.ending.clone()
+        };
+        Self {
+            unfinished: state.has_work(),
+            awaiting_approval: awaiting_approval(state),
+            ending,
+            blocked_goal: blocked_goal(state, from),
+            lacks_value: value.is_none() && had_schema(state),
+            answer: Answer { text: state.last_words(answered_from).unwrap_or_default(), value, report: None },
+            ..Self::default()
+        }
+    }
+}
+
+/// The newest record of one type, unless it is older than `from`.
+fn since<R: Record>(state: &State, from: Seq) -> Option<R> {
+    state.events::<R>().last().filter(|event| event.seq >= from)?.parse()
+}
+
+/// Whether a schema was in force at the model's last step. One that was set later is for the next task.
+fn had_schema(state: &State) -> bool {
+    let during = state.own_from..state.history.last().map_or(0, |node| node.seq);
+    let set = state.events::<OutputSchema>().iter().rfind(|event| during.contains(&event.seq));
+    set.and_then(Event::parse::<OutputSchema>).is_some_and(|set| set.schema.is_some())
+}
+
+fn blocked_goal(state: &State, from: Seq) -> Option<String> {
+    let goal = since::<GoalChanged>(state, from)?.goal;
+    let reason = goal["blockedReason"]["message"].as_str().unwrap_or("no reason was given");
+    (goal["phase"] == "blocked").then(|| reason.to_owned())
+}
+
+fn awaiting_approval(state: &State) -> Option<String> {
+    let started = state.open.as_ref()?.unanswered.iter().filter_map(|call| call.started).min()?;
+    let is_decided = |asked: &ApprovalAsked| state.own::<ApprovalDecided>().rev().any(|decided| decided.id == asked.id);
+    let recent = state.events::<ApprovalAsked>().iter().rev().take_while(|event| event.seq > started);
+    recent.filter_map(Event::parse::<ApprovalAsked>).find(|asked| !is_decided(asked)).map(|asked| asked.tool_name)
+}
+
+#[derive(Serialize, Deserialize)]
+struct GoalChanged {
+    goal: Value,
+}
+
+impl Record for GoalChanged {
+    const TYPE: &'static str = "goal/change";
+}

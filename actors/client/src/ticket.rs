@@ -1,0 +1,130 @@
+//! Giving an agent work, waiting for it, and stopping it.
+
+use std::time::Duration;
+
+use troupe_messages::agent::{Agent, Agents, Delivery, Guard};
+use troupe_messages::content::Message;
+use troupe_messages::ids::SessionId;
+use troupe_messages::log::Header;
+use troupe_messages::records::Cause;
+use troupe_messages::subagent::Subagents;
+use troupe_messages::workflow::{Workflow, Workflows};
+
+use crate::outcome::{Holder, Outcome, Task};
+use crate::{Client, Result};
+
+/// How long a cancelled tree may take to wind down.
+pub const CANCEL_DEADLINE: Duration = Duration::from_secs(30);
+
+/// A task that an agent has taken on. It keeps the agent loaded.
+pub struct Ticket {
+    agent: Agent,
+    task: Task,
+    _loaded: Guard,
+}
+
+impl Ticket {
+    /// A ticket for a task of this agent's.
+    pub fn new(agent: Agent, task: Task) -> Self {
+        Self { _loaded: agent.pin(), agent, task }
+    }
+
+    /// A ticket for the task that the agent was given last, as after a resume.
+    pub fn latest(agent: Agent) -> Self {
+        let task = Task::latest(&agent.session().state());
+        Self::new(agent, task)
+    }
+
+    /// The agent.
+    pub fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    /// What it was asked to do.
+    pub fn task(&self) -> &Task {
+        &self.task
+    }
+
+    /// What the log says of the task by now, taking the agent to have stopped.
+    pub fn outcome(&self) -> Option<Outcome> {
+        Outcome::of(&self.agent.session().state(), &self.task, &Holder::Nobody)
+    }
+}
+
+impl Client {
+    /// Queues `message` as a turn of its own, and returns once it is on disk.
+    pub async fn prompt(&self, id: &SessionId, message: Message) -> Result<Ticket> {
+        let agents = self.agents().await?;
+        let agent = agents.wake(id).await?;
+        let _loaded = agent.pin();
+        let task = Task::of_prompt(&agent.session().state(), &message.id);
+        agents.send(id, Delivery::Followup, message).await?;
+        // The first handle is stale if the agent was unloading just then.
+        Ok(Ticket::new(agents.get(id).unwrap_or(agent), task))
+    }
+
+    /// Starts a workflow whose agents are this one's children, and returns once the run is on disk.
+    pub async fn run_workflow(&self, agent: Agent, workflow: Workflow) -> Result<Ticket> {
+        let _loaded = agent.pin();
+        let run = self.ctx.await_service::<dyn Workflows>().await?.start(&agent, workflow).await?;
+        Ok(Ticket::new(agent, Task::Workflow(run)))
+    }
+
+    /// Waits until the agent's whole tree is quiet or closed, and the front end's listeners have heard its events.
+    /// Waiting for a person counts as work. There is no outcome only if the agent has never had a task.
+    pub async fn wait(&self, ticket: &mut Ticket) -> Option<Outcome> {
+        loop {
+            ticket.agent.quiet().await;
+            // A session that was closed has stored and broadcast everything already.
+            let _ = ticket.agent.session().sync().await;
+            self.ctx.drain().await;
+            let outcome = ticket.outcome();
+            // More input may have come meanwhile, or the agent may have been reloaded.
+            match self.loaded(ticket.agent.id()) {
+                Some(agent) if agent.is_running() && outcome.as_ref().is_some_and(Outcome::is_interrupted) => {
+                    *ticket = Ticket::new(agent, ticket.task.clone());
+                }
+                _ => return outcome,
+            }
+        }
+    }
+
+    /// How the session's latest task stands, without waiting for it or loading the agent.
+    /// There is no outcome if it has had no task, or is at work in this process.
+    pub async fn outcome(&self, id: &SessionId) -> Result<Option<Outcome>> {
+        let Some(agent) = self.agents().await?.get(id) else {
+            return Ok(Outcome::latest(&self.sessions().await?.inspect(id, None).await?, &Holder::Nobody));
+        };
+        Ok(Outcome::of_loaded(&agent))
+    }
+
+    /// Tells an agent and all below it to end their turns and drop their input. It does not wait.
+    pub async fn interrupt(&self, header: &Header) -> Result<()> {
+        let agents = self.agents().await?;
+        // A child is stopped through its parent too, since one that is queued is not loaded.
+        if let Some(parent) = header.owner().and_then(|owner| agents.get(owner)) {
+            self.ctx.await_service::<dyn Subagents>().await?.interrupt(&parent, &header.id, Cause::user());
+        }
+        if let Some(agent) = agents.get(&header.id) {
+            agent.cancel(Cause::user());
+        }
+        Ok(())
+    }
+
+    /// Interrupts the agent if it is loaded, and waits until its tree is quiet. One that is still busy after `limit`
+    /// is unloaded, and that is an error.
+    pub async fn cancel(&self, id: &SessionId, limit: Duration) -> Result<()> {
+        let Some(agent) = self.agents().await?.get(id) else { return Ok(()) };
+        self.interrupt(agent.header()).await?;
+        if tokio::time::timeout(limit, agent.quiet()).await.is_ok() {
+            return Ok(());
+        }
+        agent.close().await;
+        Err(troupe_kernel::Error::TimedOut { what: format!("cancelling agent {id}"), limit }.into())
+    }
+
+    /// The agent, if it is loaded. It waits for nothing, so it is for what may be left out.
+    pub fn loaded(&self, id: &SessionId) -> Option<Agent> {
+        self.ctx.service::<dyn Agents>().ok()?.get(id)
+    }
+}
