@@ -1,16 +1,23 @@
 //! What every front end does, written once. It is a library, and holds no plugin and no state.
 //!
 //! A front end [opens](Client::open) a session, [prompts](Client::prompt) it, [waits](Client::wait) with the
-//! [`Ticket`] that it got, and translates the [`Outcome`] into its own codes and shapes.
+//! [`Ticket`] that it got, and translates the [`Outcome`] into its own codes and shapes. To show a
+//! session, it renders the entries of a [`transcript`] and the members of its [tree](Client::tree).
 
 mod app;
 mod asks;
+mod cost;
 mod error;
 mod find;
 mod open;
 mod outcome;
+mod read;
+mod runs;
 mod settings;
+mod summary;
 mod ticket;
+pub mod transcript;
+mod tree;
 
 use std::sync::Arc;
 
@@ -20,11 +27,16 @@ use troupe_messages::session::Sessions;
 
 pub use self::app::{Stop, complain, patch_flags, provide_app, run_app, signalled};
 pub use self::asks::{Respondent, take_asks};
+pub use self::cost::{Charge, Cost, ModelId};
 pub use self::error::{Error, Result};
 pub use self::open::{OpenOptions, new_session_id};
 pub use self::outcome::{Answer, Facts, FailCause, Holder, Outcome, StopCause, Task, persons_run};
+pub use self::read::Page;
+pub use self::runs::{AgentSpan, Phase, Run, Runs};
 pub use self::settings::{BudgetChange, Model, Settings, output_schema};
+pub use self::summary::{Own, Summary};
 pub use self::ticket::{CANCEL_DEADLINE, Ticket};
+pub use self::tree::{Member, Status, total_cost};
 
 /// A front end's way to agents and sessions. It finds each service as it needs it, so it outlives their restarts.
 /// Its futures need a tokio runtime.

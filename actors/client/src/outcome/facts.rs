@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use troupe_messages::agent::{OutputSchema, StructuredOutput};
+use troupe_messages::goal::{GoalChanged, Phase};
 use troupe_messages::ids::{MessageId, RunId, Seq};
 use troupe_messages::log::{Event, Record};
 use troupe_messages::policy::{ApprovalAsked, ApprovalDecided};
@@ -124,7 +124,7 @@ impl Facts {
             unfinished: state.has_work(),
             awaiting_approval: awaiting_approval(state),
             ending,
-            blocked_goal: blocked_goal(state, from),
+            blocked_goal: since(state, from).and_then(why_blocked),
             lacks_value: value.is_none() && had_schema(state),
             answer: Answer { text: state.last_words(answered_from).unwrap_or_default(), value, report: None },
             ..Self::default()
@@ -144,10 +144,10 @@ fn had_schema(state: &State) -> bool {
     set.and_then(Event::parse::<OutputSchema>).is_some_and(|set| set.schema.is_some())
 }
 
-fn blocked_goal(state: &State, from: Seq) -> Option<String> {
-    let goal = since::<GoalChanged>(state, from)?.goal;
-    let reason = goal["blockedReason"]["message"].as_str().unwrap_or("no reason was given");
-    (goal["phase"] == "blocked").then(|| reason.to_owned())
+/// Why the goal was given up, if this change does that.
+pub(crate) fn why_blocked(change: GoalChanged) -> Option<String> {
+    let goal = change.goal.filter(|goal| goal.phase == Phase::Blocked)?;
+    Some(goal.blocked_reason.map_or_else(|| "no reason was given".to_owned(), |reason| reason.message))
 }
 
 fn awaiting_approval(state: &State) -> Option<String> {
@@ -155,13 +155,4 @@ fn awaiting_approval(state: &State) -> Option<String> {
     let is_decided = |asked: &ApprovalAsked| state.own::<ApprovalDecided>().rev().any(|decided| decided.id == asked.id);
     let recent = state.events::<ApprovalAsked>().iter().rev().take_while(|event| event.seq > started);
     recent.filter_map(Event::parse::<ApprovalAsked>).find(|asked| !is_decided(asked)).map(|asked| asked.tool_name)
-}
-
-#[derive(Serialize, Deserialize)]
-struct GoalChanged {
-    goal: Value,
-}
-
-impl Record for GoalChanged {
-    const TYPE: &'static str = "goal/change";
 }

@@ -11,6 +11,7 @@ use troupe_messages::records::{Cause, Ending};
 use troupe_messages::session::State;
 use troupe_messages::workflow::{Report, StopReason};
 
+pub(crate) use self::facts::why_blocked;
 pub use self::facts::{Answer, Facts, Task, persons_run};
 
 /// How a task went, or why it is not going on in this process. Only `Done` is a success.

@@ -1,0 +1,77 @@
+//! Reading stored logs, which needs no agent loaded and takes no lock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use troupe_messages::agent::AgentError;
+use troupe_messages::ids::{Seq, SessionId};
+use troupe_messages::log::Event;
+use troupe_messages::session::SessionError;
+use troupe_messages::store::{Detail, Store};
+
+use crate::summary::Summary;
+use crate::{Client, Result};
+
+/// How long a reader waits for a session to write. On a full disk that has no end, and what is stored must do.
+const FLUSH_DEADLINE: Duration = Duration::from_secs(5);
+
+impl Client {
+    /// Waits until a loaded session has stored all that it has, and the front end's listeners have heard of it.
+    pub async fn flush(&self, id: &SessionId) {
+        if let Some(agent) = self.loaded(id) {
+            // One that is closing does so itself.
+            let _ = tokio::time::timeout(FLUSH_DEADLINE, agent.session().sync()).await;
+            self.ctx.drain().await;
+        }
+    }
+
+    /// A session's stored events. There are none if it has no log, as a queued subagent has not.
+    pub async fn events(&self, id: &SessionId, detail: Detail) -> Result<Vec<Event>> {
+        match self.ctx.await_service::<dyn Store>().await?.read(id, detail).await {
+            Err(SessionError::NotFound(_)) => Ok(Vec::new()),
+            stored => Ok(stored?.events),
+        }
+    }
+
+    /// The summary of a stored log. Where the store can read a log's end alone, it builds on an `earlier` one.
+    pub async fn summary(&self, id: &SessionId, earlier: Option<Arc<Summary>>) -> Result<Arc<Summary>> {
+        let store = self.ctx.await_service::<dyn Store>().await?;
+        let earlier = earlier.filter(|_| store.is_shared());
+        let stored = match &earlier {
+            Some(earlier) => store.read_from(id, earlier.next_seq).await,
+            None => store.read(id, Detail::WithoutChunks).await,
+        };
+        let events = match stored {
+            Err(SessionError::NotFound(_)) => return Ok(Arc::default()),
+            stored => stored?.events,
+        };
+        let mut summary = earlier.unwrap_or_default();
+        if events.is_empty() {
+            return Ok(summary);
+        }
+        let folded = tokio::task::spawn_blocking(move || {
+            Arc::make_mut(&mut summary).apply(&events);
+            summary
+        });
+        Ok(folded.await.map_err(|panic| AgentError::Fault(panic.into()))?)
+    }
+}
+
+/// A part of a log, for a client that reads it bit by bit.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Page {
+    events: Vec<Event>,
+    next_seq: Seq,
+    more: bool,
+}
+
+impl Page {
+    /// The first `limit` of `events`, which were read from `from` on.
+    pub fn new(mut events: Vec<Event>, from: Seq, limit: usize) -> Self {
+        let more = events.len() > limit;
+        events.truncate(limit);
+        Self { next_seq: events.last().map_or(from, |event| event.seq + 1), events, more }
+    }
+}

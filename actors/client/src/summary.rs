@@ -1,0 +1,243 @@
+//! What a log says of its agent, in brief. Unlike a `State` it holds no history, so a thousand can be kept.
+
+use std::collections::HashMap;
+
+use troupe_messages::agent::{Options, OutputSchema, StructuredOutput};
+use troupe_messages::budget::{Budget, Spent};
+use troupe_messages::goal::GoalChanged;
+use troupe_messages::ids::{RunId, Seq, SessionId};
+use troupe_messages::llm::CallConfig;
+use troupe_messages::log::{Event, Record};
+use troupe_messages::plan::PlanModeSet;
+use troupe_messages::policy::{ApprovalAsked, ApprovalDecided, Mode, ModeSet};
+use troupe_messages::records::{
+    ActorRestarted, AssistantChunk, AssistantMessage, EndSeed, Ending, InboxSpliced, Queue, RequestContext, TurnEnd,
+    TurnStart, UserMessage,
+};
+use troupe_messages::session::Queued;
+use troupe_messages::store::Title;
+use troupe_messages::subagent::{ChildAdded, ChildQueued, ChildSettled};
+use troupe_messages::workflow::{RunStart, StopReason};
+
+use crate::cost::{Charge, ModelId, Requests};
+use crate::outcome::{Facts, why_blocked};
+use crate::runs::Runs;
+use crate::transcript::ends_request;
+
+/// A fold of one session's events.
+#[derive(Clone, Default)]
+pub struct Summary {
+    pub(crate) next_seq: Seq,
+    /// Its latest title.
+    pub title: Option<String>,
+    /// Its settings.
+    pub options: Options,
+    /// The model of its latest request.
+    pub context: Option<RequestContext>,
+    /// The size of the latest request and its reply.
+    pub context_tokens: u64,
+    /// Whether it is in plan mode.
+    pub planning: bool,
+    /// The sandbox's mode, if the log sets one.
+    pub permission: Option<Mode>,
+    /// How its latest closed turn ended.
+    pub ending: Option<Ending>,
+    pub(crate) ended_at: u64,
+    pub(crate) in_turn: bool,
+    /// What a fork does not inherit.
+    pub own: Own,
+}
+
+/// The part of a [`Summary`] that starts anew in a fork.
+#[derive(Clone, Default)]
+pub struct Own {
+    /// The input that waits for a turn.
+    pub next_turn: Vec<Queued>,
+    /// The input that waits for a step.
+    pub next_step: Vec<Queued>,
+    /// The requests of steps that a provider took on, which is what `maxSteps` counts.
+    pub steps: u64,
+    /// How often an actor that it relies on was restarted.
+    pub restarts: u32,
+    /// The limits on it and all below it.
+    pub budget: Option<Budget>,
+    /// Against that budget.
+    pub spent: Option<Spent>,
+    /// Its workflows.
+    pub runs: Runs,
+    pub(crate) requests: Requests,
+    /// Oldest first.
+    pub(crate) children: Vec<Child>,
+    child_index: HashMap<SessionId, usize>,
+    /// The open turn's requests for approval that have no verdict.
+    approvals: Vec<ApprovalAsked>,
+    has_schema: bool,
+    task: Task,
+}
+
+/// What has happened since a person last gave a prompt or started a workflow.
+#[derive(Clone, Default)]
+struct Task {
+    run: Option<RunId>,
+    blocked_goal: Option<String>,
+    wants_value: bool,
+    has_value: bool,
+}
+
+/// What a parent's log says of one child.
+#[derive(Clone)]
+pub(crate) struct Child {
+    pub(crate) id: SessionId,
+    pub(crate) label: String,
+    /// How many pieces of work it was given, and how many of them are done with.
+    queued: usize,
+    settled: usize,
+    pub(crate) settled_at: u64,
+    pub(crate) ending: Option<Ending>,
+}
+
+impl Child {
+    pub(crate) fn has_work(&self) -> bool {
+        self.queued > self.settled
+    }
+}
+
+impl Summary {
+    /// Takes the next events. Any that it has had already are passed over.
+    pub fn apply(&mut self, events: &[Event]) {
+        // A crash may lose the newest chunks and reuse their seqs, so they must not move `next_seq`.
+        for event in events.iter().filter(|event| !event.is::<AssistantChunk>()) {
+            if event.seq >= self.next_seq {
+                self.next_seq = event.seq + 1;
+                self.fold(event);
+            }
+        }
+    }
+
+    /// The model that the next request goes to.
+    pub fn model(&self) -> Option<CallConfig> {
+        let used = || self.context.as_ref().map(|context| CallConfig::new(&context.provider, &context.model));
+        self.options.model.clone().or_else(used)
+    }
+
+    /// Whether it has ever had a child of this id.
+    pub fn has_child(&self, id: &SessionId) -> bool {
+        self.own.child_index.contains_key(id)
+    }
+
+    /// Whether a workflow or a child of its own has work left, and no budget holds that up.
+    pub(crate) fn is_delegating(&self) -> bool {
+        let any_run = |reason| self.own.runs.iter().any(|run| run.stop_reason == reason);
+        !any_run(Some(StopReason::Budget)) && (any_run(None) || self.own.children.iter().any(Child::has_work))
+    }
+
+    /// The facts of its latest task, less the answer.
+    pub(crate) fn facts(&self) -> Facts {
+        let Own { next_turn, next_step, runs, approvals, task, .. } = &self.own;
+        let has_input = next_turn.iter().chain(next_step).any(|queued| !queued.quiet);
+        // A paused run holds the session up, whoever started it.
+        let paused = runs.iter().rfind(|run| run.stop_reason == Some(StopReason::Budget));
+        let run = paused.or_else(|| runs.iter().rfind(|run| Some(&run.run_id) == task.run.as_ref()));
+        Facts {
+            unfinished: self.in_turn || has_input || self.is_delegating(),
+            awaiting_approval: approvals.last().map(|asked| asked.tool_name.clone()),
+            is_workflow: run.is_some(),
+            report: run.and_then(|run| run.report.clone()),
+            ending: self.ending.clone(),
+            blocked_goal: task.blocked_goal.clone(),
+            lacks_value: task.wants_value && !task.has_value,
+            ..Facts::default()
+        }
+    }
+
+    /// Gives nothing for an event that is malformed or of no concern.
+    fn fold(&mut self, event: &Event) -> Option<()> {
+        match &*event.kind {
+            Title::TYPE => self.title = Some(event.parse::<Title>()?.title),
+            Options::TYPE => self.options = event.parse()?,
+            RequestContext::TYPE => self.context = event.parse(),
+            PlanModeSet::TYPE => self.planning = event.parse::<PlanModeSet>()?.active,
+            ModeSet::TYPE => self.permission = Some(event.parse::<ModeSet>()?.mode),
+            TurnStart::TYPE => self.in_turn = true,
+            TurnEnd::TYPE => {
+                self.in_turn = false;
+                self.ending = event.parse().map(|end: TurnEnd| end.reason);
+                self.ended_at = event.time;
+                self.own.approvals.clear();
+                self.own.task.wants_value = self.own.has_schema;
+            }
+            EndSeed::TYPE if event.parse::<EndSeed>()?.inherited => self.own = Own::default(),
+            _ => match Charge::of(event) {
+                Some(charge) => self.charge(charge, event),
+                None => self.own.fold(event)?,
+            },
+        }
+        Some(())
+    }
+
+    fn charge(&mut self, Charge { usage, model }: Charge, event: &Event) {
+        self.own.steps += u64::from(ends_request(event));
+        if event.is::<AssistantMessage>() && usage.total_tokens > 0 {
+            self.context_tokens = usage.total_tokens;
+        }
+        let current = || match &self.context {
+            Some(context) => ModelId::new(&context.provider, &context.model),
+            None => ModelId::new("unknown", "unknown"),
+        };
+        self.own.requests.add(model.unwrap_or_else(current), usage);
+    }
+}
+
+impl Own {
+    fn fold(&mut self, event: &Event) -> Option<()> {
+        match &*event.kind {
+            InboxSpliced::TYPE => self.splice(event.parse()?),
+            ActorRestarted::TYPE => self.restarts += 1,
+            Budget::TYPE => self.budget = event.parse(),
+            Spent::TYPE => self.spent = event.parse(),
+            ApprovalAsked::TYPE => self.approvals.push(event.parse()?),
+            ApprovalDecided::TYPE => {
+                let decided: ApprovalDecided = event.parse()?;
+                self.approvals.retain(|asked| asked.id != decided.id);
+            }
+            UserMessage::TYPE if event.parse::<UserMessage>()?.0.source.kind == "user" => self.task = Task::default(),
+            GoalChanged::TYPE => self.task.blocked_goal = why_blocked(event.parse()?),
+            OutputSchema::TYPE => self.has_schema = event.parse::<OutputSchema>()?.schema.is_some(),
+            StructuredOutput::TYPE => self.task.has_value = true,
+            RunStart::TYPE => {
+                self.runs.apply(event);
+                let start = event.parse::<RunStart>().filter(|start| start.call_id.is_none())?;
+                self.task = Task { run: Some(start.run_id), ..Task::default() };
+            }
+            ChildAdded::TYPE => {
+                let ChildAdded { child_id, label, .. } = event.parse()?;
+                self.child(child_id).label = label;
+            }
+            ChildQueued::TYPE => self.child(event.parse::<ChildQueued>()?.child_id).queued += 1,
+            ChildSettled::TYPE => {
+                let ChildSettled { child_id, through, outcome, .. } = event.parse()?;
+                let child = self.child(child_id);
+                child.settled = through;
+                child.settled_at = event.time;
+                child.ending = Some(outcome.ending);
+            }
+            _ => self.runs.apply(event)?,
+        }
+        Some(())
+    }
+
+    fn splice(&mut self, splice: InboxSpliced) {
+        let queue = if splice.target == Queue::NextTurn { &mut self.next_turn } else { &mut self.next_step };
+        let start = splice.start.min(queue.len());
+        let end = start.saturating_add(splice.removed_count).min(queue.len());
+        queue.splice(start..end, splice.inserted.into_iter().map(|message| Queued::new(message, splice.quiet)));
+    }
+
+    fn child(&mut self, id: SessionId) -> &mut Child {
+        let index = *self.child_index.entry(id.clone()).or_insert(self.children.len());
+        if index == self.children.len() {
+            self.children.push(Child { id, label: String::new(), queued: 0, settled: 0, settled_at: 0, ending: None });
+        }
+        &mut self.children[index]
+    }
+}

@@ -1,0 +1,154 @@
+//! A tree of agents, with the status and cost of each.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use troupe_messages::agent::Agents;
+use troupe_messages::ids::SessionId;
+
+use crate::cost::{Cost, Prices};
+use crate::outcome::{FailCause, Holder, Outcome, StopCause};
+use crate::summary::{Child, Summary};
+use crate::{Client, Error, Result};
+
+/// One agent of a tree.
+pub struct Member {
+    /// Its session, which has no log yet while it is queued.
+    pub id: SessionId,
+    /// Nothing for the top of the tree.
+    pub parent: Option<SessionId>,
+    /// Its distance from the top.
+    pub depth: usize,
+    /// What its parent calls it, or else its own label or title.
+    pub label: Option<String>,
+    /// Where it stands.
+    pub status: Status,
+    /// Its own, without those below it.
+    pub cost: Cost,
+    /// All else that its log says.
+    pub summary: Arc<Summary>,
+}
+
+/// Where an agent stands: its [`Outcome`], or why it has none.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Status {
+    /// It has had no task.
+    Idle,
+    /// It waits for a slot.
+    Queued,
+    /// It is in a turn, in this process.
+    Running,
+    /// It is between turns, while its subagents or workflows are at work.
+    Delegating,
+    /// It has work left that this process is not doing. Another process may be.
+    Unfinished,
+    /// How its latest task went. The answer has no text.
+    Outcome(Box<Outcome>),
+}
+
+impl Status {
+    /// Its `state` in the HTTP API and in `troupe sessions`, where a task that has ended has the name of a turn's ending.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Idle => "idle",
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Delegating => "waiting",
+            Self::Unfinished => "unfinished",
+            Self::Outcome(outcome) => match **outcome {
+                Outcome::Done(_) => "completed",
+                Outcome::Failed(FailCause::MaxTokens, _) => "max-tokens",
+                Outcome::Failed(FailCause::Refused | FailCause::GoalBlocked(_), _) => "blocked",
+                Outcome::Failed(..) => "error",
+                Outcome::Stopped(StopCause::Cancelled(_), _) => "aborted",
+                Outcome::Stopped(StopCause::Interrupted, _) => "interrupted",
+                Outcome::OutOfBudget(..) => "budget",
+                Outcome::WaitingForPerson { .. } => "asking",
+                Outcome::RunningElsewhere { .. } => "unfinished",
+            },
+        }
+    }
+
+    /// `as_child` is what the parent's log says of the agent, with the parent's id.
+    fn of(agents: &dyn Agents, id: &SessionId, summary: &Summary, as_child: Option<&(SessionId, Child)>) -> Self {
+        let mut facts = summary.facts();
+        if let Some(agent) = agents.get(id) {
+            // The summary may be a moment behind the agent.
+            if agent.is_running() || summary.in_turn {
+                return Outcome::judge(facts, &Holder::Here).map_or(Self::Running, Self::from);
+            }
+            if summary.is_delegating() {
+                return Self::Delegating;
+            }
+        }
+        if let Some((parent, child)) = as_child {
+            if child.has_work() {
+                return if agents.get(parent).is_some() { Self::Queued } else { Self::Unfinished };
+            }
+            // The parent also knows of a timeout, or of a stop in the queue. But a person may have sent more since.
+            if child.ending.is_some() && child.settled_at >= summary.ended_at {
+                facts.ending.clone_from(&child.ending);
+            }
+        }
+        if facts.unfinished {
+            return Self::Unfinished;
+        }
+        Outcome::judge(facts, &Holder::Nobody).map_or(Self::Idle, Self::from)
+    }
+}
+
+impl From<Outcome> for Status {
+    fn from(outcome: Outcome) -> Self {
+        Self::Outcome(Box::new(outcome))
+    }
+}
+
+/// What all these agents spent together.
+pub fn total_cost(members: &[Member]) -> Cost {
+    let mut total = Cost::default();
+    for member in members {
+        total += &member.cost;
+    }
+    total
+}
+
+impl Client {
+    /// The agent and all below it, each after its parent, from their stored logs.
+    pub async fn tree(&self, top: &SessionId) -> Result<Vec<Member>> {
+        let read = |id: SessionId| async move {
+            self.flush(&id).await;
+            self.summary(&id, None).await
+        };
+        self.tree_with(top, read).await
+    }
+
+    /// As [`Client::tree`], for a caller that has its own way to summaries, such as a cache.
+    pub async fn tree_with<E, F>(&self, top: &SessionId, summary_of: impl Fn(SessionId) -> F) -> Result<Vec<Member>, E>
+    where
+        E: From<Error>,
+        F: Future<Output = Result<Arc<Summary>, E>>,
+    {
+        let agents = self.agents().await?;
+        let mut prices = Prices::new(&self.ctx);
+        let mut members = Vec::new();
+        let mut seen = HashSet::new();
+        let mut stack = vec![(top.clone(), 0, None)];
+        while let Some((id, depth, as_child)) = stack.pop() {
+            // An id can be removed and used again, which may close a circle.
+            if !seen.insert(id.clone()) {
+                continue;
+            }
+            let summary = summary_of(id.clone()).await?;
+            for child in summary.own.children.iter().rev() {
+                stack.push((child.id.clone(), depth + 1, Some((id.clone(), child.clone()))));
+            }
+            let status = Status::of(&*agents, &id, &summary, as_child.as_ref());
+            let (parent, child) = as_child.unzip();
+            let own_label = || summary.options.label.clone().or_else(|| summary.title.clone());
+            let label = child.map(|child| child.label).or_else(own_label);
+            let cost = summary.own.requests.cost(|model| prices.of(model));
+            members.push(Member { id, parent, depth, label, status, cost, summary });
+        }
+        Ok(members)
+    }
+}
