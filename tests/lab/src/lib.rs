@@ -24,6 +24,7 @@
 
 #![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
 
+pub mod outcomes;
 mod process;
 mod provider;
 mod script;
