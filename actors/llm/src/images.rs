@@ -22,6 +22,7 @@ pub(crate) async fn attach(ctx: &Ctx, request: &mut Request) -> Result<(), Failu
         let message = format!("a request holds at most {MOST_IMAGES} images, of {} MiB in all", MOST_BYTES >> 20);
         return Err(Failure::new(TOO_MANY_IMAGES, message));
     }
+    // Without that row no image can be read, and the session must still go on.
     let Ok(attachments) = ctx.await_service::<dyn Attachments>().await else { return Ok(()) };
     for image in images {
         match attachments.load(image).await {

@@ -4,6 +4,7 @@
 //! reaches an adapter: a provider over HTTP, a [scripted model](scripted), or one of your own.
 
 mod attempt;
+mod fallback;
 mod images;
 mod invariant;
 mod provider;
@@ -15,6 +16,7 @@ mod service;
 mod wire;
 
 use troupe_kernel::Definition;
+use troupe_messages::llm::Failure;
 
 #[doc(hidden)]
 pub use wire::{decode_chat, decode_messages, decode_responses};
@@ -27,6 +29,11 @@ pub fn plugins() -> Vec<Definition> {
         Definition::of::<provider::Providers>(),
         Definition::of::<retry::Retry>(),
     ]
+}
+
+/// The failure of an attempt that lost an actor or a task. It is retried.
+fn crashed(cause: impl ToString) -> Failure {
+    Failure::new(troupe_messages::llm::code::CRASHED, cause.to_string())
 }
 
 /// Codes of failures that only this family acts on.

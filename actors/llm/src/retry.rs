@@ -1,27 +1,23 @@
 //! Tries a failed request again within its step: a few times for a fault of that request, up to a
 //! deadline for an outage, and on another route if one is configured.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_kernel::{Ctx, Fault, Next, Plugin};
+use troupe_kernel::{Address, Ctx, Entry, Fault, Next, Plugin};
 use troupe_messages::agent::{ChooseModel, Recovery, RequestError};
 use troupe_messages::ids::MessageId;
-use troupe_messages::llm::{CallConfig, Failure, RetryMode, RetryScheduled, code};
+use troupe_messages::llm::{Failure, RetryMode, RetryScheduled, code};
 use troupe_messages::log::Record;
 use troupe_messages::records::At;
 
-use crate::provider::Served;
-use crate::routes::{ByRoute, for_route, route_name, warn_of_unknown};
+use crate::fallback::{Fallbacks, Message};
+use crate::routes::{ByRoute, route_name, warn_of_unknown};
 use crate::scheduler::is_outage;
 
 const MAX_RETRIES: usize = 5;
-/// How long requests go straight to the fallback before the route is tried again.
-const SHUNNED_FOR: Duration = Duration::from_secs(60);
 const TRANSIENT: [&str; 10] = [
     code::RATE_LIMIT,
     code::SERVER,
@@ -51,8 +47,12 @@ pub(crate) struct Retry {
 
 impl Default for Retry {
     fn default() -> Self {
-        let (retry_policy, fallbacks) = Default::default();
-        Self { retry_policy, outage_deadline_ms: 600_000, fallbacks, fallback_after_ms: 10_000 }
+        Self {
+            retry_policy: Policy::default(),
+            outage_deadline_ms: 600_000,
+            fallbacks: ByRoute::new(),
+            fallback_after_ms: 10_000,
+        }
     }
 }
 
@@ -68,6 +68,18 @@ pub(crate) struct Policy {
     retryable_codes: Option<Vec<String>>,
     /// The pauses between attempts.
     backoff: Backoff,
+}
+
+/// The policy that one provider has in place of the general one.
+pub(crate) struct ProviderPolicy {
+    pub(crate) provider: String,
+    pub(crate) policy: Policy,
+}
+
+impl Entry for ProviderPolicy {
+    fn name(&self) -> &str {
+        &self.provider
+    }
 }
 
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -98,14 +110,14 @@ impl Backoff {
 /// The delay is over.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Started {
+struct RetryStarted {
     retry_id: MessageId,
     #[serde(flatten)]
     at: At,
     retry: usize,
 }
 
-impl Record for Started {
+impl Record for RetryStarted {
     const TYPE: &'static str = "llm/retry-started";
 }
 
@@ -116,16 +128,21 @@ impl Plugin for Retry {
         if let Some(name) = self.fallbacks.values().find(|name| !name.contains('/')) {
             return Err(format!("the fallback `{name}` must be written as provider/model").into());
         }
-        let retrier = Arc::new(Retrier { settings: self, shunned: Mutex::default() });
-        if !retrier.settings.fallbacks.is_empty() {
-            let (retrier, checked) = (retrier.clone(), Once::new());
+        let fallbacks = (!self.fallbacks.is_empty()).then(|| Fallbacks::spawn(&ctx, self.fallbacks.clone()));
+        if let Some(fallbacks) = fallbacks.clone() {
+            let settings = self.fallbacks.clone();
+            let names_checked = Once::new();
             ctx.around(move |choice: ChooseModel, next: Next<ChooseModel>| {
-                let names = retrier.settings.fallbacks.iter().flat_map(|(from, to)| [from, to]);
-                checked.call_once(|| warn_of_unknown(&choice.agent.ctx(), "fallbacks", names));
-                let retrier = retrier.clone();
-                async move { Ok(retrier.choose(next.run(choice).await?)) }
+                let names = settings.iter().flat_map(|(from, to)| [from, to]);
+                names_checked.call_once(|| warn_of_unknown(&choice.agent.ctx(), "fallbacks", names));
+                let fallbacks = fallbacks.clone();
+                async move {
+                    let wanted = next.run(choice).await?;
+                    Ok(fallbacks.ask(|reply| Message::Choose(wanted, reply)).await?)
+                }
             });
         }
+        let retrier = Arc::new(Retrier { settings: self, fallbacks });
         ctx.around(move |error, next| retrier.clone().recover(error, next));
         Ok(())
     }
@@ -133,8 +150,7 @@ impl Plugin for Retry {
 
 struct Retrier {
     settings: Retry,
-    /// The routes that have a fallback and are down, each until when. All agents share the finding.
-    shunned: Mutex<HashMap<String, Instant>>,
+    fallbacks: Option<Address<Fallbacks>>,
 }
 
 enum Verdict {
@@ -145,20 +161,21 @@ enum Verdict {
 
 impl Retrier {
     async fn recover(self: Arc<Self>, mut error: RequestError, next: Next<RequestError>) -> Result<Recovery, Fault> {
-        let served = error.agent.ctx().entries::<Served>();
-        let own_policy = served.named(&error.config.provider).and_then(|served| served.retry_policy());
-        let policy = own_policy.unwrap_or(&self.settings.retry_policy);
+        let policies = error.agent.ctx().entries::<ProviderPolicy>();
+        let policy = policies.named(&error.config.provider).map_or(&self.settings.retry_policy, |own| &own.policy);
         if !policy.covers(&error.failure) {
             return next.run(error).await;
         }
-        let delay = match self.judge(policy, &error) {
+        let delay = match self.judge(policy, &error).await? {
             Verdict::Retry(delay) => delay,
             Verdict::GiveUp(reason) => {
                 error.failure.message = format!("{} ({reason})", error.failure.message);
                 return next.run(error).await;
             }
         };
-        let (session, retry_id, retry) = (error.agent.session(), MessageId::random(), error.earlier.len() + 1);
+        let session = error.agent.session();
+        let retry_id = MessageId::random();
+        let retry = error.earlier.len() + 1;
         let scheduled = RetryScheduled {
             retry_id: retry_id.clone(),
             at: error.at,
@@ -172,11 +189,11 @@ impl Retrier {
         };
         session.append(scheduled).await?;
         tokio::time::sleep(delay).await;
-        session.append(Started { retry_id, at: error.at, retry }).await?;
+        session.append(RetryStarted { retry_id, at: error.at, retry }).await?;
         Ok(Recovery::Retry)
     }
 
-    fn judge(&self, policy: &Policy, error: &RequestError) -> Verdict {
+    async fn judge(&self, policy: &Policy, error: &RequestError) -> Result<Verdict, Fault> {
         let RequestError { failure, earlier, config, .. } = error;
         let delay = failure.retry_after.unwrap_or_else(|| policy.backoff.after(earlier.len()));
         let waited = error.since.elapsed().saturating_add(delay);
@@ -189,36 +206,26 @@ impl Retrier {
         let too_long = waits && policy.mode == RetryMode::Normal && waited > deadline;
         let lasting = is_outage(failure) && waited >= Duration::from_millis(self.settings.fallback_after_ms.into());
 
-        if (exhausted || lasting || too_long) && error.since.elapsed() <= deadline {
-            self.shun(config);
+        if let Some(fallbacks) = self.fallbacks.as_ref().filter(|_| error.since.elapsed() <= deadline) {
+            if exhausted || lasting || too_long {
+                fallbacks.tell(Message::Trip(config.clone()));
+            }
+            let chosen = fallbacks.ask(|reply| Message::Choose(config.clone(), reply)).await?;
+            if route_name(&chosen) != route_name(config) {
+                return Ok(Verdict::Retry(policy.backoff.after(0)));
+            }
         }
-        if route_name(&self.choose(config.clone())) != route_name(config) && error.since.elapsed() <= deadline {
-            Verdict::Retry(policy.backoff.after(0))
-        } else if exhausted {
+        Ok(if exhausted {
             Verdict::GiveUp(format!("gave up after attempt {}", earlier.len() + 1))
         } else if too_long {
             let asked =
                 failure.retry_after.map(|wait| format!("the provider asks for a wait of {} s; ", wait.as_secs()));
-            let (asked, deadline) = (asked.unwrap_or_default(), deadline.as_secs_f64());
-            Verdict::GiveUp(format!("{asked}a step waits at most {deadline} s, set by outageDeadlineMs of llm-retry"))
+            let limit =
+                format!("a step waits at most {} s, set by outageDeadlineMs of llm-retry", deadline.as_secs_f64());
+            Verdict::GiveUp(asked.unwrap_or_default() + &limit)
         } else {
             Verdict::Retry(delay)
-        }
-    }
-
-    fn shun(&self, route: &CallConfig) {
-        if for_route(&self.settings.fallbacks, route).is_some() {
-            self.shunned.lock().insert(route_name(route), Instant::now() + SHUNNED_FOR);
-        }
-    }
-
-    /// The first route of the chain of fallbacks that is not shunned, or else `wanted` itself.
-    fn choose(&self, wanted: CallConfig) -> CallConfig {
-        let (now, mut shunned) = (Instant::now(), self.shunned.lock());
-        shunned.retain(|_, until| now < *until);
-        let fallback = |route: &CallConfig| Some(route.switched_to(for_route(&self.settings.fallbacks, route)?));
-        let mut chain = std::iter::successors(Some(wanted.clone()), fallback).take(self.settings.fallbacks.len() + 1);
-        chain.find(|route| !shunned.contains_key(&route_name(route))).unwrap_or(wanted)
+        })
     }
 }
 

@@ -18,13 +18,12 @@
 //!
 //! Mount it as a plugin, and choose the model [`ScriptedModel::MODEL`].
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::{FutureExt, StreamExt, stream};
-use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::content::{Block, ToolCall};
@@ -40,7 +39,8 @@ pub struct ScriptedModel {
     provider: String,
     info: ModelInfo,
     respond: Arc<dyn Fn(&Request) -> Reply + Send + Sync>,
-    recorded: Option<Arc<Mutex<Vec<Request>>>>,
+    #[expect(clippy::disallowed_types, reason = "a test reads this list without awaiting, and after a shutdown")]
+    recorded: Option<Arc<parking_lot::Mutex<Vec<Request>>>>,
 }
 
 impl ScriptedModel {
@@ -49,9 +49,10 @@ impl ScriptedModel {
 
     /// Gives `replies` in order. A request after the last fails with `SCRIPT_ENDED`.
     pub fn new(replies: impl IntoIterator<Item = Reply>) -> Self {
-        let replies = Mutex::new(VecDeque::from_iter(replies));
+        let replies = Vec::from_iter(replies);
+        let next = AtomicUsize::new(0);
         let ended = || Reply::fail("SCRIPT_ENDED", "the scripted model has no reply left; add one to its script");
-        Self::from_fn(move |_| replies.lock().pop_front().unwrap_or_else(ended))
+        Self::from_fn(move |_| replies.get(next.fetch_add(1, Ordering::Relaxed)).cloned().unwrap_or_else(ended))
     }
 
     /// Answers each request with what `respond` returns.
@@ -242,7 +243,9 @@ fn block_chunks(index: u32, block: Block, count: usize) -> Vec<Chunk> {
 #[derive(Clone, Default)]
 pub struct Gate {
     released: CancellationToken,
-    held: watch::Sender<usize>,
+    /// Each reply that waits here has a receiver.
+    held: watch::Sender<()>,
+    arrived: Arc<Notify>,
 }
 
 impl Gate {
@@ -258,30 +261,28 @@ impl Gate {
 
     /// How many replies wait here now. One that is cancelled leaves the count.
     pub fn held(&self) -> usize {
-        *self.held.borrow()
+        self.held.receiver_count()
     }
 
     /// Waits until at least `count` replies wait here.
     pub async fn holding(&self, count: usize) {
-        let _ = self.held.subscribe().wait_for(|held| *held >= count).await;
+        loop {
+            let arrived = self.arrived.notified();
+            if self.held() >= count {
+                return;
+            }
+            arrived.await;
+        }
     }
 
     /// Waits until no reply waits here.
     pub async fn emptied(&self) {
-        let _ = self.held.subscribe().wait_for(|held| *held == 0).await;
+        self.held.closed().await;
     }
 
     async fn pass(&self) {
-        struct Held<'a>(&'a Gate);
-
-        impl Drop for Held<'_> {
-            fn drop(&mut self) {
-                self.0.held.send_modify(|held| *held -= 1);
-            }
-        }
-
-        self.held.send_modify(|held| *held += 1);
-        let _held = Held(self);
+        let _held = self.held.subscribe();
+        self.arrived.notify_waiters();
         self.released.cancelled().await;
     }
 }

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Entries, Fault, Plugin};
 use troupe_messages::accounts::Accounts;
+use troupe_messages::budget::{Budget, Budgets};
 use troupe_messages::credentials::Credentials;
 use troupe_messages::host::Check;
 use troupe_messages::llm::{Adapter, CallConfig, Chunks, DefaultModel, Failure, Llm, ModelInfo, Request, Route};
-use troupe_messages::subagent::{Budget, Budgets};
 
-use crate::provider::{Directory, Keys, Served, names};
+use crate::provider::{HttpProvider, KeyStore, names};
 use crate::routes::{ByRoute, route_name};
 use crate::scheduler::{Limits, Schedulers};
 use crate::{attempt, code, images, invariant};
@@ -29,8 +30,8 @@ impl Plugin for LlmPlugin {
     const NAME: &'static str = "llm";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        ctx.provide::<dyn Accounts>(Arc::new(Directory::new(ctx.clone())))?;
-        ctx.provide::<dyn Credentials>(Arc::new(Keys(ctx.clone())))?;
+        ctx.provide::<dyn Accounts>(Arc::new(KeyStore(ctx.clone())))?;
+        ctx.provide::<dyn Credentials>(Arc::new(KeyStore(ctx.clone())))?;
         let doctor = ctx.clone();
         ctx.register(Check::new("model", move || check_default_model(doctor.clone())))?;
         ctx.provide::<dyn Llm>(Arc::new(Router { schedulers: Arc::new(Schedulers::new(ctx.clone(), self.limits)) }))?;
@@ -60,25 +61,37 @@ impl Llm for Router {
         adapter(&ctx.entries(), config)?.resolve(config)
     }
 
+    async fn await_resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
+        let mut routes = ctx.entries::<Route>();
+        if routes.named(&config.provider).is_none() {
+            routes = ctx.await_entries().await;
+        }
+        let adapter = adapter(&routes, config)?;
+        if let Some(discovery) = adapter.discover(&config.model) {
+            discovery.await;
+        }
+        adapter.resolve(config)
+    }
+
     async fn stream(&self, ctx: &Ctx, request: Request) -> Result<Chunks, Fault> {
-        // Budgets are kept by a listener. Rather than pass unmetered while it is down, wait or fail.
+        // The kernel waits for a listener that is down, but a row that is disabled has none to wait for.
         if ctx.service::<dyn Budgets>().is_err() && is_budgeted(&request) {
             ctx.await_service::<dyn Budgets>().await?;
         }
-        let (scope, schedulers) = (ctx.clone(), self.schedulers.clone());
-        let send = move |mut request: Request| {
-            let (scope, schedulers) = (scope.clone(), schedulers.clone());
-            async move {
-                let routes = scope.await_entries().await;
-                let ready = images::attach(&scope, &mut request).await.and_then(|()| invariant::check(&request));
-                Ok(match ready.and_then(|()| adapter(&routes, &request.config)) {
-                    Ok(adapter) => attempt::start(schedulers.of(&request.config), adapter, request),
-                    Err(failure) => attempt::failed(failure),
-                })
-            }
+        let scope = ctx.clone();
+        let schedulers = self.schedulers.clone();
+        let send = move |request| {
+            send(scope.clone(), schedulers.clone(), request).map(|sent| Ok(sent.unwrap_or_else(attempt::failed)))
         };
         ctx.waterfall(request, send).await
     }
+}
+
+async fn send(ctx: Ctx, schedulers: Arc<Schedulers>, mut request: Request) -> Result<Chunks, Failure> {
+    images::attach(&ctx, &mut request).await?;
+    invariant::check(&request)?;
+    let adapter = adapter(&ctx.await_entries().await, &request.config)?;
+    Ok(attempt::start(schedulers.of(&request.config), adapter, request))
 }
 
 fn is_budgeted(request: &Request) -> bool {
@@ -99,8 +112,8 @@ async fn check_default_model(ctx: Ctx) -> Result<String, String> {
     adapter(&ctx.entries(), &config)
         .and_then(|adapter| adapter.resolve(&mut config))
         .map_err(|failure| failure.message)?;
-    let access = match ctx.entries::<Served>().named(&config.provider) {
-        Some(served) => served.describe_access().await.map_err(|failure| failure.message)?,
+    let access = match ctx.entries::<HttpProvider>().named(&config.provider) {
+        Some(provider) => provider.describe_access().await.map_err(|failure| failure.message)?,
         None => "from a plugin".to_owned(),
     };
     Ok(format!("{} {access}", route_name(&config)))

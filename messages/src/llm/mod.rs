@@ -137,25 +137,15 @@ pub trait Llm: Send + Sync {
     /// Fills in the defaults that `config` leaves open, or refuses it.
     fn resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure>;
 
+    /// As [`Llm::resolve`], but waits for a route whose plugin is restarting, and for what the model's server says
+    /// of it. A local server's window is known only so.
+    async fn await_resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
+        self.resolve(ctx, config)
+    }
+
     /// Runs the `llm/stream` waterfall, then the log invariant, the route's scheduler and its adapter.
     /// The model's failures come in the stream; a fault here means that an actor broke.
     async fn stream(&self, ctx: &Ctx, request: Request) -> Result<Chunks, Fault>;
-}
-
-impl dyn Llm {
-    /// As [`Llm::resolve`], but waits for a route whose plugin is restarting, and for what the model's server says
-    /// of it. A local server's window is known only so.
-    pub async fn await_resolve(&self, ctx: &Ctx, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
-        let mut routes = ctx.entries::<Route>();
-        if routes.named(&config.provider).is_none() {
-            routes = ctx.await_entries().await;
-        }
-        if let Some(asking) = routes.named(&config.provider).and_then(|route| route.adapter.discover(&config.model)) {
-            asking.await;
-            ctx.await_entries::<Route>().await;
-        }
-        self.resolve(ctx, config)
-    }
 }
 
 impl Service for dyn Llm {

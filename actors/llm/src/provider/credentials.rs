@@ -12,6 +12,8 @@ use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, code};
 
 const FILE_NAME: &str = ".credentials.yaml";
+/// Locked while that file is read and written back, so that no writer in any process undoes another's change.
+const LOCK_NAME: &str = ".credentials.lock";
 const LARGEST_FILE: u64 = 1 << 20;
 
 /// It has no `Debug`, so that it cannot reach a log by accident.
@@ -32,20 +34,16 @@ struct Credentials {
 
 /// Looks in the environment, then in the files.
 pub(super) async fn find(host: &Arc<Host>, name: &str) -> Result<Option<Key>, Failure> {
-    if let Some(key) = from_environment(host, name)? {
+    if let Some(key) = key(host.var(name).unwrap_or_default(), name.to_owned())? {
         return Ok(Some(key));
     }
-    let (host, name) = (host.clone(), name.to_owned());
-    let read = tokio::task::spawn_blocking(move || from_files(&host, &name)).await;
-    read.map_err(|error| Failure::new(code::CRASHED, error.to_string()))?
-}
-
-pub(super) fn from_environment(host: &Host, name: &str) -> Result<Option<Key>, Failure> {
-    host.var(name).map_or(Ok(None), |secret| key(secret, name.to_owned()))
+    let host = host.clone();
+    let name = name.to_owned();
+    tokio::task::spawn_blocking(move || from_files(&host, &name)).await.map_err(crate::crashed)?
 }
 
 /// Looks in troupe's home, then in dsh's. It blocks.
-pub(super) fn from_files(host: &Host, name: &str) -> Result<Option<Key>, Failure> {
+fn from_files(host: &Host, name: &str) -> Result<Option<Key>, Failure> {
     for home in [&host.home].into_iter().chain(&host.dsh_home) {
         let path = home.join(FILE_NAME);
         let mut keys = read(&path).map_err(|problem| unusable(&path, problem))?.refs.unwrap_or_default();
@@ -59,6 +57,8 @@ pub(super) fn from_files(host: &Host, name: &str) -> Result<Option<Key>, Failure
 /// Sets one key in troupe's own file, or removes it if `secret` is blank. It blocks.
 pub(super) fn store(host: &Host, name: &str, secret: &str) -> Result<(), Failure> {
     let path = host.home.join(FILE_NAME);
+    let lock = std::fs::create_dir_all(&host.home).and_then(|()| File::create(host.home.join(LOCK_NAME)));
+    let _lock = lock.and_then(|file| file.lock().map(|()| file)).map_err(|error| unusable(&path, error))?;
     let mut credentials = read(&path).map_err(|problem| unusable(&path, problem))?;
     let keys = credentials.refs.get_or_insert_default();
     match key(secret, "this form".into())? {
@@ -66,7 +66,6 @@ pub(super) fn store(host: &Host, name: &str, secret: &str) -> Result<(), Failure
         None => keys.remove(name),
     };
     let replace = || -> io::Result<()> {
-        std::fs::create_dir_all(&host.home)?;
         // It is made with mode 600. JSON is YAML, and needs no thought about quoting.
         let mut file = tempfile::NamedTempFile::new_in(&host.home)?;
         writeln!(file, "{}", serde_json::to_string_pretty(&credentials)?)?;

@@ -1,33 +1,28 @@
 //! Asks a server about a model, once, where no table can know: a local server's window and whether it passes tools
 //! on, and the limits of a model that is newer than this release.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
 use reqwest::header::{ACCEPT, HeaderValue};
 use reqwest::{StatusCode, Url};
 use serde_json::{Value, json};
 use troupe_messages::llm::{Price, Tier};
 
 use super::endpoint::Endpoint;
-use super::models::{Efforts, Facts};
 use super::network::read_start;
-use super::resolve::OLLAMA_WINDOW;
+use super::table::{Efforts, Facts};
 use crate::wire::{Vendor, Wire};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// For an answer that comes only once the model is loaded, which the request would wait for anyway.
 const LOADING_DEADLINE: Duration = Duration::from_secs(120);
 const LARGEST_ANSWER: usize = 4 << 20;
-/// Agents can name models, so past this many all answers are forgotten.
-const KEPT_MODELS: usize = 256;
+/// Room for an agent's work, with a cache that still fits beside a model on a laptop.
+pub(super) const OLLAMA_WINDOW: u64 = 32_768;
 
 /// What a server said of a model.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Found {
+pub(super) struct ServerInfo {
     pub(super) facts: Facts,
     /// The server gives no larger window than this, whatever is configured.
     pub(super) largest_window: Option<u64>,
@@ -44,53 +39,18 @@ pub(super) enum Server {
 }
 
 /// The server is down or still starting, so it is asked again before the next request.
-#[derive(Clone, Copy)]
 struct NotReady;
 
-type Answer = Result<Found, NotReady>;
+type Answer = Result<ServerInfo, NotReady>;
 
-/// Each model's answer. All who need one that is under way wait for the same request.
-pub(super) struct Answers(DashMap<String, Shared<BoxFuture<'static, Answer>>>);
-
-impl Default for Answers {
-    fn default() -> Self {
-        Self(DashMap::with_shard_amount(2))
-    }
+/// What the server says of `model`, unless it is not ready to.
+pub(super) async fn probe(endpoint: &Endpoint, model: &str) -> Option<ServerInfo> {
+    Probe { endpoint, model }.ask().await.ok()
 }
 
-impl Answers {
-    pub(super) fn get(&self, model: &str) -> Option<Found> {
-        self.0.get(model)?.peek()?.ok()
-    }
-
-    /// For when the server may have been restarted with other settings.
-    pub(super) fn forget(&self, model: &str) {
-        self.0.remove(model);
-    }
-}
-
-/// What to wait for, unless the answer is known.
-pub(super) fn discover(endpoint: &Arc<Endpoint>, model: &str) -> Option<BoxFuture<'static, ()>> {
-    let Answers(answers) = &endpoint.answers;
-    if endpoint.answers.get(model).is_some() {
-        return None;
-    }
-    answers.remove_if(model, |_, answer| answer.peek().is_some_and(Result::is_err));
-    if answers.len() >= KEPT_MODELS {
-        answers.clear();
-    }
-    let start = || {
-        let question = Question { endpoint: endpoint.clone(), model: model.to_owned() };
-        // A task of its own, so that the answer does not depend on the turn that first asked.
-        let asking = tokio::spawn(async move { question.ask().await });
-        asking.map(|answer| answer.unwrap_or(Err(NotReady))).boxed().shared()
-    };
-    Some(answers.entry(model.to_owned()).or_insert_with(start).clone().map(drop).boxed())
-}
-
-struct Question {
-    endpoint: Arc<Endpoint>,
-    model: String,
+struct Probe<'a> {
+    endpoint: &'a Endpoint,
+    model: &'a str,
 }
 
 /// An answer to a request. The body is a string unless it is JSON.
@@ -100,9 +60,9 @@ struct Page {
     body: Value,
 }
 
-impl Question {
+impl Probe<'_> {
     async fn ask(&self) -> Answer {
-        let Self { endpoint, model } = self;
+        let Self { endpoint, model } = *self;
         if endpoint.configured_wire() == Wire::Ollama {
             return self.ask_ollama().await;
         }
@@ -123,7 +83,7 @@ impl Question {
             _ => Facts::default(),
         };
         if endpoint.is_hosted() || facts.window.is_some() {
-            return Ok(Found { facts, ..Found::default() });
+            return Ok(ServerInfo { facts, ..ServerInfo::default() });
         }
         self.ask_unknown_server().await
     }
@@ -133,7 +93,7 @@ impl Question {
         let mut props = self.get("/props").await?;
         if props.body["role"] == "router" {
             let mut url = self.url("/props")?;
-            url.query_pairs_mut().append_pair("model", &self.model);
+            url.query_pairs_mut().append_pair("model", self.model);
             props = self.send(url, None, LOADING_DEADLINE).await?;
         }
         // These are the words of Go's web server, so few others get the second request.
@@ -150,7 +110,7 @@ impl Question {
             return Err(NotReady);
         }
         let mut found = from_ollama(&page.body);
-        let is_chosen = found.facts.window.or(self.endpoint.given_window(&self.model, true)).is_some();
+        let is_chosen = found.facts.window.or(self.endpoint.given_window(self.model, true)).is_some();
         if !is_chosen && !found.lacks_tools && found.largest_window > Some(OLLAMA_WINDOW) {
             found.facts.window = self.ollamas_own_window().await.filter(|window| *window > OLLAMA_WINDOW);
         }
@@ -169,7 +129,7 @@ impl Question {
 
     async fn loaded_window(&self) -> Option<u64> {
         let page = self.get("/api/ps").await.ok()?;
-        let names = [self.model.clone(), format!("{}:latest", self.model)];
+        let names = [self.model.to_owned(), format!("{}:latest", self.model)];
         let loaded = page.body["models"].as_array()?.iter().find(|it| names.iter().any(|name| it["name"] == *name))?;
         count(&loaded["context_length"])
     }
@@ -184,10 +144,10 @@ impl Question {
 
     /// A server that takes the connection and gives no answer has nothing to say.
     async fn send(&self, url: Url, body: Option<Value>, deadline: Duration) -> Result<Page, NotReady> {
-        let key = self.endpoint.key().await.map_err(|_| NotReady)?;
+        let key = self.endpoint.find_key().await.map_err(|_| NotReady)?;
         let network = self.endpoint.network().await.map_err(|_| NotReady)?;
-        let lease = network.lease().await.map_err(|_| NotReady)?;
-        let mut headers = self.endpoint.headers(key.as_deref());
+        let lease = network.lease(false).await.map_err(|_| NotReady)?;
+        let mut headers = self.endpoint.headers(key.as_ref());
         headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
         let request = match body {
             Some(body) => lease.client.post(url).body(body.to_string()),
@@ -212,17 +172,17 @@ fn count(value: &Value) -> Option<u64> {
     value.as_u64().filter(|count| *count > 0)
 }
 
-fn from_llama(props: &Value) -> Option<Found> {
+fn from_llama(props: &Value) -> Option<ServerInfo> {
     let window = count(&props["default_generation_settings"]["n_ctx"]).or(count(&props["n_ctx"]));
     let takes_tools = props["chat_template_caps"]["supports_tools"].as_bool();
     // A model may have a second template, which requests with tools use.
     let lacks_tools = takes_tools == Some(false) && props["chat_template_tool_use"].is_null();
     let facts = Facts { window, ..Facts::default() };
-    let found = Found { facts, largest_window: window, server: Server::Llama, lacks_tools };
+    let found = ServerInfo { facts, largest_window: window, server: Server::Llama, lacks_tools };
     (window.is_some() || takes_tools.is_some()).then_some(found)
 }
 
-fn from_ollama(shown: &Value) -> Found {
+fn from_ollama(shown: &Value) -> ServerInfo {
     let info = &shown["model_info"];
     let architecture = info["general.architecture"].as_str().unwrap_or_default();
     let trained = count(&info[format!("{architecture}.context_length")]);
@@ -235,7 +195,7 @@ fn from_ollama(shown: &Value) -> Found {
         efforts: lacks("thinking").then(Efforts::default),
         ..Facts::default()
     };
-    Found { facts, largest_window: trained, server: Server::Ollama, lacks_tools: lacks("tools") }
+    ServerInfo { facts, largest_window: trained, server: Server::Ollama, lacks_tools: lacks("tools") }
 }
 
 fn from_anthropic(model: &Value) -> Facts {
@@ -257,7 +217,8 @@ fn from_openrouter(model: &Value) -> Facts {
             text.parse::<f64>().ok().filter(|rate| rate.is_finite() && *rate >= 0.0).map(|rate| rate * 1e6)
         };
         let mut price = Price::new(rate("prompt")?, rate("completion")?);
-        (price.cache_read, price.cache_write) = (rate("input_cache_read"), rate("input_cache_write"));
+        price.cache_read = rate("input_cache_read");
+        price.cache_write = rate("input_cache_write");
         Some(price)
     };
     let tier = |rates: &Value| Some(Tier::of(rates["min_prompt_tokens"].as_f64()? as u64, price_in(rates)?));

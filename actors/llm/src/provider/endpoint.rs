@@ -1,39 +1,27 @@
-//! One provider, as its preset, its settings and the environment make it.
+//! One provider, as its preset, its settings and the environment make it. Nothing here changes once it is known.
 
-use std::sync::atomic::AtomicBool;
+use std::num::NonZeroU64;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt};
-use parking_lot::Mutex;
 use reqwest::Url;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use tokio::sync::OnceCell;
 use troupe_messages::host::Host;
-use troupe_messages::llm::{Adapter, CallConfig, Chunks, Failure, ModelInfo, Request, code};
+use troupe_messages::llm::{Failure, code};
 
 use super::credentials::{self, Key};
-use super::discovery::{self, Answers, Server};
 use super::network::Network;
 use super::preset::Preset;
 use super::settings::Settings;
-use super::{Served, exchange};
-use crate::attempt::failed;
-use crate::wire::Wire;
+use crate::wire::{Vendor, Wire};
 
 pub(super) struct Endpoint {
     pub(super) name: String,
     pub(super) settings: Settings,
     pub(super) preset: &'static Preset,
-    pub(super) host: Arc<Host>,
-    pub(super) answers: Answers,
-    /// A proxy in front of Ollama passes on only its OpenAI paths.
-    pub(super) lacks_ollama_api: AtomicBool,
+    host: Arc<Host>,
     base: OnceLock<Result<Base, Failure>>,
     network: OnceCell<Network>,
-    /// What the last search found.
-    key: Mutex<Option<Option<Arc<Key>>>>,
 }
 
 /// Where requests go.
@@ -43,27 +31,10 @@ struct Base {
     hosting: Option<&'static Preset>,
 }
 
-impl Adapter for Served {
-    fn resolve(&self, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
-        self.0.resolve(config)
-    }
-
-    fn discover(&self, model: &str) -> Option<BoxFuture<'static, ()>> {
-        discovery::discover(&self.0, model)
-    }
-
-    fn stream(&self, request: Request) -> Chunks {
-        let open = exchange::open(self.0.clone(), request);
-        // Boxed apart, so that an open stream does not carry the space that connecting took.
-        open.map(|opened| opened.unwrap_or_else(failed)).boxed().flatten_stream().boxed()
-    }
-}
-
 impl Endpoint {
     pub(super) fn new(name: &str, settings: Settings, host: Arc<Host>) -> Self {
-        let (answers, lacks_ollama_api, base, network, key) = Default::default();
-        let (name, preset) = (name.to_owned(), Preset::configured(name, &settings));
-        Self { name, settings, preset, host, answers, lacks_ollama_api, base, network, key }
+        let preset = Preset::configured(name, &settings);
+        Self { name: name.to_owned(), settings, preset, host, base: OnceLock::new(), network: OnceCell::new() }
     }
 
     pub(super) fn configured_wire(&self) -> Wire {
@@ -80,9 +51,20 @@ impl Endpoint {
         self.base().ok().and_then(|base| base.hosting).unwrap_or(self.preset)
     }
 
-    /// How long the server may be silent, and how long it may make no progress.
-    pub(super) fn timeouts(&self, model: &str) -> (Duration, Duration) {
-        self.settings.timeouts(self.preset.is_local() || self.found(model).server != Server::Other)
+    /// The models that are configured, then those that are built in.
+    pub(super) fn models(&self) -> Vec<String> {
+        let built_in = self.service().table().names().filter(|name| self.settings.model(name).is_none());
+        self.settings.model_names().map(String::from).chain(built_in.map(String::from)).collect()
+    }
+
+    /// The window that the settings or the environment name.
+    pub(super) fn given_window(&self, model: &str, is_ollama: bool) -> Option<u64> {
+        let variable = self.host.setting("CONTEXT_WINDOW").or_else(|| {
+            self.host.var("OLLAMA_CONTEXT_LENGTH").filter(|_| is_ollama || self.preset.vendor == Vendor::Ollama)
+        });
+        let configured = self.settings.model(model).and_then(|model| model.context_window);
+        let window = configured.or(self.settings.default_context_window);
+        window.or_else(|| variable?.trim().parse().ok()).map(NonZeroU64::get)
     }
 
     /// The setting that decides where requests go.
@@ -144,21 +126,13 @@ impl Endpoint {
         self.settings.api_key_env.clone().or_else(|| self.preset.key_variable())
     }
 
-    pub(super) async fn key(&self) -> Result<Option<Arc<Key>>, Failure> {
-        if let Some(found) = self.key.lock().clone() {
-            return Ok(found);
-        }
+    pub(super) async fn find_key(&self) -> Result<Option<Key>, Failure> {
         let Some(name) = self.key_name() else { return Ok(None) };
         let key = credentials::find(&self.host, &name).await?;
         if key.is_none() && (self.preset.needs_key() || self.settings.api_key_env.is_some()) {
             return Err(credentials::missing(&self.host, &self.name, &name));
         }
-        Ok(self.key.lock().insert(key.map(Arc::new)).clone())
-    }
-
-    /// Makes the next request look again, so that a mended credentials file needs no restart.
-    pub(super) fn forget_key(&self) {
-        *self.key.lock() = None;
+        Ok(key)
     }
 
     pub(super) fn headers(&self, key: Option<&Key>) -> HeaderMap {

@@ -32,7 +32,7 @@ where
                     () = send.closed() => return,
                 },
                 1..LARGEST_RUN => {
-                    step_aside().await;
+                    requeue().await;
                     body.next().now_or_never()
                 }
                 _ => None,
@@ -55,10 +55,10 @@ where
 }
 
 /// Goes to the back of the run queue. Unlike `yield_now`, it does not wait for the next poll of all sockets.
-async fn step_aside() {
-    let mut stepped = false;
+async fn requeue() {
+    let mut requeued = false;
     poll_fn(|task| {
-        if std::mem::replace(&mut stepped, true) {
+        if std::mem::replace(&mut requeued, true) {
             return Poll::Ready(());
         }
         task.waker().wake_by_ref();

@@ -1,37 +1,43 @@
 //! Providers over HTTP: the plugins that register them, and what each is when nothing is configured.
 
 mod accounts;
+mod cache;
 mod credentials;
 mod discovery;
 mod endpoint;
 mod exchange;
 mod gather;
-mod keys;
-mod models;
+mod model;
 pub(crate) mod names;
 mod network;
 mod preset;
-mod reading;
 mod refusal;
-mod resolve;
+mod response;
 mod settings;
+mod table;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Entry, Fault, Plugin};
+use tokio::sync::watch;
+use troupe_kernel::{Address, Ctx, Entry, Fault, Plugin};
 use troupe_messages::host::Host;
-use troupe_messages::llm::{Failure, Route};
+use troupe_messages::llm::{Adapter, CallConfig, Chunks, Failure, ModelInfo, Request, Route};
 use troupe_messages::subprocess::SecretVariable;
 
-pub(crate) use self::accounts::Directory;
+pub(crate) use self::accounts::KeyStore;
+use self::cache::{Cache, Change, Known, Message};
+use self::credentials::Key;
 use self::endpoint::Endpoint;
-pub(crate) use self::keys::Keys;
+use self::model::Model;
 use self::preset::{DEEPSEEK, Preset};
 use self::settings::Settings;
-use crate::retry::Policy;
+use crate::attempt;
+use crate::retry::ProviderPolicy;
 
 /// The provider `deepseek-official`.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -69,7 +75,7 @@ impl Plugin for Providers {
             }
             serve(&ctx, &name, settings)?;
         }
-        Ok(ctx.provide(Arc::new(names::Registered))?)
+        Ok(ctx.provide(Arc::new(names::ProvidersLoaded))?)
     }
 }
 
@@ -79,32 +85,91 @@ fn serve(ctx: &Ctx, name: &str, settings: Settings) -> Result<(), Fault> {
     if let Some(variable) = &settings.api_key_env {
         ctx.register(SecretVariable::new(name, variable))?;
     }
-    let served = Served(Arc::new(Endpoint::new(name, settings, ctx.service::<Host>()?)));
-    ctx.register(Route::new(name, served.clone()))?;
-    Ok(ctx.register(served)?)
+    if let Some(policy) = settings.retry_policy.clone() {
+        ctx.register(ProviderPolicy { provider: name.to_owned(), policy })?;
+    }
+    let endpoint = Arc::new(Endpoint::new(name, settings, ctx.service::<Host>()?));
+    let provider = HttpProvider { ctx: ctx.clone(), endpoint, cache: Arc::default(), known: watch::Sender::default() };
+    ctx.register(Route::new(name, provider.clone()))?;
+    Ok(ctx.register(provider)?)
 }
 
-/// A provider over HTTP: its adapter, and what the rest of this family asks about it.
+/// A provider over HTTP: what is fixed about it, and the way to what changes.
 #[derive(Clone)]
-pub(crate) struct Served(Arc<Endpoint>);
+pub(crate) struct HttpProvider {
+    ctx: Ctx,
+    endpoint: Arc<Endpoint>,
+    /// Started by the first request.
+    cache: Arc<OnceLock<Address<Cache>>>,
+    /// Only the cache writes to it.
+    known: watch::Sender<Arc<Known>>,
+}
 
-impl Entry for Served {
+impl Entry for HttpProvider {
     fn name(&self) -> &str {
-        &self.0.name
+        &self.endpoint.name
     }
 }
 
-impl Served {
-    pub(crate) fn retry_policy(&self) -> Option<&Policy> {
-        self.0.settings.retry_policy.as_ref()
+impl Adapter for HttpProvider {
+    fn resolve(&self, config: &mut CallConfig) -> Result<ModelInfo, Failure> {
+        self.model(&config.model.clone()).resolve(config)
     }
 
+    fn discover(&self, model: &str) -> Option<BoxFuture<'static, ()>> {
+        // A failure is left to the request, which probes again.
+        Some(self.probe(model)?.map(drop).boxed())
+    }
+
+    fn stream(&self, request: Request) -> Chunks {
+        attempt::flatten(exchange::open(self.clone(), request))
+    }
+}
+
+impl HttpProvider {
     /// Where requests would go and with which key, without sending one.
     pub(crate) async fn describe_access(&self) -> Result<String, Failure> {
-        let origin = self.0.url()?.origin().ascii_serialization();
-        Ok(match self.0.key().await? {
+        let origin = self.endpoint.url()?.origin().ascii_serialization();
+        Ok(match self.endpoint.find_key().await? {
             Some(key) => format!("at {origin}, with the key from {}", key.source),
             None => format!("at {origin}, with no key"),
         })
+    }
+
+    fn known(&self) -> Arc<Known> {
+        self.known.borrow().clone()
+    }
+
+    fn model<'a>(&'a self, name: &'a str) -> Model<'a> {
+        let known = self.known();
+        let info = known.models.get(name).copied().unwrap_or_default();
+        Model { endpoint: &self.endpoint, name, info, lacks_ollama_api: known.lacks_ollama_api }
+    }
+
+    async fn key(&self) -> Result<Option<Arc<Key>>, Failure> {
+        if let Some(key) = &self.known().key {
+            return Ok(key.clone());
+        }
+        let key = self.endpoint.find_key().await?.map(Arc::new);
+        self.apply(Change::Key(key.clone())).await?;
+        Ok(key)
+    }
+
+    /// Asks the server about a model, unless it has answered before.
+    fn probe(&self, model: &str) -> Option<impl Future<Output = Result<(), Failure>> + use<>> {
+        if self.known().models.contains_key(model) {
+            return None;
+        }
+        let cache = self.cache().clone();
+        let model = model.to_owned();
+        Some(async move { cache.ask(|reply| Message::Discover(model, reply)).await.map_err(crate::crashed) })
+    }
+
+    async fn apply(&self, change: Change) -> Result<(), Failure> {
+        self.cache().ask(|reply| Message::Apply(change, reply)).await.map_err(crate::crashed)
+    }
+
+    fn cache(&self) -> &Address<Cache> {
+        self.cache.get_or_init(|| Cache::spawn(&self.ctx, self.endpoint.clone(), self.known.clone()))
     }
 }

@@ -2,13 +2,13 @@
 
 use troupe_kernel::{Ctx, Service};
 
-use super::Served;
+use super::HttpProvider;
 use super::preset::{DEEPSEEK, Preset};
 
 /// The providers of `llm-pi-ai` have been registered.
-pub(super) struct Registered;
+pub(super) struct ProvidersLoaded;
 
-impl Service for Registered {
+impl Service for ProvidersLoaded {
     const KEY: &'static str = "llmProviders";
 }
 
@@ -24,8 +24,9 @@ fn other_maker(model: &str, current: &str) -> Option<&'static str> {
 /// want nothing sent elsewhere. DeepSeek is the default, so it was not chosen.
 pub(crate) fn provider_for(ctx: &Ctx, model: &str, current: &str) -> Option<&'static str> {
     let maker = other_maker(model, current)?;
-    let is_own_service = |served: &Served| served.0.is_hosted() && served.0.service().name == current;
-    let leaves = current == DEEPSEEK || ctx.entries::<Served>().named(current).is_some_and(|it| is_own_service(it));
+    let is_own_service = |it: &HttpProvider| it.endpoint.is_hosted() && it.endpoint.service().name == current;
+    let leaves =
+        current == DEEPSEEK || ctx.entries::<HttpProvider>().named(current).is_some_and(|it| is_own_service(it));
     leaves.then_some(maker)
 }
 
@@ -33,6 +34,6 @@ pub(crate) fn provider_for(ctx: &Ctx, model: &str, current: &str) -> Option<&'st
 pub(crate) async fn await_settings(ctx: &Ctx, model: &str, current: &str) {
     if current != DEEPSEEK && other_maker(model, current).is_some() {
         // Without that row there is no such provider, which the first request will say.
-        let _ = ctx.await_service::<Registered>().await;
+        let _ = ctx.await_service::<ProvidersLoaded>().await;
     }
 }

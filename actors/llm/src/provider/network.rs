@@ -3,12 +3,10 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use reqwest::{Client, Response, Url, Version};
+use reqwest::{Client, Response, Url};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -26,12 +24,11 @@ pub(super) struct Network {
     streams_per_client: usize,
     /// A connection is driven by the thread that opened it. With clients of its own for each arbiter,
     /// no chunk crosses a thread.
-    clients: Mutex<HashMap<ThreadId, Vec<Arc<Client>>>>,
+    #[expect(clippy::disallowed_types, reason = "a pool of connections, in which each thread has its own entry")]
+    clients: parking_lot::Mutex<HashMap<ThreadId, Vec<Arc<Client>>>>,
     /// Streams wait here for a descriptor, so that logs and tools are always left some.
     sockets: Arc<Semaphore>,
     idle_sockets: usize,
-    multiplexed: AtomicBool,
-    reached: AtomicBool,
 }
 
 /// A place for one stream, until it is dropped.
@@ -51,19 +48,15 @@ impl Network {
         Ok(Self {
             connector: connector.multiplexed(),
             streams_per_client: if url.scheme() == "https" { STREAMS_PER_CLIENT } else { usize::MAX },
-            clients: Mutex::default(),
+            clients: Default::default(),
             sockets: Arc::new(Semaphore::new(descriptors.saturating_sub(reserve).max(1))),
             idle_sockets: reserve / 8,
-            multiplexed: AtomicBool::new(false),
-            reached: AtomicBool::new(false),
         })
     }
 
-    pub(super) async fn lease(&self) -> Result<Lease, Failure> {
-        let socket = match self.multiplexed.load(Ordering::Relaxed) {
-            true => None,
-            false => self.sockets.clone().acquire_owned().await.ok(),
-        };
+    /// It waits only for other streams, which have their own timeouts.
+    pub(super) async fn lease(&self, is_multiplexed: bool) -> Result<Lease, Failure> {
+        let socket = if is_multiplexed { None } else { self.sockets.clone().acquire_owned().await.ok() };
         let mut clients = self.clients.lock();
         let clients = clients.entry(thread::current().id()).or_default();
         // One reference is the pool's own, and each other is a stream.
@@ -78,23 +71,13 @@ impl Network {
         Ok(Lease { client, _socket: socket })
     }
 
-    pub(super) fn answered(&self, response: &Response) {
-        self.reached.store(true, Ordering::Relaxed);
-        self.multiplexed.store(response.version() == Version::HTTP_2, Ordering::Relaxed);
-    }
-
-    /// Whether the server has ever answered. If not, its address is more likely wrong than down.
-    pub(super) fn was_reached(&self) -> bool {
-        self.reached.load(Ordering::Relaxed)
-    }
-
     fn client(&self) -> reqwest::Result<Client> {
         self.connector.client().connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(self.idle_sockets).build()
     }
 }
 
 /// As much of a body as arrives in time, until it has passed `limit` bytes.
-pub(super) async fn read_start(response: &mut Response, limit: usize, patience: Duration) -> Vec<u8> {
+pub(super) async fn read_start(response: &mut Response, limit: usize, deadline: Duration) -> Vec<u8> {
     let mut body = Vec::new();
     let read = async {
         while body.len() < limit
@@ -103,7 +86,7 @@ pub(super) async fn read_start(response: &mut Response, limit: usize, patience: 
             body.extend_from_slice(&bytes);
         }
     };
-    let _ = tokio::time::timeout(patience, read).await;
+    let _ = tokio::time::timeout(deadline, read).await;
     body
 }
 

@@ -6,8 +6,8 @@ use reqwest::Url;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::models::{Facts, Table};
 use super::settings::Settings;
+use super::table::{Facts, Table};
 use crate::wire::{Vendor, Wire};
 
 /// The provider that has a profile row of its own, as in dsh.

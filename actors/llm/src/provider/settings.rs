@@ -8,7 +8,7 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use troupe_messages::llm::Price;
+use troupe_messages::llm::{Failure, Price, code};
 
 use crate::retry::Policy;
 use crate::wire::{CacheRetention, Compat, Wire};
@@ -23,85 +23,61 @@ const LOCAL_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// DeepSeek may queue a request for ten minutes, sending only keep-alives.
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(660);
 
-/// Declares a config that also accepts some keys of dsh's for features that troupe does not have.
-macro_rules! config {
-    ($(#[$doc:meta])* struct $name:ident { $($fields:tt)* } without effect: $($ignored:ident),*) => {
-        $(#[$doc])*
-        #[derive(Clone, Default, Deserialize, JsonSchema)]
-        #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
-        pub(super) struct $name {
-            $($fields)*
-            $(
-                /// Accepted from dsh's patches; no effect.
-                #[allow(dead_code, reason = "only its name matters")]
-                $ignored: Option<Value>,
-            )*
-        }
-    };
+/// How to reach one provider.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub(super) struct Settings {
+    /// The wire format. Default: a shipped provider's own, else `openai-completions`.
+    pub(super) api: Option<Wire>,
+    /// Wins over the provider's `_BASE_URL` variable.
+    #[serde(rename = "baseURL")]
+    pub(super) base_url: Option<String>,
+    /// The name of the variable, or of the entry in the credentials file, that holds the key. Default: a shipped provider's `_API_KEY` variable.
+    pub(super) api_key_env: Option<String>,
+    /// More headers for each request.
+    headers: BTreeMap<String, String>,
+    /// More fields for each request's body. An object is merged into troupe's own, and null removes a field.
+    extra_body: Map<String, Value>,
+    /// `disabled` is the effort `off`, and refuses any other.
+    pub(super) thinking: Option<Thinking>,
+    /// The effort of a request that names none. Default: `high` on DeepSeek, else the model's own.
+    #[serde(alias = "reasoning")]
+    pub(super) reasoning_effort: Option<String>,
+    /// The output cap of a request that names none. Default: from the built-in table.
+    #[serde(alias = "defaultMaxTokens")]
+    pub(super) max_tokens: Option<NonZeroU64>,
+    /// The window of every model that has none under `models`. Default: `TROUPE_CONTEXT_WINDOW`, else what the server says, else the built-in table.
+    pub(super) default_context_window: Option<NonZeroU64>,
+    /// Facts about models, over the built-in table.
+    models: Vec<Model>,
+    /// The same as `models`, by id.
+    model_overrides: BTreeMap<String, Model>,
+    /// How long a provider that must be asked to should cache a prompt. Default: `short`.
+    pub(super) cache_retention: CacheRetention,
+    pub(super) compat: Compat,
+    /// How long the server may send nothing at all. Default: 300,000, or an hour for a local server.
+    pub(super) stream_idle_timeout_ms: Option<NonZeroU32>,
+    /// How long it may send only keep-alives. Default: 660,000, or the idle timeout if that is longer.
+    pub(super) stream_progress_timeout_ms: Option<NonZeroU32>,
+    /// Wins over that of `llm-retry`.
+    pub(super) retry_policy: Option<Policy>,
 }
 
-config! {
-    /// How to reach one provider.
-    struct Settings {
-        /// The wire format. Default: a shipped provider's own, else `openai-completions`.
-        pub(super) api: Option<Wire>,
-        /// Wins over the provider's `_BASE_URL` variable.
-        #[serde(rename = "baseURL")]
-        pub(super) base_url: Option<String>,
-        /// The name of the variable, or of the entry in the credentials file, that holds the key. Default: a shipped provider's `_API_KEY` variable.
-        pub(super) api_key_env: Option<String>,
-        /// More headers for each request.
-        headers: BTreeMap<String, String>,
-        /// More fields for each request's body. An object is merged into troupe's own, and null removes a field.
-        extra_body: Map<String, Value>,
-        /// `disabled` is the effort `off`, and refuses any other.
-        pub(super) thinking: Option<Thinking>,
-        /// The effort of a request that names none. Default: `high` on DeepSeek, else the model's own.
-        #[serde(alias = "reasoning")]
-        pub(super) reasoning_effort: Option<String>,
-        /// The output cap of a request that names none. Default: from the built-in table.
-        #[serde(alias = "defaultMaxTokens")]
-        pub(super) max_tokens: Option<NonZeroU64>,
-        /// The window of every model that has none under `models`. Default: `TROUPE_CONTEXT_WINDOW`, else what the server says, else the built-in table.
-        pub(super) default_context_window: Option<NonZeroU64>,
-        /// Facts about models, over the built-in table.
-        models: Vec<Model>,
-        /// The same as `models`, by id.
-        model_overrides: BTreeMap<String, Model>,
-        /// How long a provider that must be asked to should cache a prompt. Default: `short`.
-        pub(super) cache_retention: CacheRetention,
-        pub(super) compat: Compat,
-        /// How long the server may send nothing at all. Default: 300,000, or an hour for a local server.
-        pub(super) stream_idle_timeout_ms: Option<NonZeroU32>,
-        /// How long it may send only keep-alives. Default: 660,000, or the idle timeout if that is longer.
-        pub(super) stream_progress_timeout_ms: Option<NonZeroU32>,
-        /// Wins over that of `llm-retry`.
-        pub(super) retry_policy: Option<Policy>,
-    }
-    without effect: display_name, default_input, thinking_budgets, transport, timeout_ms, websocket_connect_timeout_ms,
-        max_request_image_bytes, request_image_pixel_budget, request_image_max_bytes, max_request_files_bytes,
-        max_inline_request_image_bytes, max_images_per_request, image_offload_byte_quantum,
-        inline_image_offload_byte_quantum, image_offload_count_quantum, files_api_timeout_ms,
-        file_expires_after_seconds, file_refresh_margin_seconds, file_quota_cleanup_batch
-}
-
-config! {
-    /// Facts about one model.
-    struct Model {
-        /// Its name at the provider. Under `modelOverrides`, the key gives it.
-        id: String,
-        /// In tokens. Default: `defaultContextWindow`.
-        pub(super) context_window: Option<NonZeroU64>,
-        /// The output cap of a request that names none.
-        pub(super) max_tokens: Option<NonZeroU64>,
-        pub(super) price: Option<Price>,
-        /// Takes the place of the provider's.
-        pub(super) compat: Option<Compat>,
-        /// Applied after the provider's.
-        extra_body: Map<String, Value>,
-    }
-    without effect: name, description, input, input_modalities, reasoning_efforts, image_pixel_budget, image_max_bytes,
-        system_prompt_update, tool_update
+/// Facts about one model.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub(super) struct Model {
+    /// Its name at the provider. Under `modelOverrides`, the key gives it.
+    id: String,
+    /// In tokens. Default: `defaultContextWindow`.
+    pub(super) context_window: Option<NonZeroU64>,
+    /// The output cap of a request that names none.
+    pub(super) max_tokens: Option<NonZeroU64>,
+    pub(super) price: Option<Price>,
+    /// Takes the place of the provider's.
+    pub(super) compat: Option<Compat>,
+    /// Applied after the provider's.
+    extra_body: Map<String, Value>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -109,6 +85,24 @@ config! {
 pub(super) enum Thinking {
     Enabled,
     Disabled,
+}
+
+pub(super) struct Timeouts {
+    /// How long the server may send nothing at all.
+    pub(super) idle: Duration,
+    /// How long it may send no content.
+    pub(super) progress: Duration,
+}
+
+impl Timeouts {
+    pub(super) fn idle_failure(&self) -> Failure {
+        Failure::new(code::TIMEOUT, format!("the provider sent nothing for {:?} (streamIdleTimeoutMs)", self.idle))
+    }
+
+    pub(super) fn progress_failure(&self) -> Failure {
+        let message = format!("the provider sent no content for {:?} (streamProgressTimeoutMs)", self.progress);
+        Failure::new(code::TIMEOUT, message)
+    }
 }
 
 impl Settings {
@@ -125,11 +119,11 @@ impl Settings {
         [&self.extra_body].into_iter().chain(self.model(model).map(|model| &model.extra_body))
     }
 
-    pub(super) fn timeouts(&self, is_local: bool) -> (Duration, Duration) {
+    pub(super) fn timeouts(&self, is_local: bool) -> Timeouts {
         let millis = |setting: Option<NonZeroU32>| setting.map(|ms| Duration::from_millis(ms.get().into()));
         let usual = if is_local { LOCAL_IDLE_TIMEOUT } else { IDLE_TIMEOUT };
         let idle = millis(self.stream_idle_timeout_ms).unwrap_or(usual);
-        (idle, millis(self.stream_progress_timeout_ms).unwrap_or(PROGRESS_TIMEOUT.max(idle)))
+        Timeouts { idle, progress: millis(self.stream_progress_timeout_ms).unwrap_or(PROGRESS_TIMEOUT.max(idle)) }
     }
 
     /// Any header may hold a key.
@@ -173,7 +167,7 @@ mod tests {
     fn only_a_local_server_may_be_silent_for_an_hour() {
         for (name, seconds) in [("ollama", 3600), ("llama-cpp", 3600), ("lmstudio", 3600), ("groq", 300), ("own", 300)]
         {
-            let (idle, progress) = Settings::default().timeouts(Preset::named(name).is_local());
+            let Timeouts { idle, progress } = Settings::default().timeouts(Preset::named(name).is_local());
             assert_eq!((idle.as_secs(), progress.as_secs()), (seconds, seconds.max(660)), "{name}");
         }
     }

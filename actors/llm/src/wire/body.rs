@@ -2,11 +2,8 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 
 use bytes::{Bytes, BytesMut};
-use http_body::{Frame, SizeHint};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -15,51 +12,42 @@ use serde_json::{Map, Value};
 const OWN_FRAME: usize = 4096;
 const GATHERED_FRAME: usize = 32 << 10;
 
+/// It yields the frames to send.
 pub(crate) struct Body {
-    segments: VecDeque<Bytes>,
-    remaining: u64,
+    pub(super) segments: VecDeque<Bytes>,
 }
 
 impl Body {
-    pub(super) fn new(segments: impl Iterator<Item = Bytes>) -> Self {
-        let segments: VecDeque<_> = segments.collect();
-        Self { remaining: segments.iter().map(|segment| segment.len() as u64).sum(), segments }
+    pub(crate) fn size(&self) -> usize {
+        self.segments.iter().map(Bytes::len).sum()
     }
+}
 
-    pub(super) fn next_frame(&mut self) -> Option<Bytes> {
+impl From<Body> for reqwest::Body {
+    fn from(body: Body) -> Self {
+        Self::wrap_stream(futures::stream::iter(body.map(Ok::<_, Infallible>)))
+    }
+}
+
+impl Iterator for Body {
+    type Item = Bytes;
+
+    fn next(&mut self) -> Option<Bytes> {
         let mut size = 0;
         let small = self.segments.iter().take_while(|segment| {
             let fits = segment.len() < OWN_FRAME && size + segment.len() <= GATHERED_FRAME;
             size += if fits { segment.len() } else { 0 };
             fits
         });
-        let frame = match small.count() {
-            0 | 1 => self.segments.pop_front()?,
-            count => {
-                let mut frame = BytesMut::with_capacity(size);
-                self.segments.drain(..count).for_each(|segment| frame.extend_from_slice(&segment));
-                frame.freeze()
-            }
-        };
-        self.remaining -= frame.len() as u64;
-        Some(frame)
-    }
-}
-
-impl http_body::Body for Body {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.next_frame().map(|frame| Ok(Frame::data(frame))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.remaining == 0
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.remaining)
+        let count = small.count();
+        if count < 2 {
+            return self.segments.pop_front();
+        }
+        let mut frame = BytesMut::with_capacity(size);
+        for segment in self.segments.drain(..count) {
+            frame.extend_from_slice(&segment);
+        }
+        Some(frame.freeze())
     }
 }
 

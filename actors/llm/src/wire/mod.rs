@@ -73,7 +73,7 @@ pub(crate) enum CacheRetention {
     Long,
 }
 
-/// Where a Chat server departs from the usual. dsh's other switches are accepted and have no effect.
+/// Where a Chat server departs from the usual.
 #[derive(Debug, Clone, Copy, Default, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub(crate) struct Compat {
@@ -139,7 +139,7 @@ impl Dialect {
     }
 
     /// The prompt without the signatures and call ids that the log has. Later prompts do without the same ones.
-    pub(crate) fn prompt_afresh(self, request: &Request) -> Prompt {
+    pub(crate) fn prompt_without_signatures(self, request: &Request) -> Prompt {
         self.encode(request, request.history.iter().map(|node| node.seq + 1).max().unwrap_or(0))
     }
 
@@ -175,16 +175,17 @@ impl Dialect {
         }
         extra.into_iter().for_each(|fields| body::merge(&mut settings, fields));
         let head = body::json(&settings);
-        Body::new([head.slice(..head.len() - 1)].into_iter().chain(prompt.segments.iter().cloned()).chain(["}".into()]))
+        let segments = [head.slice(..head.len() - 1)].into_iter().chain(prompt.segments.iter().cloned());
+        Body { segments: segments.chain(["}".into()]).collect() }
     }
 
     /// A decoder for the reply to `prompt`.
-    pub(crate) fn decoder(self, config: &CallConfig, prompt: Prompt) -> Decoder {
+    pub(crate) fn decoder(self, model: &str, prompt: Prompt) -> Decoder {
         let mut decoder = Decoder::new(self.wire, self.reads_tags);
         if let Some(tags) = &mut decoder.tags {
             tags.prompt = prompt.segments.into();
         }
-        decoder.reply.note("model", config.model.as_str());
+        decoder.reply.note("model", model);
         if let Some(binding) = prompt.binding {
             decoder.reply.note("binding", binding);
         }

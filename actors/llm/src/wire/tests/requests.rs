@@ -34,10 +34,10 @@ fn request(history: impl IntoIterator<Item = Message>) -> Request {
 }
 
 fn bytes(target: (Wire, Vendor), request: &Request) -> Vec<u8> {
-    let mut body = dialect(target).body(&request.config, &dialect(target).prompt(request), []);
-    let declared = http_body::Body::size_hint(&body).exact();
-    let bytes: Vec<u8> = std::iter::from_fn(|| body.next_frame()).flatten().collect();
-    assert_eq!(declared, Some(bytes.len() as u64));
+    let body = dialect(target).body(&request.config, &dialect(target).prompt(request), []);
+    let declared = body.size();
+    let bytes: Vec<u8> = body.flatten().collect();
+    assert_eq!(declared, bytes.len());
     bytes
 }
 
@@ -335,9 +335,8 @@ fn ollama_is_asked_for_a_window_and_to_cut_nothing() {
     Arc::make_mut(&mut Arc::make_mut(&mut request.history)[3].message).content.push(Block::image(image));
     request.images.insert("picture".into(), "AAAA".into());
     let dialect = Dialect { window: Some(20_000), ..dialect((Wire::Ollama, Vendor::Ollama)) };
-    let mut body = dialect.body(&request.config, &dialect.prompt(&request), []);
-    let sent: Value =
-        serde_json::from_slice(&Vec::from_iter(std::iter::from_fn(|| body.next_frame()).flatten())).unwrap();
+    let body = dialect.body(&request.config, &dialect.prompt(&request), []);
+    let sent: Value = serde_json::from_slice(&Vec::from_iter(body.flatten())).unwrap();
     let expected = json!({
         "model": "m", "stream": true, "truncate": false, "shift": false, "think": "high",
         "options": {"num_ctx": 20_000, "num_predict": 9000},

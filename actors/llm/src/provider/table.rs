@@ -38,7 +38,8 @@ impl Efforts {
     /// The one that is nearest to `wanted`. Of two that are as near, it is the one towards `high`.
     pub(super) fn nearest(self, wanted: &str) -> Option<&'static str> {
         let rank = |name: &str| EFFORTS.iter().position(|effort| *effort == name);
-        let (wanted, high) = (rank(wanted)?, rank("high")?);
+        let wanted = rank(wanted)?;
+        let high = rank("high")?;
         let taken = (0..EFFORTS.len()).filter(|rank| self.0[*rank]);
         taken.min_by_key(|rank| (rank.abs_diff(wanted), rank.abs_diff(high))).map(|rank| EFFORTS[rank])
     }
@@ -97,7 +98,8 @@ impl Row {
 fn parse_price(rates: &str) -> Option<Price> {
     let mut rates = rates.split(',').map(|rate| rate.parse().ok());
     let mut price = Price::new(rates.next()??, rates.next()??);
-    (price.cache_read, price.cache_write) = (rates.next()?, rates.next()?);
+    price.cache_read = rates.next()?;
+    price.cache_write = rates.next()?;
     Some(price)
 }
 

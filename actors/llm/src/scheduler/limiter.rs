@@ -1,4 +1,4 @@
-//! When a route may take another request. Pure bookkeeping: the caller supplies the time.
+//! When a route may take another request. This is policy alone: the caller supplies the time.
 
 use std::collections::VecDeque;
 use std::num::{NonZeroU64, NonZeroUsize};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_messages::llm::Failure;
+use troupe_messages::llm::{Failure, code};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -14,7 +14,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// How long a route stays at the load that it last bore before trying more.
 const PLATEAU: Duration = Duration::from_secs(3);
 /// How long requests wait for a route that is down before their agents are told why.
-const PATIENCE: Duration = Duration::from_secs(30);
+const REPORT_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Whether the provider is turning everyone away, as against failing this one request.
+pub(crate) fn is_outage(failure: &Failure) -> bool {
+    match failure.code.as_str() {
+        code::RATE_LIMIT | crate::code::UNREACHABLE => true,
+        code::SERVER => matches!(failure.status, Some(502..=504 | 520..=529)),
+        _ => false,
+    }
+}
 
 /// What one route may be asked to do.
 #[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -28,12 +37,19 @@ pub(crate) struct Limits {
     pub(super) tokens_per_minute: Option<NonZeroU64>,
 }
 
+/// Orders requests by their admission, across restarts of the scheduler.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Serial {
+    life: u32,
+    number: u64,
+}
+
 /// One admitted request.
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 pub(super) struct Ticket {
-    serial: u64,
+    serial: Serial,
     /// It was let through to test a recovering route, and has had no answer yet.
-    pub(super) on_trial: bool,
+    pub(super) is_probe: bool,
     /// It took the load past what the route last bore.
     above_ceiling: bool,
 }
@@ -43,20 +59,18 @@ pub(super) type NotBefore = Option<Instant>;
 
 /// What is known of a route's load and health.
 #[derive(Default)]
-pub(super) struct Lane {
-    pub(super) limits: Limits,
-    /// Requests in the queue, or on their way to it. Nobody may overtake them.
-    pub(super) waiting: usize,
+pub(super) struct RateLimiter {
+    limits: Limits,
     open: usize,
-    next_serial: u64,
+    next_serial: Serial,
     /// The last minute's requests, if a rate is limited.
-    recent: VecDeque<Spend>,
+    recent: VecDeque<Started>,
     recent_tokens: u64,
     recovery: Option<Recovery>,
 }
 
-struct Spend {
-    serial: u64,
+struct Started {
+    serial: Serial,
     at: Instant,
     tokens: u64,
 }
@@ -66,21 +80,22 @@ struct Spend {
 struct Recovery {
     cause: Failure,
     /// Requests before this one were sent before the refusal was known, and say nothing new.
-    first_serial: u64,
+    first_serial: Serial,
     paused_until: Instant,
     /// Probes refused in a row.
-    strikes: u32,
+    failed_probes: u32,
     next_report: Instant,
     /// How many requests the route was serving when it refused one more.
     ceiling: usize,
-    on_trial: usize,
+    open_probes: usize,
     accepted: usize,
     accepted_above_ceiling: usize,
 }
 
-impl Lane {
-    pub(super) fn new(limits: Limits) -> Self {
-        Self { limits, ..Self::default() }
+impl RateLimiter {
+    /// The limiter of a scheduler's `life`, while `open` requests of earlier lives have yet to be released.
+    pub(super) fn resume(limits: Limits, life: u32, open: usize) -> Self {
+        Self { limits, open, next_serial: Serial { life, number: 0 }, ..Self::default() }
     }
 
     /// Admits a request of about `tokens`, if the limits and the route's health allow it.
@@ -92,18 +107,18 @@ impl Lane {
         self.check_rates(tokens, now)?;
         let above_ceiling = self.recovery.as_mut().map(|recovery| recovery.admit(self.open, now)).transpose()?;
         let serial = self.next_serial;
-        self.next_serial += 1;
+        self.next_serial.number += 1;
         self.open += 1;
         if self.limits.requests_per_minute.is_some() || self.limits.tokens_per_minute.is_some() {
-            self.recent.push_back(Spend { serial, at: now, tokens });
+            self.recent.push_back(Started { serial, at: now, tokens });
             self.recent_tokens += tokens;
         }
-        Ok(Ticket { serial, on_trial: above_ceiling.is_some(), above_ceiling: above_ceiling == Some(true) })
+        Ok(Ticket { serial, is_probe: above_ceiling.is_some(), above_ceiling: above_ceiling == Some(true) })
     }
 
     /// A request larger than a whole minute's tokens goes alone.
     fn check_rates(&mut self, tokens: u64, now: Instant) -> Result<(), NotBefore> {
-        while let Some(old) = self.recent.pop_front_if(|spend| spend.at + MINUTE <= now) {
+        while let Some(old) = self.recent.pop_front_if(|started| started.at + MINUTE <= now) {
             self.recent_tokens -= old.tokens;
         }
         let full = self.limits.requests_per_minute.is_some_and(|limit| self.recent.len() >= limit.get())
@@ -116,13 +131,13 @@ impl Lane {
 
     /// The provider has begun to serve the request.
     pub(super) fn accepted(&mut self, ticket: &mut Ticket) {
-        if let Some(recovery) = self.end_trial(ticket) {
+        if let Some(recovery) = self.end_probe(ticket) {
             recovery.accepted += 1;
             recovery.accepted_above_ceiling += usize::from(ticket.above_ceiling);
         }
     }
 
-    /// The provider turned the request away. Call it before [`Lane::release`].
+    /// The provider turned the request away. Call it before [`RateLimiter::release`].
     pub(super) fn refused(&mut self, ticket: &Ticket, cause: &Failure, now: Instant) {
         if let Some(recovery) = self.recovery.as_mut().filter(|recovery| ticket.serial < recovery.first_serial) {
             recovery.ceiling = recovery.ceiling.saturating_sub(1);
@@ -130,16 +145,16 @@ impl Lane {
             return;
         }
         let still_down = self.recovery.take().filter(|recovery| recovery.accepted == 0);
-        let strikes = still_down.as_ref().map_or(0, |recovery| recovery.strikes + 1);
-        let backoff = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(strikes)).min(LONGEST_PAUSE);
+        let failed_probes = still_down.as_ref().map_or(0, |recovery| recovery.failed_probes + 1);
+        let backoff = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(failed_probes)).min(LONGEST_PAUSE);
         self.recovery = Some(Recovery {
             cause: cause.clone(),
             first_serial: self.next_serial,
             paused_until: now + cause.retry_after.map_or(backoff, |asked| asked.clamp(FIRST_PAUSE, MINUTE)),
-            strikes,
-            next_report: still_down.map_or(now + PATIENCE, |recovery| recovery.next_report),
+            failed_probes,
+            next_report: still_down.map_or(now + REPORT_INTERVAL, |recovery| recovery.next_report),
             ceiling: self.open - 1,
-            on_trial: 0,
+            open_probes: 0,
             accepted: 0,
             accepted_above_ceiling: 0,
         });
@@ -148,8 +163,8 @@ impl Lane {
     /// The request has ended, having used `tokens` if the provider said so.
     pub(super) fn release(&mut self, ticket: &mut Ticket, tokens: Option<u64>) {
         self.open -= 1;
-        self.end_trial(ticket);
-        let position = self.recent.binary_search_by_key(&ticket.serial, |spend| spend.serial);
+        self.end_probe(ticket);
+        let position = self.recent.binary_search_by_key(&ticket.serial, |started| started.serial);
         if let (Ok(position), Some(tokens)) = (position, tokens) {
             // The count comes from outside, and must not overflow the sum.
             let tokens = tokens.min(u32::MAX.into());
@@ -158,14 +173,14 @@ impl Lane {
         }
     }
 
-    fn end_trial(&mut self, ticket: &mut Ticket) -> Option<&mut Recovery> {
-        let on_trial = std::mem::take(&mut ticket.on_trial);
-        let recovery = self.recovery.as_mut().filter(|recovery| on_trial && ticket.serial >= recovery.first_serial)?;
-        recovery.on_trial -= 1;
+    fn end_probe(&mut self, ticket: &mut Ticket) -> Option<&mut Recovery> {
+        let is_probe = std::mem::take(&mut ticket.is_probe);
+        let recovery = self.recovery.as_mut().filter(|recovery| is_probe && ticket.serial >= recovery.first_serial)?;
+        recovery.open_probes -= 1;
         Some(recovery)
     }
 
-    /// When [`Lane::report`] is next due, while the route is down.
+    /// When [`RateLimiter::report`] is next due, while the route is down.
     pub(super) fn next_report(&self) -> Option<Instant> {
         self.recovery.as_ref().filter(|recovery| recovery.accepted == 0).map(|recovery| recovery.next_report)
     }
@@ -174,8 +189,8 @@ impl Lane {
     /// then fail with it, so that each agent logs the cause and can turn to a fallback or give up.
     pub(super) fn report(&mut self, now: Instant) -> Option<Failure> {
         let recovery = self.recovery.as_mut().filter(|recovery| recovery.accepted == 0)?;
-        (now >= recovery.next_report || recovery.paused_until > now + PATIENCE).then(|| {
-            recovery.next_report = now + PATIENCE;
+        (now >= recovery.next_report || recovery.paused_until > now + REPORT_INTERVAL).then(|| {
+            recovery.next_report = now + REPORT_INTERVAL;
             recovery.cause.clone()
         })
     }
@@ -188,15 +203,15 @@ impl Recovery {
             return Err(Some(self.paused_until));
         }
         let above = open >= self.ceiling;
-        let proven = if above { self.accepted_above_ceiling } else { self.accepted };
+        let accepted = if above { self.accepted_above_ceiling } else { self.accepted };
         let plateau_end = self.paused_until + PLATEAU;
-        if above && proven == 0 && self.accepted > 0 && now < plateau_end {
+        if above && accepted == 0 && self.accepted > 0 && now < plateau_end {
             return Err(Some(plateau_end));
         }
-        if self.on_trial > proven {
+        if self.open_probes > accepted {
             return Err(None);
         }
-        self.on_trial += 1;
+        self.open_probes += 1;
         Ok(above)
     }
 }
@@ -207,30 +222,35 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn admit_all(lane: &mut Lane, at_most: usize, now: Instant) -> Vec<Ticket> {
-        std::iter::from_fn(|| lane.admit(0, now).ok()).take(at_most).collect()
+    fn admit_all(limiter: &mut RateLimiter, at_most: usize, now: Instant) -> Vec<Ticket> {
+        std::iter::from_fn(|| limiter.admit(0, now).ok()).take(at_most).collect()
     }
 
-    fn refuse(lane: &mut Lane, tickets: impl IntoIterator<Item = Ticket>, wait: Option<Duration>, now: Instant) {
+    fn refuse(
+        limiter: &mut RateLimiter,
+        tickets: impl IntoIterator<Item = Ticket>,
+        wait: Option<Duration>,
+        now: Instant,
+    ) {
         let mut cause = Failure::new("RATE_LIMIT", "slow down");
         cause.retry_after = wait;
         for mut ticket in tickets {
-            lane.refused(&ticket, &cause, now);
-            lane.release(&mut ticket, None);
+            limiter.refused(&ticket, &cause, now);
+            limiter.release(&mut ticket, None);
         }
     }
 
     #[test]
     fn a_refusal_pauses_all_then_one_probes_then_the_rate_doubles() {
-        let (mut lane, start) = (Lane::default(), Instant::now());
-        let burst = admit_all(&mut lane, 100, start);
+        let (mut limiter, start) = (RateLimiter::default(), Instant::now());
+        let burst = admit_all(&mut limiter, 100, start);
         assert_eq!(burst.len(), 100);
-        refuse(&mut lane, burst, Some(SECOND), start);
-        assert_eq!(lane.admit(0, start).unwrap_err(), Some(start + SECOND));
+        refuse(&mut limiter, burst, Some(SECOND), start);
+        assert_eq!(limiter.admit(0, start).unwrap_err(), Some(start + SECOND));
 
         let rounds = [(); 5].map(|()| {
-            let mut round = admit_all(&mut lane, 100, start + SECOND);
-            round.iter_mut().for_each(|ticket| lane.accepted(ticket));
+            let mut round = admit_all(&mut limiter, 100, start + SECOND);
+            round.iter_mut().for_each(|ticket| limiter.accepted(ticket));
             round.len()
         });
         assert_eq!(rounds, [1, 2, 4, 8, 16]);
@@ -238,12 +258,12 @@ mod tests {
 
     #[test]
     fn refused_probes_back_off_and_the_cause_is_reported_in_time() {
-        let (mut lane, start) = (Lane::default(), Instant::now());
+        let (mut limiter, start) = (RateLimiter::default(), Instant::now());
         let (mut now, mut pauses) = (start, Vec::new());
-        while lane.report(now).is_none() {
-            let probe = admit_all(&mut lane, 1, now);
-            refuse(&mut lane, probe, None, now);
-            let next = lane.admit(0, now).unwrap_err().unwrap();
+        while limiter.report(now).is_none() {
+            let probe = admit_all(&mut limiter, 1, now);
+            refuse(&mut limiter, probe, None, now);
+            let next = limiter.admit(0, now).unwrap_err().unwrap();
             pauses.push((next - now).as_millis());
             now = next;
         }
@@ -252,56 +272,75 @@ mod tests {
 
     #[test]
     fn a_wait_of_hours_is_reported_at_once() {
-        let (mut lane, now) = (Lane::default(), Instant::now());
-        let first = admit_all(&mut lane, 1, now);
-        refuse(&mut lane, first, Some(SECOND * 7200), now);
-        assert_eq!(lane.report(now).unwrap().retry_after, Some(SECOND * 7200));
+        let (mut limiter, now) = (RateLimiter::default(), Instant::now());
+        let first = admit_all(&mut limiter, 1, now);
+        refuse(&mut limiter, first, Some(SECOND * 7200), now);
+        assert_eq!(limiter.report(now).unwrap().retry_after, Some(SECOND * 7200));
     }
 
     #[test]
     fn a_route_holds_at_the_load_that_it_bore_before_trying_more() {
-        let (mut lane, start) = (Lane::default(), Instant::now());
-        let mut served = admit_all(&mut lane, 10, start);
-        refuse(&mut lane, served.split_off(4), Some(SECOND), start);
-        served.iter_mut().for_each(|ticket| lane.release(ticket, None));
+        let (mut limiter, start) = (RateLimiter::default(), Instant::now());
+        let mut served = admit_all(&mut limiter, 10, start);
+        refuse(&mut limiter, served.split_off(4), Some(SECOND), start);
+        served.iter_mut().for_each(|ticket| limiter.release(ticket, None));
 
-        while let Ok(mut ticket) = lane.admit(0, start + SECOND) {
-            lane.accepted(&mut ticket);
+        while let Ok(mut ticket) = limiter.admit(0, start + SECOND) {
+            limiter.accepted(&mut ticket);
         }
-        assert_eq!(lane.open, 4);
-        assert_eq!(admit_all(&mut lane, 10, start + SECOND + PLATEAU).len(), 1);
+        assert_eq!(limiter.open, 4);
+        assert_eq!(admit_all(&mut limiter, 10, start + SECOND + PLATEAU).len(), 1);
     }
 
     #[test]
     fn a_cancelled_probe_makes_way_for_another() {
-        let (mut lane, start) = (Lane::default(), Instant::now());
-        let first = admit_all(&mut lane, 1, start);
-        refuse(&mut lane, first, None, start);
-        let mut probe = lane.admit(0, start + SECOND).unwrap();
-        assert_eq!(lane.admit(0, start + SECOND).unwrap_err(), None);
-        lane.release(&mut probe, None);
-        assert!(lane.admit(0, start + SECOND).is_ok());
+        let (mut limiter, start) = (RateLimiter::default(), Instant::now());
+        let first = admit_all(&mut limiter, 1, start);
+        refuse(&mut limiter, first, None, start);
+        let mut probe = limiter.admit(0, start + SECOND).unwrap();
+        assert_eq!(limiter.admit(0, start + SECOND).unwrap_err(), None);
+        limiter.release(&mut probe, None);
+        assert!(limiter.admit(0, start + SECOND).is_ok());
+    }
+
+    #[test]
+    fn a_probe_of_an_earlier_life_counts_as_open_and_settles_nothing_else() {
+        let start = Instant::now();
+        let limits = Limits { max_concurrent: NonZeroUsize::new(3), ..Limits::default() };
+        let mut earlier = RateLimiter::resume(limits, 1, 0);
+        let burst = admit_all(&mut earlier, 3, start);
+        refuse(&mut earlier, burst, None, start);
+        let mut old_probe = earlier.admit(0, start + SECOND).unwrap();
+
+        let mut limiter = RateLimiter::resume(limits, 2, 1);
+        let burst = admit_all(&mut limiter, 9, start);
+        assert_eq!(burst.len(), 2);
+        refuse(&mut limiter, burst, None, start);
+        limiter.release(&mut old_probe, None);
+        assert_eq!(admit_all(&mut limiter, 9, start + SECOND).len(), 1);
     }
 
     #[test]
     fn requests_are_counted_over_any_minute() {
-        let mut lane = Lane::new(Limits { requests_per_minute: NonZeroUsize::new(3), ..Limits::default() });
+        let mut limiter =
+            RateLimiter::resume(Limits { requests_per_minute: NonZeroUsize::new(3), ..Limits::default() }, 1, 0);
         let start = Instant::now();
-        admit_all(&mut lane, 1, start);
-        assert_eq!(admit_all(&mut lane, 9, start + SECOND * 30).len(), 2);
-        assert_eq!(lane.admit(0, start + SECOND * 59).unwrap_err(), Some(start + MINUTE));
-        assert_eq!(admit_all(&mut lane, 9, start + MINUTE).len(), 1);
+        admit_all(&mut limiter, 1, start);
+        assert_eq!(admit_all(&mut limiter, 9, start + SECOND * 30).len(), 2);
+        assert_eq!(limiter.admit(0, start + SECOND * 59).unwrap_err(), Some(start + MINUTE));
+        assert_eq!(admit_all(&mut limiter, 9, start + MINUTE).len(), 1);
     }
 
     #[test]
     fn tokens_are_estimated_then_settled_and_a_giant_request_goes_alone() {
-        let mut lane = Lane::new(Limits { tokens_per_minute: NonZeroU64::new(1000), ..Limits::default() });
+        let mut limiter =
+            RateLimiter::resume(Limits { tokens_per_minute: NonZeroU64::new(1000), ..Limits::default() }, 1, 0);
         let start = Instant::now();
-        let mut first = lane.admit(800, start).unwrap();
-        assert!(lane.admit(800, start).is_err());
-        lane.release(&mut first, Some(100));
-        assert!(lane.admit(800, start).is_ok());
-        assert!(lane.admit(5000, start).is_err());
-        assert!(lane.admit(5000, start + MINUTE).is_ok());
+        let mut first = limiter.admit(800, start).unwrap();
+        assert!(limiter.admit(800, start).is_err());
+        limiter.release(&mut first, Some(100));
+        assert!(limiter.admit(800, start).is_ok());
+        assert!(limiter.admit(5000, start).is_err());
+        assert!(limiter.admit(5000, start + MINUTE).is_ok());
     }
 }
