@@ -6,7 +6,6 @@ pub(crate) mod errors;
 mod history;
 mod messages;
 mod ollama;
-mod pattern;
 mod reply;
 mod responses;
 mod sse;

@@ -7,7 +7,6 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use troupe_messages::llm::{BlockType, Failure, Usage};
 
-use crate::wire::pattern::Pattern;
 use crate::wire::reply::{Reply, Stop};
 use crate::wire::usage::Charge;
 use crate::wire::{Reader, Text, errors, parse, text};
@@ -38,20 +37,6 @@ struct Content<'a> {
     input: Option<&'a RawValue>,
     partial_json: Option<Text<'a>>,
     stop_reason: Option<Text<'a>>,
-}
-
-impl Content<'_> {
-    /// What a plain delta adds to its block.
-    fn only_piece(&self) -> Option<&str> {
-        match (text(&self.kind), &self.text, &self.thinking, &self.partial_json, &self.signature) {
-            ("text_delta", Some(Text(piece)), None, None, None)
-            | ("thinking_delta", None, Some(Text(piece)), None, None)
-            | ("input_json_delta", None, None, Some(Text(piece)), None) => {
-                Some(&**piece).filter(|piece| !piece.is_empty())
-            }
-            _ => None,
-        }
-    }
 }
 
 #[derive(Deserialize)]
@@ -97,19 +82,11 @@ pub(in crate::wire) struct Messages {
     latest_call: Option<u32>,
     /// The arguments that a call started with, which count unless deltas follow.
     whole_input: Option<(usize, Box<str>)>,
-    /// The last event, if it only added to this block.
-    repeating: Option<(Pattern, usize)>,
     stop: Stop,
 }
 
 impl Reader for Messages {
     fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure> {
-        if let Some((pattern, block)) = &self.repeating
-            && let Some(piece) = pattern.piece(data)
-        {
-            return reply.extend(*block, &piece);
-        }
-        self.repeating = None;
         let event: Event<'_> = match parse(data) {
             Err(_) if parse::<Kind>(data).is_ok_and(|event| event.r#type == "error") => {
                 return Err(errors::classify(None, data));
@@ -132,13 +109,7 @@ impl Reader for Messages {
                 self.latest_call = (text(&content.kind) == "tool_use").then_some(index);
                 self.add(index, &content, reply)?;
             }
-            "content_block_delta" => {
-                self.add(index, &content, reply)?;
-                let pattern = content.only_piece().and_then(|piece| Pattern::around(data, piece));
-                let is_arguments = content.partial_json.is_some();
-                let fits = |block: &usize| (reply.blocks[*block].kind == BlockType::ToolCall) == is_arguments;
-                self.repeating = pattern.zip(self.open.get(&index).copied().filter(fits));
-            }
+            "content_block_delta" => self.add(index, &content, reply)?,
             "content_block_stop" => self.close(index, reply)?,
             "message_delta" => {
                 count(event.usage, reply);
