@@ -59,7 +59,8 @@ pub(crate) fn classify(status: Option<u16>, body: &str) -> Failure {
 
     let lower = body.to_lowercase();
     let says = |markers: &[&str]| markers.iter().any(|marker| lower.contains(marker));
-    let (kind, metadata) = (error["code"].as_str().unwrap_or_default(), &error["metadata"]);
+    let kind = error["code"].as_str().unwrap_or_default();
+    let metadata = &error["metadata"];
     let is_flagged = says(WITHHELD) || metadata["reasons"].is_array();
     let known_status = status.or(inner_status.filter(|code| (400..600).contains(code)));
     let code = match known_status {

@@ -11,7 +11,7 @@ use troupe_messages::content::{Block, Message, Node, Role, ToolCall};
 
 use super::Target;
 use super::reply::GENERATION;
-use super::stretch::Stretch;
+use super::spans::Span;
 
 const LOST_RESULT: &str = "No result was recorded for this call, so its outcome is unknown. Check before repeating it.";
 const LOST_IMAGE: &str = "[An image was here, but its file can no longer be read]";
@@ -68,12 +68,16 @@ impl Part<'_> {
             Self::Result(message, _) => (message, 3),
         };
         // Images are too large to keep for every agent and fork that shows them.
-        if message.images().next().is_some() { encode() } else { message.encoded.get_or(target.form ^ variant, encode) }
+        if message.images().next().is_some() {
+            encode()
+        } else {
+            message.encoded.get_or(target.cache_key ^ variant, encode)
+        }
     }
 }
 
 /// Visits the messages in wire order: a reply, one result for each of its calls, then any other input.
-pub(super) fn walk(Stretch { nodes, mut newest }: Stretch, mut visit: impl FnMut(Part<'_>)) {
+pub(super) fn walk(Span { nodes, mut newest }: Span, mut visit: impl FnMut(Part<'_>)) {
     for exchange in nodes.chunk_by(|_, next| next.message.role != Role::Assistant) {
         match exchange {
             [reply, rest @ ..] if reply.message.role == Role::Assistant => {
@@ -127,18 +131,27 @@ pub(super) fn texts(message: &Message) -> impl Iterator<Item = &str> {
     })
 }
 
+/// The reasoning blocks, joined.
+pub(super) fn reasoning(reply: &Message) -> String {
+    let texts = reply.content.iter().filter_map(|block| match block {
+        Block::Reasoning { text } => Some(text.as_str()),
+        _ => None,
+    });
+    texts.collect()
+}
+
 /// A part of a prompt or a result.
 pub(super) enum Piece<'a> {
     Text(&'a str),
-    Image(Picture<'a>),
+    Image(InlineImage<'a>),
 }
 
-pub(super) struct Picture<'a> {
+pub(super) struct InlineImage<'a> {
     pub(super) media_type: &'a str,
     pub(super) base64: &'a str,
 }
 
-impl Picture<'_> {
+impl InlineImage<'_> {
     pub(super) fn url(&self) -> String {
         format!("data:{};base64,{}", self.media_type, self.base64)
     }
@@ -147,7 +160,8 @@ impl Picture<'_> {
 impl<'a> Piece<'a> {
     pub(super) fn of(image: &'a Image, target: &Target<'a>) -> Self {
         let found = target.images.get(&image.attachment_id);
-        found.map_or(Self::Text(LOST_IMAGE), |base64| Self::Image(Picture { media_type: &image.media_type, base64 }))
+        found
+            .map_or(Self::Text(LOST_IMAGE), |base64| Self::Image(InlineImage { media_type: &image.media_type, base64 }))
     }
 }
 
@@ -167,7 +181,7 @@ pub(super) fn paragraphs(message: &Message) -> String {
 }
 
 /// A reply's text. It is blank only beside calls, and then empty, since gateways refuse a text of spaces.
-pub(super) fn said(reply: &Message) -> String {
+pub(super) fn reply_text(reply: &Message) -> String {
     match (reply.calls().next(), texts(reply).next()) {
         (None, _) => paragraphs(reply),
         (Some(_), Some(_)) => reply.text(),

@@ -8,8 +8,8 @@ mod messages;
 mod ollama;
 mod reply;
 mod responses;
+mod spans;
 mod sse;
-mod stretch;
 mod tags;
 #[cfg(test)]
 mod tests;
@@ -24,7 +24,7 @@ use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use troupe_messages::llm::{CallConfig, Chunk, Failure, Request, code};
+use troupe_messages::llm::{CallConfig, Chunk, Failure, Request, ToolSpec, code};
 
 pub(crate) use self::body::Body;
 use self::reply::Reply;
@@ -112,9 +112,25 @@ struct Target<'a> {
     config: &'a CallConfig,
     images: &'a BTreeMap<String, Arc<str>>,
     /// The key under which encodings for this target are cached.
-    form: u64,
+    cache_key: u64,
     /// Signatures and ids go back only with replies of this generation. One begins when the provider refuses those before.
     generation: u64,
+}
+
+impl Target<'_> {
+    /// The system prompt as `encode` writes its text, unless that is blank.
+    fn system(&self, request: &Request, encode: impl FnOnce(String) -> Value) -> Option<Bytes> {
+        let system = request.system.as_ref().filter(|system| history::texts(system).next().is_some())?;
+        Some(system.encoded.get_or(self.cache_key, || body::json(&encode(system.text()))))
+    }
+
+    /// Adds the field `tools`, unless there are none.
+    fn write_tools(&self, request: &Request, out: &mut Vec<Bytes>, encode: impl Fn(&ToolSpec) -> Value) {
+        if !request.tools.specs.is_empty() {
+            let all = || body::json(&Vec::from_iter(request.tools.specs.iter().map(|tool| encode(tool))));
+            out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(self.cache_key, all)]);
+        }
+    }
 }
 
 /// A request's conversation and tools, encoded. It holds no part of the request.
@@ -144,9 +160,9 @@ impl Dialect {
 
     fn encode(self, request: &Request, generation: u64) -> Prompt {
         let Request { config, images, .. } = request;
-        let mut form = DefaultHasher::new();
-        (self, &config.provider, &config.model, generation).hash(&mut form);
-        let target = Target { dialect: self, config, images, form: form.finish(), generation };
+        let mut hasher = DefaultHasher::new();
+        (self, &config.provider, &config.model, generation).hash(&mut hasher);
+        let target = Target { dialect: self, config, images, cache_key: hasher.finish(), generation };
         let mut prompt = Prompt { segments: Vec::with_capacity(64), binding: None, generation };
         match self.wire {
             Wire::Messages => messages::encode::prompt(&target, request, &mut prompt),

@@ -37,11 +37,12 @@ pub(super) enum Stop {
     Filtered,
 }
 
+#[derive(Default)]
 pub(super) struct Reply {
     pub(super) blocks: Vec<Draft>,
     pub(super) usage: Option<Usage>,
     /// The text or reasoning block that [`Reply::write`] adds to.
-    prose: Option<usize>,
+    open_text: Option<usize>,
     /// How many blocks have had their end sent. Ends go out in order.
     closed: usize,
     size: usize,
@@ -53,16 +54,7 @@ pub(super) struct Reply {
 impl Reply {
     pub(super) fn new(wire: &str) -> Self {
         let notes = Map::from_iter([("kind".into(), wire.into()), ("version".into(), 1.into())]);
-        Self {
-            blocks: Vec::with_capacity(1),
-            usage: None,
-            prose: None,
-            closed: 0,
-            size: 0,
-            notes,
-            ready: VecDeque::new(),
-            ended: false,
-        }
+        Self { blocks: Vec::with_capacity(1), notes, ..Self::default() }
     }
 
     /// Keeps something that is needed to send the whole reply back.
@@ -76,8 +68,15 @@ impl Reply {
         if index == MOST_BLOCKS {
             return Err(Failure::new(crate::code::MALFORMED_RESPONSE, "the reply has over 10,000 blocks"));
         }
-        let (content, name, notes) = Default::default();
-        self.blocks.push(Draft { kind, content, id: "".into(), name, notes, deltas: 0, complete: false });
+        self.blocks.push(Draft {
+            kind,
+            content: String::new(),
+            id: "".into(),
+            name: String::new(),
+            notes: Map::new(),
+            deltas: 0,
+            complete: false,
+        });
         self.ready.push_back(Ok(Chunk::BlockStart { index: index as u32, block_type: kind }));
         Ok(index)
     }
@@ -117,7 +116,8 @@ impl Reply {
         if block.deltas.is_multiple_of(LOOP_CHECK_EVERY) && block.is_looping() {
             return Err(Failure::new(crate::code::REPETITION, "the model kept repeating one phrase"));
         }
-        let (index, text) = (index as u32, text.to_owned());
+        let index = index as u32;
+        let text = text.to_owned();
         self.ready.push_back(Ok(match block.kind {
             BlockType::Reasoning => Chunk::ReasoningDelta { index, text },
             BlockType::ToolCall => {
@@ -134,19 +134,19 @@ impl Reply {
         if text.is_empty() {
             return Ok(None);
         }
-        let block = match self.prose.filter(|block| self.blocks[*block].kind == kind) {
+        let block = match self.open_text.filter(|block| self.blocks[*block].kind == kind) {
             Some(block) => block,
             None => {
-                self.end_prose();
+                self.end_text();
                 self.start(kind)?
             }
         };
-        self.prose = Some(block);
-        self.extend(block, text).map(|()| self.prose)
+        self.open_text = Some(block);
+        self.extend(block, text).map(|()| self.open_text)
     }
 
-    pub(super) fn end_prose(&mut self) {
-        if let Some(block) = self.prose.take() {
+    pub(super) fn end_text(&mut self) {
+        if let Some(block) = self.open_text.take() {
             self.complete(block);
         }
     }

@@ -92,8 +92,9 @@ impl Tags {
             if let Some((rest, closing)) =
                 TAGS.iter().find_map(|(open, close)| start.strip_prefix(open).zip(Some(*close)))
             {
-                (self.held, self.state, self.outcome) =
-                    (rest.to_owned(), State::Reasoning { closing }, Outcome::Reasoning);
+                self.held = rest.to_owned();
+                self.state = State::Reasoning { closing };
+                self.outcome = Outcome::Reasoning;
                 self.emit(Chunk::BlockStart { index: 0, block_type: BlockType::Reasoning });
             } else if !TAGS.iter().any(|(opening, _)| opening.starts_with(start)) {
                 self.leave_as_text();

@@ -13,7 +13,8 @@ pub(super) struct CacheCounts {
 impl CacheCounts {
     /// OpenAI's input count includes the cached tokens, and ours does not.
     pub(super) fn usage(&self, input: Option<u64>, output: Option<u64>) -> Usage {
-        let (read, written) = (self.cached_tokens.unwrap_or(0), self.cache_write_tokens.unwrap_or(0));
+        let read = self.cached_tokens.unwrap_or(0);
+        let written = self.cache_write_tokens.unwrap_or(0);
         Usage::new(input.unwrap_or(0).saturating_sub(read).saturating_sub(written), output.unwrap_or(0), read, written)
     }
 }

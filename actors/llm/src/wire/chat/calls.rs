@@ -52,7 +52,8 @@ fn starts_another(piece: &Piece<'_>, call: &Draft, new_id: bool, new_index: bool
     if !(named_again || new_id || new_index) {
         return false;
     }
-    let (so_far, more) = (call.content.trim(), piece.arguments.trim_start());
+    let so_far = call.content.trim();
+    let more = piece.arguments.trim_start();
     let is_whole = || so_far.ends_with('}') && serde_json::from_str::<IgnoredAny>(so_far).is_ok();
     // Calls that are streamed side by side each announce themselves under an index of their own.
     let announced = new_index && (named_again || new_id) && (new_id || so_far.is_empty() || piece.id.is_empty());

@@ -52,20 +52,20 @@ enum Content<'a> {
 }
 
 #[derive(Deserialize)]
-struct CallDelta<'a> {
+pub(in crate::wire) struct CallDelta<'a> {
     index: Option<i64>,
     #[serde(borrow)]
-    id: Option<Text<'a>>,
-    function: Option<Function<'a>>,
+    pub(in crate::wire) id: Option<Text<'a>>,
+    pub(in crate::wire) function: Option<Function<'a>>,
     extra_content: Option<Value>,
 }
 
 #[derive(Default, Deserialize)]
-struct Function<'a> {
+pub(in crate::wire) struct Function<'a> {
     #[serde(borrow)]
-    name: Option<Text<'a>>,
+    pub(in crate::wire) name: Option<Text<'a>>,
     /// A piece of a string, or from some servers the whole object.
-    arguments: Option<&'a RawValue>,
+    pub(in crate::wire) arguments: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -152,7 +152,9 @@ impl Chat {
         }
         if let Some(details) = delta.reasoning_details {
             reply.grow(details.get().len())?;
-            parse::<Vec<Value>>(details.get())?.into_iter().for_each(|detail| self.add_detail(detail));
+            for detail in parse::<Vec<Value>>(details.get())? {
+                self.add_detail(detail);
+            }
         }
         match &delta.content {
             Some(Content::Text(Text(piece))) => _ = reply.write(BlockType::Text, piece)?,
@@ -198,7 +200,8 @@ impl Chat {
 
     fn add_call(&mut self, delta: CallDelta<'_>, reply: &mut Reply) -> Result<(), Failure> {
         let function = delta.function.unwrap_or_default();
-        let (id, name) = (text(&delta.id), text(&function.name));
+        let id = text(&delta.id);
+        let name = text(&function.name);
         let arguments = match function.arguments.map(RawValue::get) {
             Some(quoted) if quoted.starts_with('"') => parse::<Text<'_>>(quoted)?.0,
             other => Cow::from(other.unwrap_or_default()),
@@ -210,7 +213,7 @@ impl Chat {
                 return Ok(());
             }
             None => {
-                reply.end_prose();
+                reply.end_text();
                 self.calls.add(delta.index, reply.start(BlockType::ToolCall)?);
                 reply.blocks.len() - 1
             }

@@ -8,7 +8,7 @@ use troupe_messages::llm::{CallConfig, Request};
 use crate::wire::body::{json, json_inside};
 use crate::wire::history::{self, Called, Part, Piece, Replay, identifier};
 use crate::wire::reply::REASONING_DETAILS;
-use crate::wire::stretch::{self, Stretch};
+use crate::wire::spans::{self, Span};
 use crate::wire::{CapField, Dialect, Target, Vendor, Wire, ollama};
 
 const LONGEST_ID: usize = 40;
@@ -62,26 +62,22 @@ fn is_mistral(target: &Target<'_>) -> bool {
 }
 
 pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut Vec<Bytes>) {
-    if !request.tools.specs.is_empty() {
-        let tools = request.tools.specs.iter().map(|tool| json!({"type": "function", "function": tool}));
-        out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
-    }
+    target.write_tools(request, out, |tool| json!({"type": "function", "function": tool}));
     out.push(r#","messages":["#.into());
-    if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
-        // Not `developer`, which gateways refuse.
-        let encode = || json(&json!({"role": "system", "content": system.text()}));
-        out.push(system.encoded.get_or(target.form, encode));
+    // Not `developer`, which gateways refuse.
+    if let Some(system) = target.system(request, |text| json!({"role": "system", "content": text})) {
+        out.push(system);
         out.extend(request.history.first().map(|_| ",".into()));
     }
-    stretch::write(request, target.form, out, |stretch, out| messages(stretch, target, out));
+    spans::write(request, target.cache_key, out, |span, out| messages(span, target, out));
     out.push("]".into());
 }
 
-fn messages(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
+fn messages(span: Span, target: &Target<'_>, out: &mut Vec<Bytes>) {
     let is_ollama = target.dialect.wire == Wire::Ollama;
     let is_mistral = !is_ollama && is_mistral(target);
     let mut messages = Messages { out, is_ollama, separator: "", input: None, images: Vec::new(), before_input: None };
-    history::walk(stretch, |part| match part {
+    history::walk(span, |part| match part {
         Part::Input(message) => {
             messages.push_input(part.encoded(target, || json_inside(&history::paragraphs(message))));
             messages.show(message, target);
@@ -93,13 +89,8 @@ fn messages(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
             messages.push(part.encoded(target, || json(&write(message, target))));
         }
         Part::Result(message, call) => {
-            messages.push(part.encoded(target, || {
-                json(&if is_ollama {
-                    ollama::encode::result(message, call.call)
-                } else {
-                    result(message, call, target)
-                })
-            }));
+            let write = if is_ollama { ollama::encode::result } else { result };
+            messages.push(part.encoded(target, || json(&write(message, call, target))));
             messages.before_input = is_mistral.then_some(AFTER_RESULTS);
             messages.show(message, target);
         }
@@ -190,31 +181,28 @@ fn result(message: &Message, call: Called<'_>, target: &Target<'_>) -> Value {
 }
 
 fn reply(message: &Message, target: &Target<'_>) -> Value {
-    let (replay, model) = (Replay::of(message, target), &target.config.model);
+    let replay = Replay::of(message, target);
+    let model = &target.config.model;
     let details = Some(replay.response(REASONING_DETAILS)).filter(|details| details.is_array());
     let signed =
         details.is_some() || (0..message.content.len()).any(|index| replay.block(index, "signature").is_string());
     let unsigned = (model.contains("gemini") && !signed).then_some(NO_SIGNATURE);
-    let (mut reasoning, mut field, mut calls) = (String::new(), None, Vec::new());
-    for (index, block) in message.content.iter().enumerate() {
-        match block {
-            Block::Reasoning { text } => {
-                reasoning.push_str(text);
-                field = field.or(replay.block(index, "field").as_str());
-            }
-            Block::ToolCall(call) => {
-                let function = json!({"name": identifier(&call.name, 64), "arguments": history::arguments(call).get()});
-                let mut call = json!({"id": call_id(Called { reply: message, call }, target), "type": "function", "function": function});
-                if let Some(signature) = replay.block(index, "signature").as_str().or(unsigned) {
-                    call["extra_content"] = json!({"google": {"thought_signature": signature}});
-                }
-                calls.push(call);
-            }
-            _ => {}
+    let blocks = || message.content.iter().enumerate();
+    let reasoning = history::reasoning(message);
+    let field = blocks().find_map(|(index, _)| replay.block(index, "field").as_str());
+    let mut calls = Vec::new();
+    for (index, block) in blocks() {
+        let Block::ToolCall(call) = block else { continue };
+        let function = json!({"name": identifier(&call.name, 64), "arguments": history::arguments(call).get()});
+        let id = call_id(Called { reply: message, call }, target);
+        let mut call = json!({"id": id, "type": "function", "function": function});
+        if let Some(signature) = replay.block(index, "signature").as_str().or(unsigned) {
+            call["extra_content"] = json!({"google": {"thought_signature": signature}});
         }
+        calls.push(call);
     }
     // Never null, which DeepSeek refuses.
-    let mut wire = json!({"role": "assistant", "content": history::said(message)});
+    let mut wire = json!({"role": "assistant", "content": history::reply_text(message)});
     let required = target.dialect.compat.requires_reasoning_content_on_assistant_messages;
     if let Some(details) = details {
         wire["reasoning_details"] = details.clone();

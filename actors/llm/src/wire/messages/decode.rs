@@ -95,7 +95,8 @@ impl Reader for Messages {
             Err(_) if parse::<Kind>(data).is_ok_and(|event| event.is_new()) => return Ok(()),
             parsed => parsed?,
         };
-        let (index, content) = (event.index.unwrap_or(0), event.delta.unwrap_or_default());
+        let index = event.index.unwrap_or(0);
+        let content = event.delta.unwrap_or_default();
         match text(&event.kind) {
             kind if kind == "error" || event.error.is_some() => {
                 let mut failure = errors::classify(None, data);

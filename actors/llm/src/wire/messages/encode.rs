@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use troupe_messages::content::{Block, Message};
 use troupe_messages::llm::{CallConfig, Request};
 
-use crate::wire::body::{json, json_inside};
+use crate::wire::body::json_inside;
 use crate::wire::history::{self, Called, Context, NO_TEXT, Part, Piece, Replay, identifier};
-use crate::wire::stretch::{self, Stretch};
+use crate::wire::spans::{self, Span};
 use crate::wire::{Dialect, Prompt, Target, Vendor};
 
 /// The wire requires a cap.
@@ -109,33 +109,32 @@ fn cache_control(dialect: Dialect) -> Option<Value> {
 
 pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, prompt: &mut Prompt) {
     let Prompt { segments: out, binding, .. } = prompt;
-    if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
-        let encode = || match cache_control(target.dialect) {
-            // A breakpoint of its own lets every agent with these tools and this prompt share them.
-            Some(control) => json(&json!([{"type": "text", "text": system.text(), "cache_control": control}])),
-            None => json(&system.text()),
-        };
-        out.extend([r#","system":"#.into(), system.encoded.get_or(target.form, encode)]);
+    let system = target.system(request, |text| match cache_control(target.dialect) {
+        // A breakpoint of its own lets every agent with these tools and this prompt share them.
+        Some(control) => json!([{"type": "text", "text": text, "cache_control": control}]),
+        None => text.into(),
+    });
+    if let Some(system) = system {
+        out.extend([r#","system":"#.into(), system]);
     }
-    if !request.tools.specs.is_empty() {
-        let tools = request.tools.specs.iter();
-        let tools = tools
-            .map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.parameters}));
-        out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
-    }
+    target.write_tools(
+        request,
+        out,
+        |tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.parameters}),
+    );
     if checks_signatures(target) {
         *binding = Some(history::fingerprint(out.iter().map(|segment| &segment[..])));
     }
 
     out.push(r#","messages":["#.into());
     let binding = binding.as_deref();
-    stretch::write(request, (target.form, binding), out, |stretch, out| messages(stretch, target, binding, out));
+    spans::write(request, (target.cache_key, binding), out, |span, out| messages(span, target, binding, out));
     out.push("]".into());
 }
 
-fn messages(stretch: Stretch, target: &Target<'_>, binding: Option<&str>, out: &mut Vec<Bytes>) {
+fn messages(span: Span, target: &Target<'_>, binding: Option<&str>, out: &mut Vec<Bytes>) {
     let mut in_reply = None;
-    history::walk(stretch, |part| {
+    history::walk(span, |part| {
         let is_reply = matches!(part, Part::Reply(..));
         out.push(Bytes::from(match (in_reply.replace(is_reply), is_reply) {
             (None, false) => r#"{"role":"user","content":["#,

@@ -5,6 +5,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use troupe_messages::llm::{BlockType, Failure, Usage};
 
+use crate::wire::chat::decode::CallDelta;
 use crate::wire::reply::{Reply, Stop};
 use crate::wire::{Reader, Text, errors, parse, text};
 
@@ -25,22 +26,8 @@ struct Piece<'a> {
     #[serde(borrow)]
     thinking: Option<Text<'a>>,
     content: Option<Text<'a>>,
-    tool_calls: Option<Vec<Call<'a>>>,
-}
-
-/// A call always comes whole.
-#[derive(Deserialize)]
-struct Call<'a> {
-    #[serde(borrow)]
-    id: Option<Text<'a>>,
-    function: Function<'a>,
-}
-
-#[derive(Deserialize)]
-struct Function<'a> {
-    #[serde(borrow)]
-    name: Option<Text<'a>>,
-    arguments: Option<&'a RawValue>,
+    /// They have Chat's shape, and always come whole.
+    tool_calls: Option<Vec<CallDelta<'a>>>,
 }
 
 pub(in crate::wire) struct Ollama;
@@ -54,8 +41,9 @@ impl Reader for Ollama {
         let piece = event.message.unwrap_or_default();
         reply.write(BlockType::Reasoning, text(&piece.thinking))?;
         reply.write(BlockType::Text, text(&piece.content))?;
-        for Call { id, function } in piece.tool_calls.into_iter().flatten() {
-            reply.end_prose();
+        for CallDelta { id, function, .. } in piece.tool_calls.into_iter().flatten() {
+            let function = function.unwrap_or_default();
+            reply.end_text();
             let block = reply.start(BlockType::ToolCall)?;
             reply.identify(block, text(&id), text(&function.name));
             reply.extend(block, function.arguments.map_or("", RawValue::get))?;

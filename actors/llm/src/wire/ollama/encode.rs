@@ -1,10 +1,10 @@
 //! Writes a request to Ollama. Its tools and its list of messages are laid out as Chat's.
 
 use serde_json::{Value, json};
-use troupe_messages::content::{Block, Message, ToolCall};
+use troupe_messages::content::Message;
 use troupe_messages::llm::CallConfig;
 
-use crate::wire::history::{self, identifier};
+use crate::wire::history::{self, Called, identifier};
 use crate::wire::{Dialect, Target};
 
 pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
@@ -23,12 +23,8 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
 }
 
 pub(in crate::wire) fn reply(message: &Message, target: &Target<'_>) -> Value {
-    let mut wire = json!({"role": "assistant", "content": history::said(message)});
-    let thoughts = message.content.iter().filter_map(|block| match block {
-        Block::Reasoning { text } => Some(text.as_str()),
-        _ => None,
-    });
-    let thinking: String = thoughts.collect();
+    let mut wire = json!({"role": "assistant", "content": history::reply_text(message)});
+    let thinking = history::reasoning(message);
     if !thinking.is_empty() && history::is_own(message, target) {
         wire["thinking"] = thinking.into();
     }
@@ -43,7 +39,7 @@ pub(in crate::wire) fn reply(message: &Message, target: &Target<'_>) -> Value {
     wire
 }
 
-pub(in crate::wire) fn result(message: &Message, call: &ToolCall) -> Value {
-    let (name, content) = (identifier(&call.name, 64), history::paragraphs(message));
-    json!({"role": "tool", "tool_call_id": call.id, "tool_name": name, "content": content})
+pub(in crate::wire) fn result(message: &Message, Called { call, .. }: Called<'_>, _: &Target<'_>) -> Value {
+    let name = identifier(&call.name, 64);
+    json!({"role": "tool", "tool_call_id": call.id, "tool_name": name, "content": history::paragraphs(message)})
 }

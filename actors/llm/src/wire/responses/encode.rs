@@ -8,7 +8,7 @@ use troupe_messages::llm::{CallConfig, Request};
 use crate::wire::Target;
 use crate::wire::body::{json, json_inside};
 use crate::wire::history::{self, Called, NO_TEXT, Part, Piece, Replay, identifier};
-use crate::wire::stretch::{self, Stretch};
+use crate::wire::spans::{self, Span};
 
 const SMALLEST_CAP: u64 = 16;
 
@@ -27,30 +27,27 @@ pub(in crate::wire) fn settings(config: &CallConfig, set: &mut impl FnMut(&str, 
 }
 
 pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut Vec<Bytes>) {
-    if let Some(system) = request.system.as_ref().filter(|system| history::texts(system).next().is_some()) {
-        out.extend([r#","instructions":"#.into(), system.encoded.get_or(target.form, || json(&system.text()))]);
+    if let Some(system) = target.system(request, Value::String) {
+        out.extend([r#","instructions":"#.into(), system]);
     }
-    if !request.tools.specs.is_empty() {
-        // Strict mode would make every optional parameter required.
-        let tools = request.tools.specs.iter().map(|tool| {
-            json!({
-                "type": "function",
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.parameters,
-                "strict": false,
-            })
-        });
-        out.extend([r#","tools":"#.into(), request.tools.encoded.get_or(target.form, || json(&Vec::from_iter(tools)))]);
-    }
+    // Strict mode would make every optional parameter required.
+    target.write_tools(request, out, |tool| {
+        json!({
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
+            "strict": false,
+        })
+    });
     out.push(r#","input":["#.into());
-    stretch::write(request, target.form, out, |stretch, out| items(stretch, target, out));
+    spans::write(request, target.cache_key, out, |span, out| items(span, target, out));
     out.push("]".into());
 }
 
-fn items(stretch: Stretch, target: &Target<'_>, out: &mut Vec<Bytes>) {
+fn items(span: Span, target: &Target<'_>, out: &mut Vec<Bytes>) {
     let mut separator = "";
-    history::walk(stretch, |part| {
+    history::walk(span, |part| {
         out.push(std::mem::replace(&mut separator, ",").into());
         out.push(part.encoded(target, || match part {
             Part::Input(message) => {
@@ -81,14 +78,14 @@ fn with_images(message: &Message, target: &Target<'_>) -> Option<Value> {
 /// Items go without their ids, which would refer to what the server did not store.
 fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
     let replay = Replay::of(message, target);
-    let said = |text: &str| {
+    let text_item = |text: &str| {
         let content = json!([{"type": "output_text", "text": text}]);
         json!({"type": "message", "role": "assistant", "content": content})
     };
     let items = message.content.iter().enumerate().filter_map(|(index, block)| match block {
         Block::Reasoning { .. } => Some(replay.block(index, "item").clone()).filter(Value::is_object),
         Block::Text { text } if !text.trim().is_empty() => {
-            let mut item = said(text);
+            let mut item = text_item(text);
             if let Some(phase) = replay.block(index, "phase").as_str() {
                 item["phase"] = phase.into();
             }
@@ -106,7 +103,7 @@ fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
     // Reasoning without the item that followed it is refused.
     while items.pop_if(|item| item["type"] == "reasoning").is_some() {}
     if items.is_empty() {
-        items.push(said(NO_TEXT));
+        items.push(text_item(NO_TEXT));
     }
     items
 }

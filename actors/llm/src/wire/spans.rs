@@ -12,32 +12,32 @@ const SHORTEST: usize = 16;
 
 /// Messages that every wire can write without a look at their neighbours.
 #[derive(Clone, Copy)]
-pub(super) struct Stretch<'a> {
+pub(super) struct Span<'a> {
     pub(super) nodes: &'a [Node],
     /// The greatest seq before them.
     pub(super) newest: Seq,
 }
 
-/// Adds the history to `out`, as the items of a JSON array. `items` does so for one stretch, and `form`
+/// Adds the history to `out`, as the items of a JSON array. `items` does so for one span, and `cache_key`
 /// stands for all else that its output depends on.
 pub(super) fn write(
     request: &Request,
-    form: impl Hash,
+    cache_key: impl Hash,
     out: &mut Vec<Bytes>,
-    items: impl Fn(Stretch, &mut Vec<Bytes>),
+    items: impl Fn(Span, &mut Vec<Bytes>),
 ) {
-    let mut rest = Stretch { nodes: &request.history, newest: 0 };
+    let mut rest = Span { nodes: &request.history, newest: 0 };
     // Only in a step does a seq vouch for its message, since the log invariant has checked that history.
     while request.purpose == Purpose::Step
         && let Some(closed) = rest.take_closed()
     {
-        closed.write_as_one(&form, out, &items);
+        closed.write_as_one(&cache_key, out, &items);
         out.push(",".into());
     }
     items(rest, out);
 }
 
-impl Stretch<'_> {
+impl Span<'_> {
     /// Splits off a start that later messages cannot change: it ends where a reply follows something else.
     fn take_closed(&mut self) -> Option<Self> {
         let is_reply = |at: usize| self.nodes[at].message.role == Role::Assistant;
@@ -49,10 +49,10 @@ impl Stretch<'_> {
     }
 
     /// The bytes are kept with the last message, in place of those of each.
-    fn write_as_one(self, form: impl Hash, out: &mut Vec<Bytes>, items: impl Fn(Stretch, &mut Vec<Bytes>)) {
+    fn write_as_one(self, cache_key: impl Hash, out: &mut Vec<Bytes>, items: impl Fn(Span, &mut Vec<Bytes>)) {
         let [first, .., last] = self.nodes else { return items(self, out) };
         let mut key = DefaultHasher::new();
-        (form, self.newest, &first.message.id).hash(&mut key);
+        (cache_key, self.newest, &first.message.id).hash(&mut key);
         self.nodes.iter().for_each(|node| node.seq.hash(&mut key));
         if let Some(kept) = last.message.encoded.get(key.finish()) {
             return out.push(kept);
