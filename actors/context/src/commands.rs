@@ -30,16 +30,17 @@ impl Commands for CommandRunner {
     async fn run(&self, agent: &Agent, line: &str) -> Option<Result<String, Fault>> {
         let words = line.trim().strip_prefix('/')?;
         let (name, rest) = words.split_once(char::is_whitespace).unwrap_or((words, ""));
-        let (ctx, name) = (agent.ctx(), name.to_lowercase());
+        let name = name.to_lowercase();
+        let ctx = agent.ctx();
         if let Some(command) = ctx.entries::<Command>().named(&name) {
-            return Some(logged(agent, command, rest.trim()).await);
+            return Some(run_logged(agent, command, rest.trim()).await);
         }
         command::list(&ctx, &agent.header().cwd).await.iter().find(|prompt| prompt.name == name)?;
         Some(agent.followup(line).await.map(|_| String::new()).map_err(Fault::from))
     }
 }
 
-async fn logged(agent: &Agent, command: &Command, rest: &str) -> Result<String, Fault> {
+async fn run_logged(agent: &Agent, command: &Command, rest: &str) -> Result<String, Fault> {
     let _loaded = agent.pin();
     let session = agent.session();
     let id = MessageId::random();
@@ -69,7 +70,8 @@ impl Plugin for CommandModel {
 }
 
 async fn model(agent: Agent, rest: String) -> Result<String, Fault> {
-    let (ctx, current) = (agent.ctx(), agent.options().model.ok_or("the agent's options name no model")?);
+    let ctx = agent.ctx();
+    let current = agent.options().model.ok_or("the agent's options name no model")?;
     let (name, effort) = match rest.split_whitespace().collect::<Vec<_>>()[..] {
         [] => return Ok(format!("The model is {}.", describe(&current))),
         [name] => (name, None),
@@ -81,14 +83,14 @@ async fn model(agent: Agent, rest: String) -> Result<String, Fault> {
     config.reasoning_effort = effort.or(config.reasoning_effort);
     llm.resolve(&ctx, &mut config.clone())?;
 
-    let said = format!("The model is now {}.", describe(&config));
+    let confirmation = format!("The model is now {}.", describe(&config));
     let change = move |state: &State| {
         let mut options: Options = state.latest().unwrap_or_default();
         options.model = Some(config);
         vec![options.into()]
     };
     agent.session().update(Durability::Synced, Box::new(change)).await?;
-    Ok(said)
+    Ok(confirmation)
 }
 
 fn describe(config: &CallConfig) -> String {

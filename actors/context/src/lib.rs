@@ -6,8 +6,8 @@ mod conduct;
 mod environment;
 mod meter;
 mod plan_mode;
+mod repair;
 mod repeats;
-mod stalls;
 mod todo;
 
 use troupe_kernel::Definition;
@@ -24,7 +24,7 @@ pub fn plugins() -> Vec<Definition> {
         Definition::of::<plan_mode::PlanMode>(),
         Definition::of::<repeats::RepeatToolReminder>(),
         Definition::of::<repeats::StepLimit>(),
-        Definition::of::<stalls::ReplyRepair>(),
+        Definition::of::<repair::ReplyRepair>(),
         Definition::of::<todo::ToolTodo>(),
         Definition::of::<conduct::Conduct>(),
         Definition::of::<environment::Environment>(),

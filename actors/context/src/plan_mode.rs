@@ -22,7 +22,7 @@ const GUIDANCE: &str = "You are in plan mode, which refuses all changes. Study t
 const DELEGATED: &str = "The agent that you work for is in plan mode, which refuses all changes. Look, and report.";
 
 /// Tools that have effects, but only on the conversation or within the read-only sandbox.
-const HARMLESS: [&str; 16] = [
+const ALLOWED_TOOLS: [&str; 16] = [
     EXIT,
     "ask_user_question",
     "bash",
@@ -53,17 +53,17 @@ pub(crate) struct PlanMode {
 }
 
 /// A forked child does not inherit the mode from the log: it follows its parent's for as long as that lasts.
-fn switched(agent: &Agent) -> Option<PlanModeSet> {
+fn latest_mode(agent: &Agent) -> Option<PlanModeSet> {
     let session = agent.session();
     let state = session.state();
     if agent.parent().is_some() { state.own().next_back() } else { state.latest() }
 }
 
 fn is_planning(agent: &Agent) -> bool {
-    switched(agent).is_some_and(|switched| switched.active)
+    latest_mode(agent).is_some_and(|mode| mode.active)
 }
 
-fn is_restrained(agent: &Agent) -> bool {
+fn is_under_plan_mode(agent: &Agent) -> bool {
     std::iter::successors(Some(agent), |agent| agent.parent()).any(is_planning)
 }
 
@@ -79,7 +79,7 @@ impl Plugin for PlanMode {
         // As context rather than in the system prompt, so that switching keeps the provider's cache.
         let guidance = self.section.unwrap_or_else(|| GUIDANCE.to_owned());
         ctx.register(Context::new("plan:policy", move |agent| {
-            is_restrained(agent).then(|| if is_planning(agent) { guidance.trim() } else { DELEGATED }.to_owned())
+            is_under_plan_mode(agent).then(|| if is_planning(agent) { guidance.trim() } else { DELEGATED }.to_owned())
         }))?;
         ctx.register(Command::new("plan", "Plan without changing anything: /plan [task], or /plan off", switch))?;
         let about = "In plan mode only: put your finished plan to the user. If they approve, plan mode ends.";
@@ -88,13 +88,13 @@ impl Plugin for PlanMode {
 }
 
 fn refusal(call: &Call, allowed: &[String]) -> Option<ToolError> {
-    if call.tool.effects == Effects::None || !is_restrained(&call.agent) {
+    if call.tool.effects == Effects::None || !is_under_plan_mode(&call.agent) {
         return None;
     }
     let name = call.name();
     // Making a worktree changes the repository, and no sandbox confines that.
-    let harmless = HARMLESS.contains(&name) && call.arguments["worktree"] != true;
-    (!harmless && !allowed.iter().any(|tool| tool == name)).then(|| {
+    let is_allowed = ALLOWED_TOOLS.contains(&name) && call.arguments["worktree"] != true;
+    (!is_allowed && !allowed.iter().any(|tool| tool == name)).then(|| {
         ToolError::new("PLAN_MODE", format!("plan mode refuses this call of {name}; a plan must be approved first"))
     })
 }
@@ -119,7 +119,7 @@ struct ExitArguments {
 
 async fn exit(ExitArguments { plan }: ExitArguments, call: Call) -> Result<&'static str, ToolError> {
     const APPROVED: &str = "The user approved the plan, and plan mode is off. Carry it out.";
-    match switched(&call.agent) {
+    match latest_mode(&call.agent) {
         Some(PlanModeSet { active: true, .. }) => {}
         Some(PlanModeSet { call_id: Some(id), .. }) if id == call.id => return Ok(APPROVED),
         _ => return Err(ToolError::new("NOT_IN_PLAN_MODE", "you have no plan mode of your own to leave")),

@@ -76,7 +76,7 @@ enum Verdict {
 }
 
 /// A call, with the nodes that hold its result.
-type Made<'a> = (&'a ToolCall, &'a [Node]);
+type PastCall<'a> = (&'a ToolCall, &'a [Node]);
 
 impl RepeatToolReminder {
     fn watches(&self, call: &ToolCall) -> bool {
@@ -91,19 +91,20 @@ impl RepeatToolReminder {
         let period = if latest.iter().all(|call| same_call(call, last)) { 1 } else { latest.len() };
         let most = self.thresholds.iter().map(|count| count.get()).fold(self.stop_after, usize::max);
 
-        let mut run: Vec<Made<'_>> = Vec::new();
+        let mut run: Vec<PastCall<'_>> = Vec::new();
         let earlier = calls_backwards(history).filter(|(call, _)| self.watches(call));
-        for made in earlier.take(most.saturating_mul(period).saturating_add(latest.len())) {
-            if run.len() >= period && !same_call(made.0, run[run.len() - period].0) {
+        for past in earlier.take(most.saturating_mul(period).saturating_add(latest.len())) {
+            if run.len() >= period && !same_call(past.0, run[run.len() - period].0) {
                 break;
             }
-            run.push(made);
+            run.push(past);
         }
-        let (count, before) = (run.len() / period, run.len().saturating_sub(latest.len()) / period);
+        let count = run.len() / period;
+        let before = run.len().saturating_sub(latest.len()) / period;
 
-        let in_vain = || (period..self.stop_after * period).all(|at| result(run[at]) == result(run[at - period]));
+        let same_results = || (period..self.stop_after * period).all(|at| result(run[at]) == result(run[at - period]));
         let waits = || latest.iter().any(|call| listed(&self.waiting, &call.name));
-        if (1..=count).contains(&self.stop_after) && !waits() && in_vain() {
+        if (1..=count).contains(&self.stop_after) && !waits() && same_results() {
             let why =
                 format!("the model called {} the same way {count} times, with the same result each time", last.name);
             return Some(Verdict::Stop(Failure::new("REPEATED_CALL", why)));
@@ -120,7 +121,7 @@ impl RepeatToolReminder {
 }
 
 /// The calls since the model last answered or a person last spoke, newest first.
-fn calls_backwards(history: &[Node]) -> impl Iterator<Item = Made<'_>> {
+fn calls_backwards(history: &[Node]) -> impl Iterator<Item = PastCall<'_>> {
     let goes_on = |(_, node): &(usize, &Node)| match node.message.role {
         Role::Assistant => node.message.calls().next().is_some(),
         _ => node.message.source.kind != "user",
@@ -131,7 +132,7 @@ fn calls_backwards(history: &[Node]) -> impl Iterator<Item = Made<'_>> {
     })
 }
 
-fn result((call, after): Made<'_>) -> Option<&[Block]> {
+fn result((call, after): PastCall<'_>) -> Option<&[Block]> {
     let node = after.iter().find(|node| node.message.tool_call_id.as_ref() == Some(&call.id))?;
     Some(&node.message.content)
 }
@@ -147,14 +148,7 @@ fn same_call(one: &ToolCall, other: &ToolCall) -> bool {
 }
 
 fn listed(patterns: &[String], name: &str) -> bool {
-    patterns.iter().any(|pattern| matches(pattern, name))
-}
-
-fn matches(pattern: &str, name: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
-    between.and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1))).is_some()
+    patterns.iter().any(|pattern| fast_glob::glob_match(pattern, name))
 }
 
 /// Ends a turn that has taken too many steps.

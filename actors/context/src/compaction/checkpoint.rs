@@ -19,14 +19,14 @@ pub(super) fn is_request(message: &Message) -> bool {
 }
 
 /// All that comes back after a summary, whatever the summary says.
-pub(super) struct Keepsakes<'a> {
+pub(super) struct RestoredContext<'a> {
     request: &'a [Block],
-    pub(super) restored: Vec<Message>,
+    pub(super) messages: Vec<Message>,
     /// The loop appends the runtime context again by itself, but it counts all the same.
     context_tokens: u64,
 }
 
-impl<'a> Keepsakes<'a> {
+impl<'a> RestoredContext<'a> {
     /// For a summary of `history[..cut]`. With `superseded`, a newer request is about to enter.
     pub(super) fn gather(agent: &Agent, history: &'a [Node], cut: usize, superseded: bool) -> Self {
         let latest_if_lost = |wanted: &dyn Fn(&Message) -> bool| {
@@ -41,7 +41,7 @@ impl<'a> Keepsakes<'a> {
         let restorers = agent.ctx().entries::<Restore>();
         Self {
             request: request.map(request_in).unwrap_or_default(),
-            restored: restorers.iter().flat_map(|restore| restore.recall(agent, &history[..cut])).collect(),
+            messages: restorers.iter().flat_map(|restore| restore.recall(agent, &history[..cut])).collect(),
             context_tokens: context.map_or(0, estimate),
         }
     }
@@ -59,7 +59,7 @@ impl<'a> Keepsakes<'a> {
 
     /// The size of all that would take the place of the summarised messages.
     pub(super) fn tokens_with(&self, summary: &str) -> u64 {
-        estimate(&self.checkpoint("", summary)) + self.restored.iter().map(estimate).sum::<u64>() + self.context_tokens
+        estimate(&self.checkpoint("", summary)) + self.messages.iter().map(estimate).sum::<u64>() + self.context_tokens
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) use self::policy::CompactionBasic;
 use self::policy::Policies;
 pub(crate) use self::prune::Pruner;
 use self::records::CompactionEnd;
-use self::round::{Occasion, Round};
+use self::round::{Round, Trigger};
 use self::window::Model;
 use crate::meter::{TokenMeter, estimate};
 
@@ -37,7 +37,7 @@ const FAILED: &str = "COMPACTION_FAILED";
 const CANCELLED: &str = "cancelled";
 const INTERRUPTED: &str = "interrupted";
 /// After a failed summary, pressure alone brings no other until this many messages have come.
-const RESPITE: usize = 20;
+const BACKOFF_MESSAGES: usize = 20;
 
 impl Plugin for CompactionBasic {
     const NAME: &'static str = "compaction-basic";
@@ -47,14 +47,14 @@ impl Plugin for CompactionBasic {
         let auto = self.auto != Some(false);
         let shared = Arc::new(Compaction { policies: Policies::new(self)?, meter: ctx.service()?, ctx: ctx.clone() });
         ctx.provide(shared.clone())?;
-        ctx.on_parallel(|setup: Arc<Setup>| async move { end_interrupted(&setup.agent).await });
+        ctx.optional().on_parallel(|setup: Arc<Setup>| async move { end_interrupted(&setup.agent).await });
 
         // Innermost, so that it sizes up the model that the other listeners have chosen.
         let compaction = shared.clone();
         ctx.last().around(move |mut choice: ChooseModel, next: Next<ChooseModel>| {
             let compaction = compaction.clone();
             async move {
-                if let Some((_, model)) = compaction.model(&choice.agent, Some(choice.config.clone())).await? {
+                if let Some(model) = compaction.model(&choice.agent, Some(choice.config.clone())).await? {
                     let lower = model.lower_output(compaction.meter.tokens(&choice.agent), &choice.failures);
                     choice.config.max_tokens = lower.or(choice.config.max_tokens);
                 }
@@ -69,7 +69,7 @@ impl Plugin for CompactionBasic {
         ctx.around(move |step: PreStep, next: Next<PreStep>| {
             let compaction = compaction.clone();
             async move {
-                compaction.relieve_pressure(&step).await?;
+                compaction.compact_if_needed(&step).await?;
                 next.run(step).await
             }
         });
@@ -92,10 +92,8 @@ impl Plugin for CompactionBasic {
 /// A crash leaves the history whole, but a `compaction/start` without its end.
 async fn end_interrupted(agent: &Agent) -> Result<(), Fault> {
     let session = agent.session();
-    let end = {
-        let state = session.state();
-        state.latest::<CompactionStart>().and_then(|start| records::abandon(start, &state, INTERRUPTED.to_owned()))
-    };
+    let start = session.state().latest::<CompactionStart>();
+    let end = start.and_then(|start| records::abandon(start, &session.state(), INTERRUPTED.to_owned()));
     if let Some(end) = end {
         session.append(end).await?;
     }
@@ -112,36 +110,31 @@ impl Service for Compaction {
     const KEY: &'static str = "compaction";
 }
 
-type Resolved = (Arc<dyn Llm>, Model);
-
 impl Compaction {
     /// The given model, or else the agent's. None if it is refused, which the loop will report.
-    async fn model(&self, agent: &Agent, config: Option<CallConfig>) -> Result<Option<Resolved>, Fault> {
+    async fn model(&self, agent: &Agent, config: Option<CallConfig>) -> Result<Option<Model>, Fault> {
         let llm = self.ctx.await_service::<dyn Llm>().await?;
-        let model =
-            config.or_else(|| agent.options().model).and_then(|config| Model::resolve(agent, &*llm, config).ok());
-        Ok(model.map(|model| (llm, model)))
+        Ok(config.or_else(|| agent.options().model).and_then(|config| Model::resolve(agent, &*llm, config).ok()))
     }
 
-    async fn round(
-        &self,
-        agent: &Agent,
-        (llm, model): &Resolved,
-        occasion: Occasion,
-        tokens: u64,
-    ) -> Result<u64, Failure> {
-        let pruner = self.ctx.service::<Pruner>().ok().filter(|_| occasion != Occasion::Command);
+    async fn round(&self, agent: &Agent, model: &Model, trigger: Trigger, tokens: u64) -> Result<u64, Failure> {
+        let llm = self
+            .ctx
+            .await_service::<dyn Llm>()
+            .await
+            .map_err(|error| Failure::new(code::CRASHED, error.to_string()))?;
+        let pruner = self.ctx.service::<Pruner>().ok().filter(|_| trigger != Trigger::Command);
         let policy = self.policies.of(&model.config);
-        Round { agent, llm: &**llm, model, policy, pruner: pruner.as_deref(), occasion, tokens }.run().await
+        Round { agent, llm: &*llm, model, policy, pruner: pruner.as_deref(), trigger, tokens }.run().await
     }
 
     /// A failure here is only logged: the request may well still fit.
-    async fn relieve_pressure(&self, step: &PreStep) -> Result<(), Fault> {
+    async fn compact_if_needed(&self, step: &PreStep) -> Result<(), Fault> {
         let agent = &step.agent;
-        let Some(resolved @ (_, Model { window: Some(window), .. })) = &self.model(agent, None).await? else {
+        let Some(model @ Model { window: Some(window), .. }) = &self.model(agent, None).await? else {
             return Ok(());
         };
-        let policy = self.policies.of(&resolved.1.config);
+        let policy = self.policies.of(&model.config);
         let incoming: u64 = step.messages.iter().map(|message| estimate(message)).sum();
         // Input that could never fit is no reason to give up any history.
         if incoming >= *window {
@@ -153,7 +146,7 @@ impl Compaction {
                 break;
             }
             let superseded = step.messages.iter().any(|message| checkpoint::is_request(message));
-            match Box::pin(self.round(agent, resolved, Occasion::Pressure { superseded }, tokens)).await {
+            match Box::pin(self.round(agent, model, Trigger::Pressure { superseded }, tokens)).await {
                 Ok(0) => break,
                 Ok(saved) => tokens = tokens.saturating_sub(saved),
                 Err(failure) => {
@@ -168,12 +161,12 @@ impl Compaction {
     /// None leaves the error, which may have become that of a summary request, to the other listeners.
     async fn recover(&self, error: &mut RequestError) -> Result<Option<Recovery>, Fault> {
         let RequestError { agent, failure, earlier, .. } = error;
-        let Some(mut resolved) = self.model(agent, Some(error.config.clone())).await? else { return Ok(None) };
-        let model = &mut resolved.1;
-        if let Some(learnt) = model.learn(failure) {
-            agent.session().append(learnt).await?;
+        let Some(mut model) = self.model(agent, Some(error.config.clone())).await? else { return Ok(None) };
+        if let Some(reported) = model.learn(failure) {
+            agent.session().append(reported).await?;
         }
-        let (policy, tokens) = (self.policies.of(&model.config), self.meter.tokens(agent));
+        let policy = self.policies.of(&model.config);
+        let tokens = self.meter.tokens(agent);
         let overflows = earlier.iter().filter(|failure| failure.code == code::CONTEXT_WINDOW_EXCEEDED).count();
         let blames_output = window::blames_output(failure);
         if overflows == 0
@@ -190,7 +183,7 @@ impl Compaction {
             format!("It is still too large after {overflows} tries to shrink it")
         } else {
             // Whatever the meter says, the request is now known to fill the window.
-            match self.round(agent, &resolved, Occasion::Overflow, tokens.max(resolved.1.window.unwrap_or(0))).await {
+            match self.round(agent, &model, Trigger::Overflow, tokens.max(model.window.unwrap_or(0))).await {
                 Ok(0) => "Nothing in it can be shortened".to_owned(),
                 Ok(_) => return Ok(Some(Recovery::Retry)),
                 Err(cause) if [FAILED, code::CONTEXT_WINDOW_EXCEEDED].contains(&cause.code.as_str()) => {
@@ -218,9 +211,9 @@ impl Compaction {
         if agent.is_running() {
             return Err("the agent is working; let it finish, or cancel it, before /compact".into());
         }
-        let resolved = self.model(agent, None).await?.ok_or("the agent's model is not available; see /model")?;
+        let model = self.model(agent, None).await?.ok_or("the agent's model is not available; see /model")?;
         let tokens = self.meter.tokens(agent);
-        match self.round(agent, &resolved, Occasion::Command, tokens).await {
+        match self.round(agent, &model, Trigger::Command, tokens).await {
             Ok(0) => Ok("There is nothing to compact yet.".to_owned()),
             Ok(saved) => Ok(format!("Compacted from about {tokens} tokens to about {}.", tokens.saturating_sub(saved))),
             Err(failure) => Err(format!("the history is unchanged, because compaction failed: {failure}").into()),
@@ -234,7 +227,7 @@ fn failed_lately(agent: &Agent) -> bool {
     state.events::<CompactionEnd>().last().is_some_and(|event| {
         let error = event.parse::<CompactionEnd>().and_then(|end| end.error);
         error.is_some_and(|error| ![CANCELLED, INTERRUPTED].contains(&error.as_str()))
-            && state.history.iter().rev().take(RESPITE).any(|node| node.seq < event.seq)
+            && state.history.iter().rev().take(BACKOFF_MESSAGES).any(|node| node.seq < event.seq)
     })
 }
 
@@ -260,11 +253,13 @@ async fn compact(ctx: Ctx, agent: Agent, rest: String) -> Result<String, Fault> 
         return Err("/compact takes no arguments".into());
     }
     // Looked up now, so that a patch can disable compaction without knowing of this row.
-    let (compaction, scope, _loaded) = (ctx.service::<Compaction>()?, agent.ctx(), agent.pin());
+    let compaction = ctx.service::<Compaction>()?;
+    let scope = agent.ctx();
+    let _loaded = agent.pin();
     let work = move |ctx: Ctx| async move {
         let cancel = CancellationToken::new();
-        let trigger = cancel.clone();
-        ctx.on(move |_: &Cancelled| trigger.cancel());
+        let on_cancel = cancel.clone();
+        ctx.on(move |_: &Cancelled| on_cancel.cancel());
         cancel.run_until_cancelled(compaction.on_command(&agent)).await
     };
     scope.run("compact", work).await?.unwrap_or_else(|| Err("cancelled; the history is unchanged".into()))

@@ -7,7 +7,7 @@ use super::prune::Pruner;
 use crate::meter::{estimate, estimate_all};
 
 /// What a round of compaction should reach.
-pub(super) struct Aim {
+pub(super) struct Target {
     /// How much of the end should stay word for word.
     pub(super) keep: u64,
     /// A history of this size is small enough.
@@ -23,14 +23,14 @@ pub(super) struct Plan {
     pub(super) summarise: Option<usize>,
 }
 
-pub(super) fn plan(history: &[Node], aim: &Aim, pruner: Option<&Pruner>) -> Plan {
+pub(super) fn plan(history: &[Node], target: &Target, pruner: Option<&Pruner>) -> Plan {
     let prune = |(at, node): (usize, &Node)| Some((at, pruner?.prune(&node.message)?));
-    let cut = cut(history, aim.keep);
+    let cut = cut(history, target.keep);
     let mut pruned: Vec<_> = history[..cut].iter().enumerate().filter_map(prune).collect();
-    if !pruned.is_empty() && estimate_all(history) - saving(history, &pruned) <= aim.goal {
+    if !pruned.is_empty() && estimate_all(history) - saving(history, &pruned) <= target.goal {
         return Plan { pruned, summarise: None };
     }
-    if !aim.urgent || estimate_all(&history[cut..]) <= aim.goal {
+    if !target.urgent || estimate_all(&history[cut..]) <= target.goal {
         return Plan { pruned, summarise: Some(cut) };
     }
     let old = pruned.len();
@@ -48,7 +48,8 @@ fn last_reply(history: &[Node]) -> Option<usize> {
 
 /// Where the longest end within `keep` starts. It holds the latest reply, and never starts with a result.
 fn cut(history: &[Node], keep: u64) -> usize {
-    let (mut cut, mut size) = (last_reply(history).unwrap_or(0), 0);
+    let mut cut = last_reply(history).unwrap_or(0);
+    let mut size = 0;
     for (at, node) in history.iter().enumerate().rev() {
         size += estimate(&node.message);
         if size > keep {
@@ -90,7 +91,7 @@ mod tests {
     }
 
     fn planned(history: &[Node], goal: u64, urgent: bool) -> (Vec<usize>, Option<usize>) {
-        let plan = plan(history, &Aim { keep: 100, goal, urgent }, Some(&Pruner::default()));
+        let plan = plan(history, &Target { keep: 100, goal, urgent }, Some(&Pruner::default()));
         (plan.pruned.into_iter().map(|(at, _)| at).collect(), plan.summarise)
     }
 
@@ -120,7 +121,7 @@ mod tests {
             keep in 0..600u64, goal in 0..600u64, urgent: bool,
         ) {
             let history = history(&steps);
-            let cut = plan(&history, &Aim { keep, goal, urgent }, None).summarise.unwrap();
+            let cut = plan(&history, &Target { keep, goal, urgent }, None).summarise.unwrap();
             let calls = history[..cut].iter().flat_map(|node| node.message.calls()).map(|call| &call.id);
             let results = history[..cut].iter().filter_map(|node| node.message.tool_call_id.as_ref());
             prop_assert!(calls.eq(results));

@@ -138,7 +138,8 @@ impl Policies {
         config.apply_to(&mut general)?;
         let mut by_model: Vec<(ModelPolicy, _)> = Vec::new();
         for own in config.model_policies.unwrap_or_default() {
-            let (name, mut policy) = (format!("modelPolicies, {}/{}", own.provider, own.model), general.clone());
+            let name = format!("modelPolicies, {}/{}", own.provider, own.model);
+            let mut policy = general.clone();
             if by_model.iter().any(|(other, _)| (&other.provider, &other.model) == (&own.provider, &own.model)) {
                 return Err(format!("{name}: it is listed twice"));
             }

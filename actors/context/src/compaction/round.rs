@@ -11,8 +11,8 @@ use troupe_messages::log::Draft;
 use troupe_messages::records::{ToolResult, UserMessage};
 use troupe_messages::session::{Durability, Session, State};
 
-use super::checkpoint::Keepsakes;
-use super::plan::{self, Aim};
+use super::checkpoint::RestoredContext;
+use super::plan::{self, Target};
 use super::policy::Policy;
 use super::prune::Pruner;
 use super::records::{CompactionEnd, abandon, shadowed};
@@ -25,7 +25,7 @@ use crate::meter::{estimate_all, overhead};
 const SHORTEST_SUMMARY: u64 = 50;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Occasion {
+pub(super) enum Trigger {
     /// The next request is near the window. `superseded`: it brings a new request from the user.
     Pressure { superseded: bool },
     /// The provider has refused a request as too large.
@@ -40,7 +40,7 @@ pub(super) struct Round<'a> {
     pub(super) model: &'a Model,
     pub(super) policy: &'a Policy,
     pub(super) pruner: Option<&'a Pruner>,
-    pub(super) occasion: Occasion,
+    pub(super) trigger: Trigger,
     /// The size of the next request.
     pub(super) tokens: u64,
 }
@@ -49,30 +49,29 @@ impl Round<'_> {
     /// Gives the tokens saved, which are 0 if there is nothing worth doing.
     pub(super) async fn run(&self) -> Result<u64, Failure> {
         let session = self.agent.session();
-        let (history, overhead) = {
-            let state = session.state();
-            (state.history.clone(), overhead(&state))
-        };
+        let history = session.state().history.clone();
+        let overhead = overhead(&session.state());
         // Plans are made in estimates, so limits are scaled by how far off the estimate of the whole is.
         let whole = overhead + estimate_all(history.iter());
         let scale = self.tokens.max(1) as f64 / whole as f64;
         let estimated = |tokens: u64| (tokens as f64 / scale) as u64;
         let window = self.model.window.unwrap_or(self.tokens);
-        let aim = match self.occasion {
-            Occasion::Command => Aim { keep: 0, goal: (whole - overhead) / 2, urgent: true },
-            _ => Aim {
+        let target = match self.trigger {
+            Trigger::Command => Target { keep: 0, goal: (whole - overhead) / 2, urgent: true },
+            _ => Target {
                 keep: estimated(self.policy.retain(window)),
                 // Well below the threshold, since each round voids the provider's cache.
                 goal: estimated(self.policy.threshold(window) / 4 * 3).saturating_sub(overhead),
                 urgent: self.tokens >= window,
             },
         };
-        let plan = plan::plan(&history, &aim, self.pruner);
+        let plan = plan::plan(&history, &target, self.pruner);
 
         let worthwhile = |cut: &usize| {
-            let gain = estimate_all(&history[..*cut]).saturating_sub(self.keepsakes(&history, *cut).tokens_with(""));
-            let hopeless = self.model.window.is_some_and(|window| estimate_all(&history[*cut..]) > window);
-            !hopeless && gain >= if aim.urgent { SHORTEST_SUMMARY } else { SHORTEST_SUMMARY.max(whole / 10) }
+            let gain =
+                estimate_all(&history[..*cut]).saturating_sub(self.restored_context(&history, *cut).tokens_with(""));
+            let cannot_fit = self.model.window.is_some_and(|window| estimate_all(&history[*cut..]) > window);
+            !cannot_fit && gain >= if target.urgent { SHORTEST_SUMMARY } else { SHORTEST_SUMMARY.max(whole / 10) }
         };
         let saved = match plan.summarise.filter(worthwhile) {
             Some(cut) => self.summarise(&session, &history, cut, scale).await?,
@@ -82,12 +81,13 @@ impl Round<'_> {
         Ok((saved as f64 * scale).ceil() as u64)
     }
 
-    fn keepsakes<'h>(&self, history: &'h [Node], cut: usize) -> Keepsakes<'h> {
-        Keepsakes::gather(self.agent, history, cut, self.occasion == Occasion::Pressure { superseded: true })
+    fn restored_context<'h>(&self, history: &'h [Node], cut: usize) -> RestoredContext<'h> {
+        RestoredContext::gather(self.agent, history, cut, self.trigger == Trigger::Pressure { superseded: true })
     }
 
     async fn prune(&self, session: &Session, history: &History, pruned: Vec<(usize, Message)>) -> Result<u64, Failure> {
-        let (saved, now) = (plan::saving(history, &pruned), session.state().at);
+        let saved = plan::saving(history, &pruned);
+        let now = session.state().at;
         let events = pruned.into_iter().flat_map(|(at, short)| {
             let seq = history[at].seq;
             let result = Draft::from(ToolResult::new(now.turn, now.step, Arc::new(short)));
@@ -98,21 +98,21 @@ impl Round<'_> {
     }
 
     async fn summarise(&self, session: &Session, history: &History, cut: usize, scale: f64) -> Result<u64, Failure> {
-        let turn = (self.occasion != Occasion::Command).then(|| session.state().at.turn);
+        let turn = (self.trigger != Trigger::Command).then(|| session.state().at.turn);
         let start = CompactionStart::new(MessageId::random().to_string(), turn);
-        let mut open = Open { session: session.clone(), start: start.clone(), error: CANCELLED.to_owned() };
+        let mut end_on_drop = EndOnDrop { session: session.clone(), start: start.clone(), error: CANCELLED.to_owned() };
         let summarised = async {
             let start_seq = session.append(start.clone()).await.map_err(failed)?;
             let mut summariser = self.summariser(scale)?;
             let text = summariser.summarise(&history[..cut]).await?;
 
             // Gathered only now, as children may have ended while the model wrote.
-            let keepsakes = self.keepsakes(history, cut);
-            let saved = estimate_all(&history[..cut]).saturating_sub(keepsakes.tokens_with(&text));
+            let restored_context = self.restored_context(history, cut);
+            let saved = estimate_all(&history[..cut]).saturating_sub(restored_context.tokens_with(&text));
             if saved == 0 {
                 return Err(Failure::new(FAILED, "the summary is no shorter than what it would replace"));
             }
-            let checkpoint = Draft::from(UserMessage(keepsakes.checkpoint(&start.compaction_id, &text).into()));
+            let checkpoint = Draft::from(UserMessage(restored_context.checkpoint(&start.compaction_id, &text).into()));
             let Summariser { config, usage, .. } = summariser;
             let summary = CompactionSummary::new(
                 start.compaction_id.clone(),
@@ -123,7 +123,7 @@ impl Round<'_> {
                 config.max_tokens,
                 usage,
             );
-            let restored = keepsakes.restored;
+            let restored = restored_context.messages;
             let events = move |state: &State| {
                 let Shadowed { shadowed_range: range, shadowed_seqs, .. } = &summary.shadowed;
                 let sources = [start_seq, state.next_seq].into_iter().chain(shadowed_seqs.iter().copied());
@@ -134,7 +134,11 @@ impl Round<'_> {
             };
             self.commit(session, history, events).await.map(|()| saved)
         };
-        summarised.await.inspect_err(|failure| open.error = failure.to_string())
+        let outcome = summarised.await;
+        if let Err(failure) = &outcome {
+            end_on_drop.error = failure.to_string();
+        }
+        outcome
     }
 
     fn summariser(&self, scale: f64) -> Result<Summariser<'_>, Failure> {
@@ -160,7 +164,8 @@ impl Round<'_> {
         events: impl FnOnce(&State) -> Vec<Draft> + Send + 'static,
     ) -> Result<(), Failure> {
         let seqs: Vec<_> = planned_on.iter().map(|node| node.seq).collect();
-        let (between_turns, (done, was_done)) = (self.occasion == Occasion::Command, tokio::sync::oneshot::channel());
+        let between_turns = self.trigger == Trigger::Command;
+        let (done, was_done) = tokio::sync::oneshot::channel();
         let update = move |state: &State| {
             if !state.history.iter().map(|node| node.seq).eq(seqs) || (between_turns && state.open.is_some()) {
                 return Vec::new();
@@ -178,15 +183,16 @@ fn failed(error: impl ToString) -> Failure {
 }
 
 /// Ends a `compaction/start` that nothing else has ended, also when the round is dropped.
-struct Open {
+struct EndOnDrop {
     session: Session,
     start: CompactionStart,
     error: String,
 }
 
-impl Drop for Open {
+impl Drop for EndOnDrop {
     fn drop(&mut self) {
-        let (start, error) = (self.start.clone(), std::mem::take(&mut self.error));
+        let start = self.start.clone();
+        let error = std::mem::take(&mut self.error);
         let end = move |state: &State| abandon(start, state, error).into_iter().collect();
         drop(self.session.update(Durability::Buffered, Box::new(end)));
     }

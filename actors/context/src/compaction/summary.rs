@@ -67,7 +67,8 @@ impl Summariser<'_> {
     /// Folds the transcript into a summary a part at a time, halving the parts whenever one is too large.
     async fn in_parts(&mut self, mut rest: &str) -> Result<String, Failure> {
         let mut room = usize::try_from(self.capacity).unwrap_or(usize::MAX).saturating_mul(BYTES_PER_TOKEN);
-        let (task, mut summary) = (self.task(), String::new());
+        let task = self.task();
+        let mut summary = String::new();
         for _ in 0..MAX_PARTS {
             let size = room.saturating_sub(summary.len() + task.len()).max(SMALLEST_PART);
             let (part, after) = rest.split_at(rest.floor_char_boundary(size));
@@ -76,7 +77,10 @@ impl Summariser<'_> {
             let sent = prompt.len();
             match self.ask(self.request(&[], prompt)).await {
                 Ok(Some(whole)) if after.is_empty() => return Ok(whole),
-                Ok(Some(longer)) => (summary, rest) = (longer, after),
+                Ok(Some(longer)) => {
+                    summary = longer;
+                    rest = after;
+                }
                 Ok(None) => return Err(Failure::new(FAILED, "the model wrote no summary")),
                 Err(failure) if failure.code == code::CONTEXT_WINDOW_EXCEEDED && part.len() > SMALLEST_PART => {
                     room = sent / 2;
@@ -122,7 +126,9 @@ impl Summariser<'_> {
     async fn attempt(&mut self, request: Request) -> Result<Option<String>, Failure> {
         let chunks = self.llm.stream(&self.agent.ctx(), request).await;
         let mut chunks = chunks.map_err(|fault| Failure::new(code::CRASHED, troupe_kernel::describe(&*fault)))?;
-        let (mut text, mut called, before) = (String::new(), false, self.usage);
+        let before = self.usage;
+        let mut text = String::new();
+        let mut called = false;
         let mut finish = None;
         while let Some(chunk) = chunks.next().await {
             match chunk? {

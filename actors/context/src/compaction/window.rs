@@ -13,13 +13,13 @@ const MODEST_OUTPUT: u64 = 16_384;
 /// server may have been restarted with another by then.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Learnt {
+pub(super) struct ReportedWindow {
     provider: String,
     model: String,
     context_window: u64,
 }
 
-impl Record for Learnt {
+impl Record for ReportedWindow {
     const TYPE: &'static str = "compaction/window";
 }
 
@@ -35,20 +35,20 @@ impl Model {
         let session = agent.session();
         let state = session.state();
         let resumed = || state.events::<EndSeed>().last().map(|event| event.seq);
-        let recent = state.events::<Learnt>().iter().rev().take_while(|event| Some(event.seq) > resumed());
-        let learnt = recent
-            .filter_map(|event| event.parse::<Learnt>())
-            .find(|learnt| learnt.provider == config.provider && learnt.model == config.model);
-        Ok(Self { window: listed.into_iter().chain(learnt.map(|learnt| learnt.context_window)).min(), config })
+        let recent = state.events::<ReportedWindow>().iter().rev().take_while(|event| Some(event.seq) > resumed());
+        let reported = recent
+            .filter_map(|event| event.parse::<ReportedWindow>())
+            .find(|reported| reported.provider == config.provider && reported.model == config.model);
+        Ok(Self { window: listed.into_iter().chain(reported.map(|reported| reported.context_window)).min(), config })
     }
 
     /// Takes the window that an overflow names, if it is smaller than was thought.
-    pub(super) fn learn(&mut self, overflow: &Failure) -> Option<Learnt> {
+    pub(super) fn learn(&mut self, overflow: &Failure) -> Option<ReportedWindow> {
         let stated =
             stated_window(&overflow.message).filter(|stated| self.window.is_none_or(|known| *stated < known))?;
         self.window = Some(stated);
         let CallConfig { provider, model, .. } = self.config.clone();
-        Some(Learnt { provider, model, context_window: stated })
+        Some(ReportedWindow { provider, model, context_window: stated })
     }
 
     /// A lower output limit, if the present one does not fit beside a prompt of `tokens`. It goes down

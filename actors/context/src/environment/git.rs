@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use troupe_kernel::{Actor, Address, Ctx, Reply};
+use troupe_kernel::{Actor, ActorCtx, Address, Ctx, Reply};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Fs;
 use troupe_messages::policy::{Confinement, Mode, SandboxPolicy};
 use troupe_messages::subprocess::{Command, ProcessError, Subprocess};
 
 /// A turn waits no longer than this for git.
-const PATIENCE: Duration = Duration::from_secs(2);
+const DEADLINE: Duration = Duration::from_secs(2);
 const SHOWN_LINES: usize = 20;
 const SHOWN_CHARS: usize = 200;
 /// It takes no lock that the user's own git could meet, and starts no daemon.
@@ -20,19 +20,19 @@ const SETTINGS: [&str; 5] = ["--no-optional-locks", "-c", "core.fsmonitor=false"
 type Status = Option<String>;
 
 pub(super) enum Message {
-    Ask { agent: Agent, reply: Reply<Status>, me: Address<Git> },
+    Ask { agent: Agent, reply: Reply<Status> },
     Answered { folder: PathBuf, status: Status },
 }
 
 pub(super) struct Git {
-    ctx: Ctx,
+    ctx: ActorCtx<Self>,
     /// By the folder in which git is running.
     waiting: HashMap<PathBuf, Vec<Reply<Status>>>,
 }
 
 impl Git {
     pub(super) fn start(ctx: &Ctx) -> Address<Self> {
-        ctx.spawn("git", |ctx| async { Ok(Self { ctx, waiting: HashMap::new() }) })
+        ctx.spawn_actor("git", |ctx| async { Ok(Self { ctx, waiting: HashMap::new() }) })
     }
 }
 
@@ -41,14 +41,14 @@ impl Actor for Git {
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Ask { agent, reply, me } => {
+            Message::Ask { agent, reply } => {
                 let folder = agent.cwd();
                 let waiting = self.waiting.entry(folder.clone()).or_default();
                 waiting.push(reply);
                 if waiting.len() == 1 {
-                    self.ctx.detach(async move {
+                    self.ctx.pipe(async move {
                         let status = run(&agent, folder.clone()).await;
-                        me.tell(Message::Answered { folder, status });
+                        Message::Answered { folder, status }
                     });
                 }
             }
@@ -67,15 +67,15 @@ pub(super) async fn status(git: &Address<Git>, agent: &Agent) -> Status {
     if agent.ctx().service::<dyn Fs>().ok()?.existing(markers).await.ok()?.is_empty() {
         return None;
     }
-    let asked = git.ask(|reply| Message::Ask { agent: agent.clone(), reply, me: git.clone() });
-    tokio::time::timeout(PATIENCE * 2, asked).await.ok()?.ok()?
+    let asked = git.ask_within(DEADLINE * 2, |reply| Message::Ask { agent: agent.clone(), reply });
+    asked.await.unwrap_or_else(|_| Some("(not known: git did not answer)".to_owned()))
 }
 
 async fn run(agent: &Agent, folder: PathBuf) -> Status {
     let ctx = agent.ctx();
     let limits = read_only(ctx.service::<dyn SandboxPolicy>().ok()?.limits(agent).await.ok()?);
     let command = Command::new("git", folder).args(SETTINGS).args(["status", "--short", "--branch"]).confined(limits);
-    match ctx.service::<dyn Subprocess>().ok()?.output(command, PATIENCE).await {
+    match ctx.service::<dyn Subprocess>().ok()?.output(command, DEADLINE).await {
         Ok(output) => output.status.success().then(|| shortened(&String::from_utf8_lossy(&output.stdout))),
         Err(ProcessError::TimedOut { .. }) => Some("(not known: git took too long)".to_owned()),
         Err(_) => None,

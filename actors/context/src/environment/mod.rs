@@ -41,7 +41,7 @@ impl Plugin for Environment {
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let git = (self.git != Some(false)).then(|| Git::start(&ctx));
         // Outermost, so that it sees whether a persona has done away with the context.
-        ctx.first().around(move |assembly: Assembly, next: Next<Assembly>| {
+        ctx.first().optional().around(move |assembly: Assembly, next: Next<Assembly>| {
             let git = git.clone();
             async move {
                 let mut assembly = next.run(assembly).await?;

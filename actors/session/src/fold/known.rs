@@ -3,6 +3,7 @@
 use troupe_kernel::Entry;
 use troupe_messages::agent::Options;
 use troupe_messages::log::{Record, RecordType};
+use troupe_messages::plan::PlanModeSet;
 use troupe_messages::records::AssistantChunk;
 use troupe_messages::subagent::{Budget, Specialty};
 
@@ -13,6 +14,7 @@ const LIMITS: &[RecordType] = &[
     RecordType::strict::<Budget>(),
     // It names the preset, which may hide tools.
     RecordType::strict::<Options>(),
+    RecordType::strict::<PlanModeSet>(),
     RecordType::strict::<Specialty>(),
 ];
 

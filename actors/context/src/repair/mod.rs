@@ -3,7 +3,7 @@
 //! A call that can be read without a guess is run. Anything else goes back to the model, and the
 //! turn fails if that does not help. The count comes from the history, so it survives a restart.
 
-mod written;
+mod text_calls;
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use troupe_messages::agent::{Agent, TurnStopping};
 use troupe_messages::content::{Block, History, Message, Node, Role, Source, ToolCall};
 use troupe_messages::llm::{BlockType, Chunk, Chunks, Failure, Finish, FinishKind, Purpose, Request, ToolSet};
 
-use self::written::Written;
+use self::text_calls::TextCall;
 
 /// Runs or sends back a tool call that the model wrote as text, and asks again after reasoning alone.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -35,7 +35,13 @@ impl Plugin for ReplyRepair {
                 return next.run(request).await;
             }
             let repairs = repairs_in_a_row(&request.history);
-            let watcher = Watcher::new(&request, repairs > 0, repairs >= max_repairs);
+            let watcher = Watcher {
+                agent: request.agent.clone(),
+                tools: request.tools.clone(),
+                warned: repairs > 0,
+                last_chance: repairs >= max_repairs,
+                ..Watcher::default()
+            };
             Ok(watcher.watch(next.run(request).await?))
         });
         // First, since hooks and goals must not take such a reply for the end.
@@ -61,9 +67,9 @@ impl Stall {
     fn of(text: &str, tools: &ToolSet, history: &[Node]) -> Option<Self> {
         match text.trim() {
             "" => Some(Self::NoAnswer),
-            _ if written::find(text, tools).is_some() => Some(Self::CallAsText),
+            _ if text_calls::find(text, tools).is_some() => Some(Self::CallAsText),
             // After a real result, small models put a true answer in the same tags.
-            text if written::is_result(text) && !tools.specs.is_empty() && !has_result(history) => {
+            text if text_calls::is_result(text) && !tools.specs.is_empty() && !has_result(history) => {
                 Some(Self::ResultAsText)
             }
             _ => None,
@@ -123,24 +129,21 @@ fn repairs_in_a_row(history: &[Node]) -> usize {
 }
 
 /// Follows one reply, and changes only its end.
+#[derive(Default)]
 struct Watcher {
     agent: Option<Agent>,
     tools: Arc<ToolSet>,
     /// The model has just been told how to make a call and how to only show one.
     warned: bool,
     last_chance: bool,
-    /// The text blocks that have ended, with their indexes.
-    texts: Vec<(u32, String)>,
+    /// The text blocks that have ended, joined.
+    text: String,
+    text_indexes: Vec<u32>,
     next_index: u32,
     made_a_call: bool,
 }
 
 impl Watcher {
-    fn new(request: &Request, warned: bool, last_chance: bool) -> Self {
-        let (agent, tools) = (request.agent.clone(), request.tools.clone());
-        Self { agent, tools, warned, last_chance, texts: Vec::new(), next_index: 0, made_a_call: false }
-    }
-
     fn watch(mut self, chunks: Chunks) -> Chunks {
         let passed_on = chunks.flat_map(move |chunk| {
             let in_its_place = chunk.as_ref().ok().and_then(|chunk| self.see(chunk));
@@ -156,7 +159,10 @@ impl Watcher {
             Chunk::BlockEnd { index, block } => {
                 self.next_index = self.next_index.max(index.saturating_add(1));
                 match block {
-                    Block::Text { text } => self.texts.push((*index, text.clone())),
+                    Block::Text { text } => {
+                        self.text.push_str(text);
+                        self.text_indexes.push(*index);
+                    }
                     Block::ToolCall(_) => self.made_a_call = true,
                     _ => {}
                 }
@@ -168,13 +174,14 @@ impl Watcher {
     }
 
     fn ending(&self) -> Option<Vec<Result<Chunk, Failure>>> {
-        let text: String = self.texts.iter().map(|(_, text)| text.as_str()).collect();
-        if let Some(Written::Calls { before, calls }) = written::find(&text, &self.tools)
+        // Only a call in a wrapper is run. Any other reply is searched once, when its turn is about to stop.
+        if text_calls::has_wrapper(&self.text)
+            && let Some(TextCall::Calls { before, calls }) = text_calls::find(&self.text, &self.tools)
             && (self.warned || !self.may_be_quoting())
         {
             return Some(self.as_calls(before, calls).into_iter().map(Ok).collect());
         }
-        let stall = self.last_chance.then(|| Stall::of(&text, &self.tools, &self.history()))??;
+        let stall = self.last_chance.then(|| Stall::of(&self.text, &self.tools, &self.history()))??;
         Some(vec![Err(stall.failure())])
     }
 
@@ -187,15 +194,15 @@ impl Watcher {
     fn may_be_quoting(&self) -> bool {
         let history = self.history();
         let mut shown = history.iter().map(|node| &node.message).filter(|message| message.role != Role::Assistant);
-        shown.any(|message| message.source.kind != ReplyRepair::NAME && written::has_wrapper(&message.text()))
+        shown.any(|message| message.source.kind != ReplyRepair::NAME && text_calls::has_wrapper(&message.text()))
     }
 
     /// Ends the text blocks again without the calls, since a message is made from the last end of each block.
     fn as_calls(&self, before: &str, calls: Vec<ToolCall>) -> Vec<Chunk> {
         let kept = std::iter::once(before).chain(std::iter::repeat(""));
-        let end_text =
-            |((index, _), text): (&(u32, String), &str)| Chunk::BlockEnd { index: *index, block: Block::text(text) };
-        let mut chunks: Vec<_> = self.texts.iter().zip(kept).map(end_text).collect();
+        let ends = self.text_indexes.iter().zip(kept);
+        let mut chunks: Vec<_> =
+            ends.map(|(&index, text)| Chunk::BlockEnd { index, block: Block::text(text) }).collect();
         for (call, index) in calls.into_iter().zip(self.next_index..) {
             let ToolCall { id, name, arguments, .. } = call.clone();
             chunks.push(Chunk::BlockStart { index, block_type: BlockType::ToolCall });

@@ -24,7 +24,7 @@ const WRAPPERS: [(&str, &str); 9] = [
 
 /// The other forms do not say where a value's whitespace ends, so they are never run. Each is known by
 /// its first part at the start of a line, or by that and a second part later on.
-const SIGNS: [(&str, &str); 9] = [
+const OTHER_FORMS: [(&str, &str); 9] = [
     ("<function=", "</function>"),
     ("<invoke name=", "</invoke>"),
     ("<arg_key>", "</arg_key>"),
@@ -41,15 +41,15 @@ const FIRST_KEYS: [&str; 5] = ["\"name\"", "\"tool\"", "\"type\"", "\"function\"
 const MOST_TRIES: usize = 64;
 
 #[derive(Debug)]
-pub(super) enum Written<'a> {
+pub(super) enum TextCall<'a> {
     /// The reply ends with these, each in a wrapper.
     Calls { before: &'a str, calls: Vec<ToolCall> },
     /// It seems to hold a call, but running that would be a guess.
-    Doubtful,
+    Ambiguous,
 }
 
 /// The call that `text` makes. One that it only shows, in code or a quotation within an answer, is none.
-pub(super) fn find<'a>(text: &'a str, tools: &ToolSet) -> Option<Written<'a>> {
+pub(super) fn find<'a>(text: &'a str, tools: &ToolSet) -> Option<TextCall<'a>> {
     if tools.specs.is_empty() {
         return None;
     }
@@ -64,15 +64,16 @@ pub(super) fn find<'a>(text: &'a str, tools: &ToolSet) -> Option<Written<'a>> {
     };
     if let Some(start) = starts.iter().copied().filter(|start| around(*start).is_none()).min() {
         return Some(match wrapped_calls(&text[start..]) {
-            Some(calls) => Written::Calls { before: text[..start].trim_end(), calls },
-            None => Written::Doubtful,
+            Some(calls) => TextCall::Calls { before: text[..start].trim_end(), calls },
+            None => TextCall::Ambiguous,
         });
     }
     // Some models fence their calls. A wrapper in a fence after some words is more likely an example.
-    let block = around(starts.into_iter().max()?)?.clone();
-    let (before, code, after) = (&text[..block.start], &text[block.clone()], &text[block.end..]);
+    let block = around(starts.into_iter().max()?)?;
+    let (before, rest) = text.split_at(block.start);
+    let (code, after) = rest.split_at(block.len());
     let is_example = !before.trim().is_empty() && (has_wrapper(code) || !code.starts_with("```"));
-    (after.trim().is_empty() && !is_example).then_some(Written::Doubtful)
+    (after.trim().is_empty() && !is_example).then_some(TextCall::Ambiguous)
 }
 
 pub(super) fn has_wrapper(text: &str) -> bool {
@@ -91,7 +92,7 @@ fn starts(text: &str, tools: &ToolSet) -> Vec<usize> {
         let after = text[at + open.len()..].trim_start();
         after.is_empty() || after.starts_with(['{', '[', '<', '`']) || starts_with_call(after, tools)
     });
-    let signs = SIGNS.iter().flat_map(|(first, second)| {
+    let signs = OTHER_FORMS.iter().flat_map(|(first, second)| {
         let last_second = text.contains(first).then(|| text.rfind(second)).flatten();
         let opens_line = |at: usize| at == 0 || text[..at].ends_with('\n');
         text.match_indices(first).filter(move |(at, _)| opens_line(*at) || last_second > Some(*at))
@@ -196,8 +197,8 @@ mod tests {
             ToolSet::new(vec![ToolSpec::new("bash", "", serde_json::json!({"properties": {"command": {}}})).into()]);
         match find(&text.replace("CALL", CALL), &tools) {
             None => "answer".to_owned(),
-            Some(Written::Doubtful) => "repair".to_owned(),
-            Some(Written::Calls { before, calls }) => {
+            Some(TextCall::Ambiguous) => "repair".to_owned(),
+            Some(TextCall::Calls { before, calls }) => {
                 assert!(calls.iter().all(|call| call.arguments == r#"{"command":"echo `a` </tool_call>"}"#));
                 format!("{before}|{} to run", calls.len())
             }
