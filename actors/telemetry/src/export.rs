@@ -37,10 +37,10 @@ impl Exporter {
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.ok_or("the telemetry endpoint must be an HTTP URL, such as http://localhost:4318")?;
         let client = Connector::direct(&url).await?.client().timeout(limit).build()?;
-        let courier = Courier { client, runtime: Handle::current(), failing: AtomicBool::new(false) };
+        let client = OtlpClient { client, runtime: Handle::current(), failing: AtomicBool::new(false) };
         let exporter = SpanExporter::builder()
             .with_http()
-            .with_http_client(courier)
+            .with_http_client(client)
             .with_protocol(Protocol::HttpBinary)
             .with_endpoint(url)
             .with_headers(headers)
@@ -80,7 +80,7 @@ impl Exporter {
 
 /// Sends for the SDK's thread, which has no runtime of its own.
 #[derive(Debug)]
-struct Courier {
+struct OtlpClient {
     client: Client,
     runtime: Handle,
     /// An outage is reported once.
@@ -88,9 +88,10 @@ struct Courier {
 }
 
 #[async_trait]
-impl HttpClient for Courier {
+impl HttpClient for OtlpClient {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let (client, request) = (self.client.clone(), request.try_into()?);
+        let client = self.client.clone();
+        let request = request.try_into()?;
         let send = async move { client.execute(request).await?.error_for_status() };
         let sent = self.runtime.spawn(send).await?.map_err(reqwest::Error::without_url);
         if let (false, Err(error)) = (self.failing.swap(sent.is_err(), Ordering::Relaxed), &sent) {

@@ -1,12 +1,13 @@
 //! The attributes of OpenTelemetry's conventions for generative AI.
 
 use opentelemetry::trace::Status;
-use opentelemetry::{Array, StringValue};
+use opentelemetry::{Array, Context, StringValue};
 use serde_json::{Value, json};
-use tracing::Span;
+use tracing::{Dispatch, Span, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use troupe_messages::content::{Block, Message, Role};
-use troupe_messages::llm::{Chunk, Failure, FinishKind, Request};
+use troupe_messages::llm::{Chunk, Failure, FinishKind, Request, Usage};
+use troupe_messages::records::Ending;
 
 /// The most of one text that a span holds.
 const MAX_TEXT_BYTES: usize = 16 << 10;
@@ -30,6 +31,32 @@ impl Content {
         span.set_attribute("error.type", code.to_owned());
         span.set_status(Status::error(if self == Self::Captured { cut(text) } else { code }.to_owned()));
     }
+
+    pub(crate) fn end_turn(self, span: &Span, ending: &Ending) {
+        span.set_attribute("troupe.turn.ending", ending.kind());
+        match ending {
+            Ending::Completed => {}
+            Ending::Error { error } | Ending::Budget { error } => self.fail(span, &error.code, &error.message),
+            other => self.fail(span, other.kind(), &other.to_string()),
+        }
+    }
+}
+
+/// Opens spans with the plugin's own subscriber.
+#[derive(Clone)]
+pub(crate) struct Tracer {
+    pub(crate) dispatch: Dispatch,
+    pub(crate) content: Content,
+}
+
+impl Tracer {
+    /// Parents are set by context: a span that held its parent would close it through the host's subscriber.
+    pub(crate) fn open(&self, parent: Option<Context>, make: impl FnOnce() -> Span) -> Span {
+        let span = tracing::dispatcher::with_default(&self.dispatch, make);
+        let _ = span.set_parent(parent.unwrap_or_default());
+        span.context(); // Starts its clock.
+        span
+    }
 }
 
 pub(crate) fn cut(text: &str) -> &str {
@@ -46,14 +73,23 @@ pub(crate) struct RequestSpan {
     span: Span,
     content: Content,
     reply: Vec<Value>,
-    /// The latest totals: input, output, read from the cache and written to it.
-    usage: Option<[u64; 4]>,
+    usage: Option<Usage>,
     ended: bool,
 }
 
 impl RequestSpan {
-    pub(crate) fn new(span: Span, request: &Request, content: Content) -> Self {
-        if let Some(limit) = request.config.max_tokens {
+    pub(crate) fn new(tracer: &Tracer, parent: Option<Context>, request: &Request) -> Self {
+        let config = &request.config;
+        let content = tracer.content;
+        let span = tracer.open(parent, || {
+            info_span!(
+                parent: None, "request", otel.name = format!("chat {}", config.model), otel.kind = "client",
+                gen_ai.operation.name = "chat", gen_ai.provider.name = provider_name(&config.provider),
+                gen_ai.request.model = config.model,
+                gen_ai.conversation.id = request.agent.as_ref().map(|agent| agent.id().as_str()),
+            )
+        });
+        if let Some(limit) = config.max_tokens {
             span.set_attribute("gen_ai.request.max_tokens", count(limit));
         }
         content.record(&span, "gen_ai.input.messages", || {
@@ -70,11 +106,7 @@ impl RequestSpan {
         let span = &self.span;
         match chunk {
             Ok(Chunk::BlockEnd { block, .. }) if self.content == Content::Captured => self.reply.extend(part(block)),
-            Ok(Chunk::Usage { usage }) => {
-                // The conventions count cached tokens as input too.
-                let input = usage.total_tokens.saturating_sub(usage.output_tokens);
-                self.usage = Some([input, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens]);
-            }
+            Ok(Chunk::Usage { usage }) => self.usage = Some(*usage),
             Ok(Chunk::Finish { reason, .. }) => {
                 let reason = match reason.kind {
                     FinishKind::ToolCalls => "tool_call",
@@ -99,14 +131,12 @@ impl RequestSpan {
 
 impl Drop for RequestSpan {
     fn drop(&mut self) {
-        let keys = [
-            "gen_ai.usage.input_tokens",
-            "gen_ai.usage.output_tokens",
-            "gen_ai.usage.cache_read.input_tokens",
-            "gen_ai.usage.cache_creation.input_tokens",
-        ];
-        for (key, tokens) in keys.into_iter().zip(self.usage.into_iter().flatten()) {
-            self.span.set_attribute(key, count(tokens));
+        if let Some(usage) = self.usage {
+            // The conventions count cached tokens as input too.
+            self.span.set_attribute("gen_ai.usage.input_tokens", count(usage.prompt_tokens()));
+            self.span.set_attribute("gen_ai.usage.output_tokens", count(usage.output_tokens));
+            self.span.set_attribute("gen_ai.usage.cache_read.input_tokens", count(usage.cache_read_tokens));
+            self.span.set_attribute("gen_ai.usage.cache_creation.input_tokens", count(usage.cache_write_tokens));
         }
         if !self.ended {
             self.content.fail(&self.span, "ABORTED", "the request was given up");

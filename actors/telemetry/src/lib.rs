@@ -7,22 +7,26 @@ mod genai;
 mod spans;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::OptionFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Definition, Fault, Next, Plugin, Service};
+use troupe_kernel::{Address, Ctx, Definition, Fault, Next, OnLimit, Plugin, Service, Spec};
 use troupe_messages::agent::PreStep;
 use troupe_messages::host::Host;
 use troupe_messages::llm::Request;
+use troupe_messages::records::StepEnd;
 use troupe_messages::session::Logged;
 use troupe_messages::tools::{Execute, Executed};
 
 use self::export::Exporter;
-use self::genai::Content;
-use self::spans::Spans;
+use self::genai::{Content, RequestSpan, Tracer};
+use self::spans::{Message, Position, Spans};
+
+/// How long a request waits to learn its parent span. Then it goes on without one.
+const PARENT_DEADLINE: Duration = Duration::from_secs(1);
 
 /// The plugins of this family, for a profile's catalogue.
 pub fn plugins() -> Vec<Definition> {
@@ -64,40 +68,54 @@ impl Plugin for Telemetry {
         let exporter = Exporter::new(&url, self.headers, service, limit).await?;
 
         let content = if self.capture_content { Content::Captured } else { Content::Withheld };
-        let spans = Arc::new(Spans::new(exporter.dispatch(), content));
-        let open = spans.clone();
-        ctx.defer(async move {
-            open.close_all();
-            exporter.finish().await;
-        });
-        listen(&ctx, &spans);
+        let tracer = Tracer { dispatch: exporter.dispatch(), content };
+        // A stop undoes these in reverse, so each has passed on all that it holds before the next one ends.
+        ctx.defer(exporter.finish());
+        let spec = Spec::new("spans").drain().on_limit(OnLimit::Persist);
+        let own = tracer.clone();
+        let spans = ctx.spawn_actor(spec, move |ctx| std::future::ready(Ok(Spans::new(ctx, own.clone()))));
+        listen(&ctx.first().optional(), &spans, tracer);
         let listeners = ctx.clone();
         ctx.defer(async move { listeners.drain().await });
         Ok(())
     }
 }
 
-fn listen(ctx: &Ctx, shared: &Arc<Spans>) {
-    let spans = shared.clone();
-    ctx.first().around(move |step: PreStep, next: Next<PreStep>| {
-        spans.turn_began(&step.agent);
+fn listen(ctx: &Ctx, address: &Address<Spans>, tracer: Tracer) {
+    let spans = address.clone();
+    ctx.around(move |step: PreStep, next: Next<PreStep>| {
+        spans.tell(Message::InTurn(Position::of(&step.agent)));
         async move { next.run(step).await }
     });
-    let spans = shared.clone();
-    ctx.first().around(move |request: Request, next: Next<Request>| {
-        let mut span = spans.request(&request);
+    let spans = address.clone();
+    ctx.around(move |request: Request, next: Next<Request>| {
+        let position = request.agent.as_ref().map(Position::of);
+        let parent =
+            position.map(|position| spans.ask_within(PARENT_DEADLINE, |reply| Message::Parent(position, reply)));
+        let tracer = tracer.clone();
         async move {
-            let chunks = next.run(request).await?;
-            Ok(chunks.inspect(move |chunk| span.observe(chunk)).boxed())
+            let parent = OptionFuture::from(parent).await.and_then(|answer| answer.ok()?);
+            let mut span = RequestSpan::new(&tracer, parent, &request);
+            Ok(next.run(request).await?.inspect(move |chunk| span.observe(chunk)).boxed())
         }
     });
-    let spans = shared.clone();
-    ctx.first().around(move |execute: Execute, next: Next<Execute>| {
-        spans.call_began(&execute.call);
+    let spans = address.clone();
+    ctx.around(move |execute: Execute, next: Next<Execute>| {
+        spans.tell(Message::CallBegan(Position::of(&execute.call.agent), execute.call.clone()));
         async move { next.run(execute).await }
     });
-    let spans = shared.clone();
-    ctx.on(move |executed: &Executed| spans.call_ended(&executed.call, &executed.output));
-    let spans = shared.clone();
-    ctx.on(move |logged: &Logged| spans.logged(logged));
+    let spans = address.clone();
+    ctx.on(move |Executed { call, output, .. }: &Executed| {
+        spans.tell(Message::CallEnded(Position::of(&call.agent), call.clone(), output.clone()));
+    });
+    let spans = address.clone();
+    ctx.on(move |logged: &Logged| {
+        for event in logged.events.iter() {
+            if let Some(StepEnd(at)) = event.parse() {
+                spans.tell(Message::StepEnded(logged.session.clone(), at));
+            } else if let Some(end) = event.parse() {
+                spans.tell(Message::TurnEnded(logged.session.clone(), end));
+            }
+        }
+    });
 }
