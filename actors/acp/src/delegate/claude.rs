@@ -5,12 +5,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
-use troupe_messages::llm::{FinishKind, Usage};
+use troupe_messages::llm::{Chunk, FinishKind, Usage};
 
-use super::link::{Link, text};
-use super::{Product, Protocol, Sandbox};
+use super::process::text;
+use super::reply::Reply;
+use super::{CodingAgent, Protocol, Sandbox, Task};
 
-pub(crate) type ClaudeCode = Product<PermissionMode>;
+pub(crate) type ClaudeCode = CodingAgent<PermissionMode>;
 
 /// What Claude Code does without asking. Nobody is there to ask, so the rest is denied.
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -33,7 +34,7 @@ impl Plugin for ClaudeCode {
     }
 }
 
-#[async_trait]
+#[async_trait(?Send)]
 impl Protocol for PermissionMode {
     fn arguments(&self, _: Sandbox) -> Vec<&'static str> {
         let mode = match self {
@@ -53,17 +54,16 @@ impl Protocol for PermissionMode {
         ]
     }
 
-    async fn converse(&self, link: &mut Link, task: &str) -> Result<FinishKind, Fault> {
-        link.feed(task).await;
-        loop {
-            let event = link.receive().await?;
+    async fn run(&self, mut task: Task, reply: &mut Reply) -> Result<Option<FinishKind>, Fault> {
+        task.input.finish_with(&task.prompt).await;
+        while let Some(event) = task.output.recv().await.transpose()? {
             match text(&event["type"]) {
                 // The others come from subagents of its own.
                 "assistant" if event["parent_tool_use_id"].is_null() => {
                     for block in event["message"]["content"].as_array().into_iter().flatten() {
                         match text(&block["type"]) {
-                            "text" => link.say_whole(text(&block["text"])).await,
-                            "tool_use" => link.did(text(&block["name"])).await?,
+                            "text" => reply.add_paragraph(text(&block["text"])).await,
+                            "tool_use" => reply.log_tool_use(text(&block["name"])).await?,
                             _ => {}
                         }
                     }
@@ -72,10 +72,10 @@ impl Protocol for PermissionMode {
                     let kinds = ["input", "output", "cache_read_input", "cache_creation_input"];
                     let [input, output, read, written] =
                         kinds.map(|kind| event["usage"][format!("{kind}_tokens")].as_u64().unwrap_or_default());
-                    link.used(Usage::new(input, output, read, written)).await;
+                    reply.send(Chunk::Usage { usage: Usage::new(input, output, read, written) }).await;
                     return match (text(&event["subtype"]), event["is_error"] == true) {
-                        ("success", false) if event["stop_reason"] == "max_tokens" => Ok(FinishKind::MaxTokens),
-                        ("success", false) => Ok(FinishKind::Stop),
+                        ("success", false) if event["stop_reason"] == "max_tokens" => Ok(Some(FinishKind::MaxTokens)),
+                        ("success", false) => Ok(Some(FinishKind::Stop)),
                         ("success", true) => Err(text(&event["result"]).into()),
                         (other, _) => Err(format!("it stopped with `{other}`: {}", event["errors"]).into()),
                     };
@@ -83,5 +83,6 @@ impl Protocol for PermissionMode {
                 _ => {}
             }
         }
+        Ok(None)
     }
 }

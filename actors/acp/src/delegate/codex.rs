@@ -5,12 +5,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
-use troupe_messages::llm::{FinishKind, Usage};
+use troupe_messages::llm::{Chunk, FinishKind, Usage};
 
-use super::link::{Link, text};
-use super::{Product, Protocol, Sandbox};
+use super::process::text;
+use super::reply::Reply;
+use super::{CodingAgent, Protocol, Sandbox, Task};
 
-pub(crate) type Codex = Product<PermissionMode>;
+pub(crate) type Codex = CodingAgent<PermissionMode>;
 
 /// What Codex may do when its parent has full access.
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -31,7 +32,7 @@ impl Plugin for Codex {
     }
 }
 
-#[async_trait]
+#[async_trait(?Send)]
 impl Protocol for PermissionMode {
     fn arguments(&self, sandbox: Sandbox) -> Vec<&'static str> {
         let permission = match (sandbox, self) {
@@ -44,30 +45,27 @@ impl Protocol for PermissionMode {
         ["exec", "--json", "--ephemeral", "--skip-git-repo-check"].into_iter().chain(permission).chain(["-"]).collect()
     }
 
-    async fn converse(&self, link: &mut Link, task: &str) -> Result<FinishKind, Fault> {
-        link.feed(task).await;
-        loop {
-            let event = link.receive().await?;
+    async fn run(&self, mut task: Task, reply: &mut Reply) -> Result<Option<FinishKind>, Fault> {
+        task.input.finish_with(&task.prompt).await;
+        while let Some(event) = task.output.recv().await.transpose()? {
             let item = &event["item"];
             match (text(&event["type"]), text(&item["type"])) {
-                ("item.completed", "agent_message") => link.say_whole(text(&item["text"])).await,
-                ("item.started", "command_execution") => link.did(text(&item["command"])).await?,
-                ("item.completed", kind @ ("file_change" | "mcp_tool_call" | "web_search")) => link.did(kind).await?,
+                ("item.completed", "agent_message") => reply.add_paragraph(text(&item["text"])).await,
+                ("item.started", "command_execution") => reply.log_tool_use(text(&item["command"])).await?,
+                ("item.completed", kind @ ("file_change" | "mcp_tool_call" | "web_search")) => {
+                    reply.log_tool_use(kind).await?
+                }
                 ("turn.failed", _) => return Err(text(&event["error"]["message"]).into()),
                 ("turn.completed", _) => {
                     let count = |name: &str| event["usage"][name].as_u64().unwrap_or_default();
                     let cached = count("cached_input_tokens");
-                    link.used(Usage::new(
-                        count("input_tokens").saturating_sub(cached),
-                        count("output_tokens"),
-                        cached,
-                        0,
-                    ))
-                    .await;
-                    return Ok(FinishKind::Stop);
+                    let input = count("input_tokens").saturating_sub(cached);
+                    reply.send(Chunk::Usage { usage: Usage::new(input, count("output_tokens"), cached, 0) }).await;
+                    return Ok(Some(FinishKind::Stop));
                 }
                 _ => {}
             }
         }
+        Ok(None)
     }
 }

@@ -6,13 +6,13 @@
 mod acp;
 mod claude;
 mod codex;
-mod link;
+mod process;
+mod reply;
 mod route;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -27,16 +27,27 @@ use troupe_messages::tools::ToolError;
 pub(crate) use self::acp::AcpAgent;
 pub(crate) use self::claude::ClaudeCode;
 pub(crate) use self::codex::Codex;
-use self::link::Link;
+use self::process::{Input, Output};
+use self::reply::Reply;
 
 /// How one kind of agent is started and spoken to.
-#[async_trait]
+#[async_trait(?Send)]
 trait Protocol: Send + Sync + 'static {
     /// What follows the row's own arguments.
-    fn arguments(&self, sandbox: Sandbox) -> Vec<&'static str>;
+    fn arguments(&self, _: Sandbox) -> Vec<&'static str> {
+        Vec::new()
+    }
 
-    /// Hands over the task, and passes on what the agent does until it has finished.
-    async fn converse(&self, link: &mut Link, task: &str) -> Result<FinishKind, Fault>;
+    /// Hands over the task, and passes on what the agent does until it has finished. None if its output ends first.
+    async fn run(&self, task: Task, reply: &mut Reply) -> Result<Option<FinishKind>, Fault>;
+}
+
+/// What to ask of a program that has just started.
+struct Task {
+    prompt: String,
+    directory: PathBuf,
+    input: Input,
+    output: Output,
 }
 
 /// Whose sandbox holds the program.
@@ -57,8 +68,10 @@ struct Program {
     cwd: Option<PathBuf>,
     /// Where it keeps its own state, which it may write besides what its parent may.
     state: Vec<PathBuf>,
-    /// How long it gets to end by itself once its input is closed, and then once it is signalled.
-    grace: (Duration, Duration),
+    /// How long it gets to end by itself once its input is closed.
+    eof_grace_ms: Option<u64>,
+    /// How long it gets between SIGTERM and SIGKILL.
+    signal_grace_ms: Option<u64>,
     protocol: Box<dyn Protocol>,
 }
 
@@ -73,7 +86,7 @@ impl Program {
 /// Delegates to a coding agent's own command-line program.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Product<Mode> {
+pub(crate) struct CodingAgent<Mode> {
     /// The name that tools ask for. Default: `codex` or `claude-code`.
     provider_name: Option<String>,
     /// A path, or a name on `PATH`. Default: `codex` or `claude`.
@@ -90,7 +103,7 @@ pub(crate) struct Product<Mode> {
     dispose_grace_ms: Option<u64>,
 }
 
-impl<Mode> Product<Mode> {
+impl<Mode> CodingAgent<Mode> {
     /// Its state is where `variable` says, or else in `usual` under its home.
     fn register(self, ctx: &Ctx, name: &str, command: &str, (variable, usual): (&str, &str)) -> Result<(), Fault>
     where
@@ -106,15 +119,12 @@ impl<Mode> Product<Mode> {
             env: self.env,
             cwd: None,
             state: state.into_iter().collect(),
-            grace: grace(None, self.dispose_grace_ms),
+            eof_grace_ms: None,
+            signal_grace_ms: self.dispose_grace_ms,
             protocol: Box::new(self.permission_mode.unwrap_or_default()),
         }
         .register(ctx)
     }
-}
-
-fn grace(eof_ms: Option<u64>, signal_ms: Option<u64>) -> (Duration, Duration) {
-    (Duration::from_millis(eof_ms.unwrap_or(6000)), Duration::from_millis(signal_ms.unwrap_or(3000)))
 }
 
 /// Makes children that have this model.

@@ -2,27 +2,32 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
 use troupe_kernel::{Ctx, Fault, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::content::{History, Message, Role};
 use troupe_messages::host::Host;
-use troupe_messages::llm::{Adapter, Chunk, Chunks, Failure, Purpose, Request};
+use troupe_messages::llm::{Adapter, Chunks, Failure, Purpose, Request};
 use troupe_messages::log::Record;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::{Mode, SandboxPolicy};
 use troupe_messages::records::At;
-use troupe_messages::remote;
 use troupe_messages::subprocess::{Command, Subprocess};
 
-use super::link::Link;
-use super::{Program, Sandbox};
+use super::process::{Process, SHORT_WAIT};
+use super::reply::{ChunkSender, Reply};
+use super::{Program, Sandbox, Task};
 
 /// No retry policy knows this code, so a task that may have had effects is not run again.
 const FAILED: &str = "DELEGATE_FAILED";
 const CHUNK_BACKLOG: usize = 64;
+const EOF_GRACE: Duration = Duration::from_secs(6);
+const SIGNAL_GRACE: Duration = Duration::from_secs(3);
 
 /// The other program is about to start. It is on disk first.
 #[derive(Serialize, Deserialize)]
@@ -41,15 +46,16 @@ impl Adapter for Delegate {
             return futures::stream::iter([Err(refusal)]).boxed();
         };
         let (sender, mut chunks) = mpsc::channel(CHUNK_BACKLOG);
-        let (program, task, owner) = (self.0.clone(), task(&request.history), agent.ctx());
+        let program = self.0.clone();
+        let prompt = prompt(&request.history);
         // It outlives the stream, so that a cancelled child is quiet only once its processes are gone.
         let busy = agent.busy();
         agent.ctx().detach(async move {
-            let (name, replies) = (program.name.clone(), sender.clone());
-            let work = move |ctx| async move { program.run(&ctx, &agent, &task, replies).await };
-            if let Err(fault) =
-                owner.run(format!("delegate:{name}"), work).await.unwrap_or_else(|error| Err(error.into()))
-            {
+            let name = program.name.clone();
+            let owner = agent.ctx();
+            let chunks = sender.clone();
+            let work = move |ctx| async move { program.run(&ctx, &agent, prompt, chunks).await };
+            if let Err(fault) = owner.run(format!("delegate:{name}"), work).await.map_err(Fault::from).flatten() {
                 let _ = sender.send(Err(Failure::new(FAILED, format!("{name}: {}", describe(&*fault))))).await;
             }
             drop(busy);
@@ -59,11 +65,11 @@ impl Adapter for Delegate {
 }
 
 /// The program starts afresh each time, so a later message comes with all that was said before.
-fn task(history: &History) -> String {
-    let said = |message: &&Message| {
+fn prompt(history: &History) -> String {
+    let is_conversation = |message: &&Message| {
         message.role == Role::Assistant || matches!(message.source.kind.as_str(), "user" | "agent-message")
     };
-    let messages: Vec<_> = history.iter().map(|node| &*node.message).filter(said).collect();
+    let messages: Vec<_> = history.iter().map(|node| &*node.message).filter(is_conversation).collect();
     if let [only] = messages[..] {
         return only.text();
     }
@@ -78,13 +84,7 @@ fn task(history: &History) -> String {
 }
 
 impl Program {
-    async fn run(
-        &self,
-        ctx: &Ctx,
-        agent: &Agent,
-        task: &str,
-        replies: mpsc::Sender<Result<Chunk, Failure>>,
-    ) -> Result<(), Fault> {
+    async fn run(&self, ctx: &Ctx, agent: &Agent, prompt: String, chunks: ChunkSender) -> Result<(), Fault> {
         let session = agent.session();
         let at = session.state().at;
         if session.state().latest::<Started>().is_some_and(|started| started.0 == at) {
@@ -93,17 +93,49 @@ impl Program {
                 .into());
         }
         let command = self.command(ctx, agent).await?;
-        let (directory, subprocess) = (command.cwd.clone(), ctx.await_service::<dyn Subprocess>().await?);
+        let directory = command.cwd.clone();
+        let subprocess = ctx.await_service::<dyn Subprocess>().await?;
         session.commit(Started(at)).await?;
         let child = subprocess.spawn(command).await.map_err(|error| {
             format!("{}. Install it, or mend `command` in the row of this provider", describe(&error))
         })?;
-        let mut link = Link::new(child, directory, session, replies.clone());
-        let finish = tokio::select! {
-            finish = self.protocol.converse(&mut link, task) => Some(finish),
-            () = replies.closed() => None,
+        let (process, input, output) = Process::attach(ctx, child);
+        let mut reply = Reply::new(session, chunks.clone());
+        let cancelled = async {
+            chunks.closed().await;
+            sleep(SHORT_WAIT).await;
         };
-        link.close(finish, self.grace).await
+        let signal_grace = self.signal_grace_ms.map_or(SIGNAL_GRACE, Duration::from_millis);
+        let outcome = tokio::select! {
+            outcome = self.protocol.run(Task { prompt, directory, input, output }, &mut reply) => outcome,
+            () = cancelled => {
+                process.tree.terminate(signal_grace).await;
+                return Ok(());
+            }
+        };
+        let outcome = match outcome {
+            Ok(Some(kind)) => Ok(kind),
+            Ok(None) => Err(format!("it ended without an answer ({})", process.status().await)),
+            Err(fault) => Err(describe(&*fault)),
+        };
+
+        // Its processes end before the reply does.
+        let eof_grace = self.eof_grace_ms.map_or(EOF_GRACE, Duration::from_millis);
+        let _ = timeout(if outcome.is_ok() { eof_grace } else { SHORT_WAIT }, process.tree.exit()).await;
+        process.tree.terminate(signal_grace).await;
+        let mut cause = match outcome {
+            Ok(kind) => {
+                reply.finish(kind).await;
+                return Ok(());
+            }
+            Err(cause) => cause,
+        };
+        for (what, quote) in [("Its last words", reply.last_words()), ("Its error output", &process.stderr().await)] {
+            if !quote.is_empty() {
+                cause += &format!("\n{what}: {quote}");
+            }
+        }
+        Err(cause.into())
     }
 
     /// The command, within the child's limits.
@@ -117,16 +149,18 @@ impl Program {
                 let mode = limits.mode;
                 return Err(format!("it needs the network for its model, which the sandbox ({mode}) closes").into());
             }
-            let (disk, here, host) = (remote::disk(ctx).await, ctx.service::<Host>()?, remote::host(ctx)?);
+            let here = ctx.service::<Host>()?;
+            let machine = Machine::of(ctx)?;
             // On another host, it keeps its state in the home there.
             let placed = |path: &PathBuf| {
-                let below = here.var("HOME").and_then(|home| path.strip_prefix(home).ok()).zip(host.var("HOME"));
+                let below =
+                    here.var("HOME").and_then(|home| path.strip_prefix(home).ok()).zip(machine.host.var("HOME"));
                 below.map_or_else(|| path.clone(), |(below, home)| Path::new(home).join(below))
             };
             for directory in &self.state.iter().map(placed).chain(limits.temp.clone()).collect::<Vec<_>>() {
-                let made = disk.make_directory(directory, 0o700).await;
+                let made = machine.disk.make_directory(directory, 0o700).await;
                 made.map_err(|error| format!("cannot make {}: {error}", directory.display()))?;
-                limits.writable.push(disk.canonicalize(directory).await?);
+                limits.writable.push(machine.disk.canonicalize(directory).await?);
             }
             if let Some(temp) = &limits.temp {
                 // Claude Code does not go by the usual variable.
