@@ -2,6 +2,7 @@
 
 #![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
 
+mod actors;
 mod docs;
 mod embedding;
 mod exec;

@@ -1,0 +1,3 @@
+//! Each stateful actor crashes in the middle of its work.
+
+mod models;
