@@ -140,11 +140,8 @@ fn result((call, after): PastCall<'_>) -> Option<&[Block]> {
 /// Spacing and the order of keys make no difference.
 fn same_call(one: &ToolCall, other: &ToolCall) -> bool {
     let parse = |call: &ToolCall| serde_json::from_str::<Value>(&call.arguments).ok();
-    // Most calls differ in what they are made of, which is far cheaper to see than to parse them.
-    let sum = |call: &ToolCall| call.arguments.bytes().filter(u8::is_ascii_graphic).map(u64::from).sum::<u64>();
     one.name == other.name
-        && (one.arguments == other.arguments
-            || (sum(one) == sum(other) && parse(one).is_some_and(|value| Some(value) == parse(other))))
+        && (one.arguments == other.arguments || parse(one).is_some_and(|value| Some(value) == parse(other)))
 }
 
 fn listed(patterns: &[String], name: &str) -> bool {

@@ -49,8 +49,7 @@ impl Plugin for Pruner {
 impl Pruner {
     /// The shorter form of a message, if it is a large tool result.
     pub(super) fn prune(&self, message: &Message) -> Option<Message> {
-        let length = |block: &Block| if let Block::Text { text } = block { text.len() } else { 0 };
-        if message.role != Role::Tool || message.content.iter().map(length).sum::<usize>() <= self.threshold_chars {
+        if message.role != Role::Tool {
             return None;
         }
         let text = message.text();

@@ -38,14 +38,9 @@ pub(super) enum Server {
     Ollama,
 }
 
-/// The server is down or still starting, so it is asked again before the next request.
-struct NotReady;
-
-type Answer = Result<ServerInfo, NotReady>;
-
-/// What the server says of `model`, unless it is not ready to.
+/// What the server says of `model`. None, here and below, if it is down or still starting.
 pub(super) async fn probe(endpoint: &Endpoint, model: &str) -> Option<ServerInfo> {
-    Probe { endpoint, model }.ask().await.ok()
+    Probe { endpoint, model }.ask().await
 }
 
 struct Probe<'a> {
@@ -61,7 +56,7 @@ struct Page {
 }
 
 impl Probe<'_> {
-    async fn ask(&self) -> Answer {
+    async fn ask(&self) -> Option<ServerInfo> {
         let Self { endpoint, model } = *self;
         if endpoint.configured_wire() == Wire::Ollama {
             return self.ask_ollama().await;
@@ -76,20 +71,20 @@ impl Probe<'_> {
                 let page = self.get(&format!("/api/v0/models/{model}")).await?;
                 // It loads a model at its first request, and only then knows the window.
                 if page.body["state"] == "not-loaded" {
-                    return Err(NotReady);
+                    return None;
                 }
                 Facts { window: count(&page.body["loaded_context_length"]), ..Facts::default() }
             }
             _ => Facts::default(),
         };
         if endpoint.is_hosted() || facts.window.is_some() {
-            return Ok(ServerInfo { facts, ..ServerInfo::default() });
+            return Some(ServerInfo { facts, ..ServerInfo::default() });
         }
         self.ask_unknown_server().await
     }
 
     /// llama-server and Ollama both speak every wire, so either may be behind any route.
-    async fn ask_unknown_server(&self) -> Answer {
+    async fn ask_unknown_server(&self) -> Option<ServerInfo> {
         let mut props = self.get("/props").await?;
         if props.body["role"] == "router" {
             let mut url = self.url("/props")?;
@@ -100,21 +95,21 @@ impl Probe<'_> {
         if props.body == "404 page not found" && self.get("/").await?.body == "Ollama is running" {
             return self.ask_ollama().await;
         }
-        Ok(from_llama(&props.body).unwrap_or_default())
+        Some(from_llama(&props.body).unwrap_or_default())
     }
 
-    async fn ask_ollama(&self) -> Answer {
+    async fn ask_ollama(&self) -> Option<ServerInfo> {
         let page = self.send(self.url("/api/show")?, Some(json!({"model": self.model})), DEADLINE).await?;
         // The model may be pulled later.
         if page.status == StatusCode::NOT_FOUND && page.body["error"].as_str().is_some_and(|it| it.contains("model")) {
-            return Err(NotReady);
+            return None;
         }
         let mut found = from_ollama(&page.body);
         let is_chosen = found.facts.window.or(self.endpoint.given_window(self.model, true)).is_some();
         if !is_chosen && !found.lacks_tools && found.largest_window > Some(OLLAMA_WINDOW) {
             found.facts.window = self.ollamas_own_window().await.filter(|window| *window > OLLAMA_WINDOW);
         }
-        Ok(found)
+        Some(found)
     }
 
     /// The window that Ollama gives unasked, which it tells only of a loaded model.
@@ -123,30 +118,30 @@ impl Probe<'_> {
             return Some(window);
         }
         // Without a prompt, this only loads the model.
-        self.send(self.url("/api/generate").ok()?, Some(json!({"model": self.model})), LOADING_DEADLINE).await.ok()?;
+        self.send(self.url("/api/generate")?, Some(json!({"model": self.model})), LOADING_DEADLINE).await?;
         self.loaded_window().await
     }
 
     async fn loaded_window(&self) -> Option<u64> {
-        let page = self.get("/api/ps").await.ok()?;
+        let page = self.get("/api/ps").await?;
         let names = [self.model.to_owned(), format!("{}:latest", self.model)];
         let loaded = page.body["models"].as_array()?.iter().find(|it| names.iter().any(|name| it["name"] == *name))?;
         count(&loaded["context_length"])
     }
 
-    fn url(&self, path: &str) -> Result<Url, NotReady> {
-        self.endpoint.url_beside_api(path).map_err(|_| NotReady)
+    fn url(&self, path: &str) -> Option<Url> {
+        self.endpoint.url_beside_api(path).ok()
     }
 
-    async fn get(&self, path: &str) -> Result<Page, NotReady> {
+    async fn get(&self, path: &str) -> Option<Page> {
         self.send(self.url(path)?, None, DEADLINE).await
     }
 
     /// A server that takes the connection and gives no answer has nothing to say.
-    async fn send(&self, url: Url, body: Option<Value>, deadline: Duration) -> Result<Page, NotReady> {
-        let key = self.endpoint.find_key().await.map_err(|_| NotReady)?;
-        let network = self.endpoint.network().await.map_err(|_| NotReady)?;
-        let lease = network.lease(false).await.map_err(|_| NotReady)?;
+    async fn send(&self, url: Url, body: Option<Value>, deadline: Duration) -> Option<Page> {
+        let key = self.endpoint.find_key().await.ok()?;
+        let network = self.endpoint.network().await.ok()?;
+        let lease = network.lease(false).await.ok()?;
         let mut headers = self.endpoint.headers(key.as_ref());
         headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
         let request = match body {
@@ -155,16 +150,16 @@ impl Probe<'_> {
         };
         let mut response = match request.headers(headers).timeout(deadline).send().await {
             Ok(response) => response,
-            Err(error) if error.is_connect() && !error.is_timeout() => return Err(NotReady),
-            Err(_) => return Ok(Page::default()),
+            Err(error) if error.is_connect() && !error.is_timeout() => return None,
+            Err(_) => return Some(Page::default()),
         };
         // llama-server answers 503 while it loads the model, and a proxy 502 while the server behind it starts.
         if matches!(response.status().as_u16(), 429 | 502..=504) {
-            return Err(NotReady);
+            return None;
         }
         let bytes = read_start(&mut response, LARGEST_ANSWER, deadline).await;
         let body = serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).trim().into());
-        Ok(Page { status: response.status(), body })
+        Some(Page { status: response.status(), body })
     }
 }
 

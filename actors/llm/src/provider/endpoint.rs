@@ -1,7 +1,7 @@
 //! One provider, as its preset, its settings and the environment make it. Nothing here changes once it is known.
 
 use std::num::NonZeroU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use reqwest::Url;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
@@ -20,21 +20,24 @@ pub(super) struct Endpoint {
     pub(super) settings: Settings,
     pub(super) preset: &'static Preset,
     host: Arc<Host>,
-    base: OnceLock<Result<Base, Failure>>,
-    network: OnceCell<Network>,
-}
-
-/// Where requests go.
-struct Base {
-    url: Url,
+    /// The base URL, unless it is missing or wrong.
+    url: Option<Url>,
     /// The known service that is there.
     hosting: Option<&'static Preset>,
+    network: OnceCell<Network>,
 }
 
 impl Endpoint {
     pub(super) fn new(name: &str, settings: Settings, host: Arc<Host>) -> Self {
         let preset = Preset::configured(name, &settings);
-        Self { name: name.to_owned(), settings, preset, host, base: OnceLock::new(), network: OnceCell::new() }
+        let from_variable = || host.var(&preset.url_variable()?);
+        let url = settings.base_url.as_deref().or_else(from_variable).or(preset.base_url);
+        let mut url = url.and_then(|url| Url::parse(url).ok()).filter(|url| matches!(url.scheme(), "http" | "https"));
+        if let Some(url) = url.as_mut().filter(|url| url.path() == "/") {
+            url.set_path(preset.path);
+        }
+        let hosting = url.as_ref().and_then(Preset::hosting);
+        Self { name: name.to_owned(), settings, preset, host, url, hosting, network: OnceCell::new() }
     }
 
     pub(super) fn configured_wire(&self) -> Wire {
@@ -43,12 +46,12 @@ impl Endpoint {
 
     /// Whether the base URL is that of a known hosted service.
     pub(super) fn is_hosted(&self) -> bool {
-        self.base().is_ok_and(|base| base.hosting.is_some())
+        self.hosting.is_some()
     }
 
     /// Whose rules and models apply: those of the service at the base URL, whatever the provider is called.
     pub(super) fn service(&self) -> &'static Preset {
-        self.base().ok().and_then(|base| base.hosting).unwrap_or(self.preset)
+        self.hosting.unwrap_or(self.preset)
     }
 
     /// The models that are configured, then those that are built in.
@@ -75,25 +78,10 @@ impl Endpoint {
 
     /// The base URL.
     pub(super) fn url(&self) -> Result<&Url, Failure> {
-        self.base().map(|base| &base.url).map_err(Failure::clone)
-    }
-
-    fn base(&self) -> Result<&Base, &Failure> {
-        self.base.get_or_init(|| self.read_base()).as_ref()
-    }
-
-    fn read_base(&self) -> Result<Base, Failure> {
-        let setting = self.url_setting();
-        let base = self.settings.base_url.as_deref().or_else(|| self.host.var(&setting)).or(self.preset.base_url);
-        let url = base.and_then(|base| Url::parse(base).ok()).filter(|url| matches!(url.scheme(), "http" | "https"));
-        let mut url = url.ok_or_else(|| {
-            let message = format!("set {setting} to the server's URL, starting with http:// or https://");
+        self.url.as_ref().ok_or_else(|| {
+            let message = format!("set {} to the server's URL, starting with http:// or https://", self.url_setting());
             Failure::new(code::INVALID_REQUEST, message)
-        })?;
-        if url.path() == "/" {
-            url.set_path(self.preset.path);
-        }
-        Ok(Base { hosting: Preset::hosting(&url), url })
+        })
     }
 
     /// Where a request on `wire` goes.

@@ -5,7 +5,6 @@ mod chat;
 pub(crate) mod errors;
 mod history;
 mod messages;
-mod ollama;
 mod reply;
 mod responses;
 mod spans;
@@ -186,7 +185,7 @@ impl Dialect {
             Wire::Messages => messages::encode::settings(self, config, &mut set),
             Wire::Chat => chat::encode::settings(self, config, &mut set),
             Wire::Responses => responses::encode::settings(config, &mut set),
-            Wire::Ollama => ollama::encode::settings(self, config, &mut set),
+            Wire::Ollama => chat::ollama::settings(self, config, &mut set),
         }
         extra.into_iter().for_each(|fields| body::merge(&mut settings, fields));
         let head = body::json(&settings);
@@ -247,7 +246,7 @@ impl Decoder {
             Wire::Messages => (Box::<messages::decode::Messages>::default(), "messages"),
             Wire::Chat => (Box::<chat::decode::Chat>::default(), "chat"),
             Wire::Responses => (Box::<responses::decode::Responses>::default(), "responses"),
-            Wire::Ollama => (Box::new(ollama::decode::Ollama), "ollama"),
+            Wire::Ollama => (Box::new(chat::ollama::Ollama), "ollama"),
         };
         let sse = if wire == Wire::Ollama { Sse::of_json_lines() } else { Sse::default() };
         Self { sse, reader, reply: Reply::new(kind), tags: reads_tags.then(Tags::default) }

@@ -52,20 +52,20 @@ enum Content<'a> {
 }
 
 #[derive(Deserialize)]
-pub(in crate::wire) struct CallDelta<'a> {
+pub(super) struct CallDelta<'a> {
     index: Option<i64>,
     #[serde(borrow)]
-    pub(in crate::wire) id: Option<Text<'a>>,
-    pub(in crate::wire) function: Option<Function<'a>>,
+    pub(super) id: Option<Text<'a>>,
+    pub(super) function: Option<Function<'a>>,
     extra_content: Option<Value>,
 }
 
 #[derive(Default, Deserialize)]
-pub(in crate::wire) struct Function<'a> {
+pub(super) struct Function<'a> {
     #[serde(borrow)]
-    pub(in crate::wire) name: Option<Text<'a>>,
+    pub(super) name: Option<Text<'a>>,
     /// A piece of a string, or from some servers the whole object.
-    pub(in crate::wire) arguments: Option<&'a RawValue>,
+    pub(super) arguments: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]

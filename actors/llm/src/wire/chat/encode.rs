@@ -5,11 +5,12 @@ use serde_json::{Value, json};
 use troupe_messages::content::{Block, Message};
 use troupe_messages::llm::{CallConfig, Request};
 
+use super::ollama;
 use crate::wire::body::{json, json_inside};
 use crate::wire::history::{self, Called, Part, Piece, Replay, identifier};
 use crate::wire::reply::REASONING_DETAILS;
 use crate::wire::spans::{self, Span};
-use crate::wire::{CapField, Dialect, Target, Vendor, Wire, ollama};
+use crate::wire::{CapField, Dialect, Target, Vendor, Wire};
 
 const LONGEST_ID: usize = 40;
 /// Mistral's models refuse a user's message straight after a result.
@@ -85,11 +86,11 @@ fn messages(span: Span, target: &Target<'_>, out: &mut Vec<Bytes>) {
         Part::Reply(message, _) => {
             messages.end_input();
             messages.before_input = None;
-            let write = if is_ollama { ollama::encode::reply } else { reply };
+            let write = if is_ollama { ollama::reply } else { reply };
             messages.push(part.encoded(target, || json(&write(message, target))));
         }
         Part::Result(message, call) => {
-            let write = if is_ollama { ollama::encode::result } else { result };
+            let write = if is_ollama { ollama::result } else { result };
             messages.push(part.encoded(target, || json(&write(message, call, target))));
             messages.before_input = is_mistral.then_some(AFTER_RESULTS);
             messages.show(message, target);

@@ -3,3 +3,4 @@
 mod calls;
 pub(super) mod decode;
 pub(super) mod encode;
+pub(super) mod ollama;
