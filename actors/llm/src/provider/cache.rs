@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use reqwest::Version;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use troupe_kernel::{Actor, ActorCtx, Address, Ctx, OnLimit, Reply, Spec};
 
@@ -41,8 +42,9 @@ pub(super) enum Change {
 /// Each reply is sent once its outcome has been published.
 pub(super) enum Message {
     Apply(Change, Reply<()>),
-    /// All who ask about a model at once wait for the same probe.
-    Discover(String, Reply<()>),
+    /// All who ask about a model at once wait for the same probe. It runs on the runtime of the first, whose
+    /// request can then use the same connection.
+    Discover(String, Handle, Reply<()>),
     /// Without info if the server was not ready, so that it is asked again.
     Discovered(String, Option<Box<ServerInfo>>),
 }
@@ -61,8 +63,8 @@ impl Actor for Cache {
 
     fn handle(&mut self, message: Message) {
         let replies = match message {
-            Message::Discover(model, reply) if self.known.models.contains_key(&model) => vec![reply],
-            Message::Discover(model, reply) => return self.discover(model, reply),
+            Message::Discover(model, _, reply) if self.known.models.contains_key(&model) => vec![reply],
+            Message::Discover(model, runtime, reply) => return self.discover(model, &runtime, reply),
             Message::Discovered(model, info) => {
                 if self.known.models.len() >= KEPT_MODELS {
                     self.known.models.clear();
@@ -97,15 +99,12 @@ impl Cache {
         })
     }
 
-    fn discover(&mut self, model: String, reply: Reply<()>) {
+    fn discover(&mut self, model: String, runtime: &Handle, reply: Reply<()>) {
         let waiting = self.waiting.entry(model.clone()).or_default();
         waiting.push(reply);
         if waiting.len() == 1 {
-            let endpoint = self.endpoint.clone();
-            self.ctx.pipe(async move {
-                let info = discovery::probe(&endpoint, &model).await;
-                Message::Discovered(model, info.map(Box::new))
-            });
+            let probe = runtime.spawn(discovery::probe(self.endpoint.clone(), model.clone()));
+            self.ctx.pipe(async { Message::Discovered(model, probe.await.ok().flatten().map(Box::new)) });
         }
     }
 

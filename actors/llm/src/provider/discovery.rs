@@ -1,6 +1,7 @@
 //! Asks a server about a model, once, where no table can know: a local server's window and whether it passes tools
 //! on, and the limits of a model that is newer than this release.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::header::{ACCEPT, HeaderValue};
@@ -39,8 +40,8 @@ pub(super) enum Server {
 }
 
 /// What the server says of `model`. None, here and below, if it is down or still starting.
-pub(super) async fn probe(endpoint: &Endpoint, model: &str) -> Option<ServerInfo> {
-    Probe { endpoint, model }.ask().await
+pub(super) async fn probe(endpoint: Arc<Endpoint>, model: String) -> Option<ServerInfo> {
+    Probe { endpoint: &endpoint, model: &model }.ask().await
 }
 
 struct Probe<'a> {

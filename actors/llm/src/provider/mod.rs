@@ -23,6 +23,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use troupe_kernel::{Address, Ctx, Entry, Fault, Plugin};
 use troupe_messages::host::Host;
@@ -162,7 +163,9 @@ impl HttpProvider {
         }
         let cache = self.cache().clone();
         let model = model.to_owned();
-        Some(async move { cache.ask(|reply| Message::Discover(model, reply)).await.map_err(crate::crashed) })
+        Some(async move {
+            cache.ask(|reply| Message::Discover(model, Handle::current(), reply)).await.map_err(crate::crashed)
+        })
     }
 
     async fn apply(&self, change: Change) -> Result<(), Failure> {
