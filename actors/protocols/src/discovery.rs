@@ -7,8 +7,8 @@ use troupe_kernel::{Ctx, Fault};
 use troupe_messages::policy::Confinement;
 
 use crate::layout::Layout;
-use crate::project::Notices;
-use crate::trust;
+use crate::project::Warnings;
+use crate::trusted;
 
 /// The most entries that are looked at below one folder.
 const MAX_ENTRIES: usize = 2000;
@@ -90,31 +90,29 @@ pub(crate) async fn find(
     layout: &Layout,
     folders: Vec<Folder>,
     limits: Option<&Confinement>,
-    notices: &Notices,
+    warnings: &Warnings,
 ) -> Result<Vec<Found>, Fault> {
     let root = layout.root.clone();
     let scan = move || (root.canonicalize().unwrap_or(root), folders.iter().map(list).collect::<Vec<_>>());
     let (root, listings) = tokio::task::spawn_blocking(scan).await?;
     let mut files = Vec::new();
     for listing in listings {
-        listing.warnings.into_iter().for_each(|warning| notices.warn(warning));
+        listing.warnings.into_iter().for_each(|warning| warnings.warn(warning));
         files.extend(listing.files);
     }
-    let standing = match files.iter().any(|file| file.needs_trust(&root)) {
-        true => trust::check(ctx, &root).await,
-        false => Ok(()),
-    };
+    let needs_trust = files.iter().any(|file| file.needs_trust(&root));
+    let trust = if needs_trust { trusted::check(ctx, &root).await } else { Ok(()) };
     files.retain(|file| {
         // The user's skills may be in troupe's home, which agents can neither read nor write.
         let is_limited = file.in_project || file.category != Category::Skill;
-        let refusal = match &standing {
+        let refusal = match &trust {
             _ if is_limited && limits.is_some_and(|limits| !limits.may_read(&file.real)) => {
                 "it leads to a file that the agent may not read".to_owned()
             }
             Err(untrusted) if file.needs_trust(&root) => format!("it leads out of the project, and {untrusted}"),
             _ => return true,
         };
-        notices.warn(file.skipped(refusal));
+        warnings.warn(file.skipped(refusal));
         false
     });
     Ok(files)

@@ -14,7 +14,7 @@ use troupe_messages::subagent::{Kind, Kinds, Specialty, ToolFilter};
 
 use crate::discovery::{self, Category, Folder};
 use crate::layout::Layout;
-use crate::project::{self, Notices, shorten};
+use crate::project::{self, Warnings, shorten};
 
 /// Reads kinds of subagent from `.claude/agents`, in the project and in the user's home.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -28,13 +28,13 @@ impl Plugin for SubagentFiles {
     const NAME: &'static str = "subagent-files";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn Kinds>(Arc::new(Finder { config: self, notices: Notices::default() }))?)
+        Ok(ctx.provide::<dyn Kinds>(Arc::new(Finder { config: self, warnings: Warnings::default() }))?)
     }
 }
 
 struct Finder {
     config: SubagentFiles,
-    notices: Notices,
+    warnings: Warnings,
 }
 
 #[async_trait]
@@ -47,7 +47,7 @@ impl Kinds for Finder {
         }
         let limits = ctx.await_service::<dyn SandboxPolicy>().await?.limits(root).await;
         let limits = limits.map_err(|error| error.message)?;
-        let files = discovery::find(&ctx, &layout, folders, Some(&limits), &self.notices).await?;
+        let files = discovery::find(&ctx, &layout, folders, Some(&limits), &self.warnings).await?;
         let read = move || files.into_iter().map(|file| (project::document(&file.real), file)).collect::<Vec<_>>();
 
         let mut kinds = BTreeMap::new();
@@ -56,11 +56,11 @@ impl Kinds for Finder {
             if document.as_ref().is_ok_and(|document| !document.has_front_matter()) {
                 continue;
             }
-            let remark = |text| self.notices.warn(format!("in {}, {text}", file.path.display()));
+            let warn = |text| self.warnings.warn(format!("in {}, {text}", file.path.display()));
             let stem = file.name.rsplit(':').next().unwrap_or_default();
-            match document.and_then(|document| self.config.kind(document, stem, remark)) {
+            match document.and_then(|document| self.config.kind(document, stem, warn)) {
                 Ok(kind) => _ = kinds.entry(kind.name.clone()).or_insert(kind),
-                Err(why) => self.notices.warn(file.skipped(why)),
+                Err(why) => self.warnings.warn(file.skipped(why)),
             }
         }
         let width = project::description_width(kinds.values().map(|kind| &kind.description));
@@ -71,7 +71,7 @@ impl Kinds for Finder {
 
 impl SubagentFiles {
     /// Keys that would add rights, such as `hooks`, `mcpServers` and most of `permissionMode`, are not read.
-    fn kind(&self, document: Document, stem: &str, remark: impl Fn(String)) -> Result<Kind, String> {
+    fn kind(&self, document: Document, stem: &str, warn: impl Fn(String)) -> Result<Kind, String> {
         let name = project::typable(&document.text("name").unwrap_or_else(|| stem.to_owned()));
         let description = project::description(&document).ok_or("it is empty")?;
         let setting = |key: &str| document.text(key).unwrap_or_default().to_lowercase();
@@ -79,7 +79,7 @@ impl SubagentFiles {
         let mut specialty = Specialty::default();
         specialty.kind = Some(name.clone());
         specialty.prompt.clone_from(&document.body);
-        specialty.tools.push(tool_filter(&document, remark));
+        specialty.tools.push(tool_filter(&document, warn));
         specialty.read_only = setting("permissionMode") == "plan";
 
         let mut kind = Kind::new(name, description, specialty);
@@ -93,7 +93,7 @@ impl SubagentFiles {
     }
 }
 
-fn tool_filter(document: &Document, remark: impl Fn(String)) -> ToolFilter {
+fn tool_filter(document: &Document, warn: impl Fn(String)) -> ToolFilter {
     let means_all =
         matches!(document.text("tools").map(|text| text.to_lowercase()).as_deref(), Some("all" | "all tools"));
     // The second key is that of skills. People put it here too, and mean a restriction.
@@ -104,7 +104,7 @@ fn tool_filter(document: &Document, remark: impl Fn(String)) -> ToolFilter {
             !matches!(pattern, "*)" | ":*)") && !matches!(&*tool.to_lowercase(), "agent" | "task")
         });
         if is_narrowed {
-            remark(format!("`{entry}` is not granted, as a tool cannot be limited to a pattern; name the whole tool"));
+            warn(format!("`{entry}` is not granted, as a tool cannot be limited to a pattern; name the whole tool"));
         }
         !is_narrowed
     };

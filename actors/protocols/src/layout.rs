@@ -46,6 +46,16 @@ impl Layout {
         Self { workspace, folders, root, with_claude, claude_home }
     }
 
+    /// That of the agent at the top of the tree.
+    pub(crate) fn of_root(agent: &Agent) -> Arc<Self> {
+        let root = agent.root();
+        let known = root.ctx().entries::<Self>().first().cloned();
+        known.unwrap_or_else(|| match agent.parent() {
+            Some(_) => Arc::new(Self::look(&agent.ctx(), &root.header().cwd)),
+            None => Self::at_load(agent),
+        })
+    }
+
     /// As it was when the agent loaded.
     pub(crate) fn at_load(agent: &Agent) -> Arc<Self> {
         let ctx = agent.ctx();

@@ -10,6 +10,7 @@ mod project;
 mod settings;
 mod skills;
 mod trust;
+mod trusted;
 
 use troupe_kernel::Definition;
 

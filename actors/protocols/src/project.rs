@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 use troupe_kernel::Ctx;
@@ -12,7 +11,7 @@ use troupe_markdown::Document;
 use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::log::Draft;
-use troupe_messages::remote::Remote;
+use troupe_messages::machine::{Machine, repository_root};
 use troupe_messages::trust::Untrusted;
 use troupe_text::plain;
 use troupe_text::saved;
@@ -29,13 +28,15 @@ pub(crate) fn workspace(agent: &Agent) -> PathBuf {
 
 /// `cwd`, unless tools run on another host. Then the project's settings are where troupe started.
 pub(crate) fn local_workspace(ctx: &Ctx, cwd: &Path) -> PathBuf {
-    let here = Remote::current(ctx).and_then(|_| ctx.service::<Host>().ok());
-    here.map_or_else(|| cwd.to_owned(), |host| host.cwd.clone())
+    match (Machine::of(ctx), ctx.service::<Host>()) {
+        (Ok(machine), Ok(host)) if !machine.is_local => host.cwd.clone(),
+        _ => cwd.to_owned(),
+    }
 }
 
 /// The folders whose settings apply in a workspace: itself, then the root of its repository.
 pub(crate) fn folders(workspace: &Path) -> Vec<PathBuf> {
-    let root = workspace.ancestors().find(|folder| folder.join(".git").exists());
+    let root = repository_root(workspace, Path::exists);
     std::iter::once(workspace).chain(root.filter(|root| *root != workspace)).map(Path::to_owned).collect()
 }
 
@@ -55,6 +56,12 @@ pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(format!("it is larger than {} MiB", limit >> 20)));
     }
     Ok(bytes)
+}
+
+/// A settings file's bytes, read off the arbiter.
+pub(crate) async fn read_async(path: &Path) -> io::Result<Vec<u8>> {
+    let path = path.to_owned();
+    tokio::task::spawn_blocking(move || read(&path, MAX_FILE_BYTES)).await?
 }
 
 /// Text without its byte order mark.
@@ -118,19 +125,20 @@ pub(crate) fn description_width<'a>(descriptions: impl Iterator<Item = &'a Strin
 
 /// Warns of each thing once, however many agents come across it.
 #[derive(Default)]
-pub(crate) struct Notices(Mutex<HashSet<String>>);
+#[expect(clippy::disallowed_types, reason = "a filter on diagnostics, on which no decision rests")]
+pub(crate) struct Warnings(parking_lot::Mutex<HashSet<String>>);
 
-impl Notices {
+impl Warnings {
     const REMEMBERED: usize = 1024;
 
-    pub(crate) fn warn(&self, notice: String) {
+    pub(crate) fn warn(&self, warning: String) {
         let mut given = self.0.lock();
-        if !given.contains(&notice) {
-            tracing::warn!("{}", plain(&notice));
+        if !given.contains(&warning) {
+            tracing::warn!("{}", plain(&warning));
             if given.len() == Self::REMEMBERED {
                 given.clear();
             }
-            given.insert(notice);
+            given.insert(warning);
         }
     }
 

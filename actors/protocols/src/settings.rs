@@ -8,15 +8,15 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokio::sync::watch;
-use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
+use troupe_kernel::{Ctx, Entry, Fault, Next, Plugin};
 use troupe_messages::agent::{Agent, PreStep, Setup};
 use troupe_messages::host::Host;
 use troupe_messages::subprocess::{CommandEnv, ExtraEnv};
 use troupe_messages::trust::Untrusted;
 
 use crate::layout::Layout;
-use crate::project::{self, MAX_FILE_BYTES, Notices};
-use crate::trust;
+use crate::project::{self, MAX_FILE_BYTES, Warnings};
+use crate::trusted;
 
 /// The later overrides the earlier.
 pub(crate) const PROJECT_FILES: [&str; 2] = [".claude/settings.json", ".claude/settings.local.json"];
@@ -37,12 +37,12 @@ impl Plugin for ClaudeCodeSettings {
     const INJECT: &'static [&'static str] = &["host"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let (host, notices) = (ctx.service::<Host>()?, Notices::default());
+        let (host, warnings) = (ctx.service::<Host>()?, Warnings::default());
         let own_path = host.claude_home().map(|home| home.join("settings.json")).filter(|file| file.exists());
         // Read once, as hooks are, so that no edit changes what a running process executes.
-        let own = own_path.and_then(|path| File::parse(&path, project::read(&path, MAX_FILE_BYTES), &notices));
-        let settings = Arc::new(Settings { ctx: ctx.clone(), host, own, notices });
-        ctx.provide(settings.clone())?;
+        let own = own_path.and_then(|path| File::parse(&path, project::read(&path, MAX_FILE_BYTES), &warnings));
+        ctx.register(Settings { ctx: ctx.clone(), host, own, warnings })?;
+        let settings = ctx.entries::<Settings>().first().cloned().ok_or("the row has been unloaded")?;
         ctx.on_parallel(move |setup: Arc<Setup>| settings.clone().set_up(setup.agent.clone()));
         Ok(())
     }
@@ -60,11 +60,12 @@ pub(crate) struct File {
 }
 
 impl File {
-    fn parse(path: &Path, bytes: std::io::Result<Vec<u8>>, notices: &Notices) -> Option<Self> {
+    fn parse(path: &Path, bytes: std::io::Result<Vec<u8>>, warnings: &Warnings) -> Option<Self> {
         let all = bytes.map_err(|error| error.to_string()).and_then(|bytes| project::object(&bytes));
-        let all = all.map_err(|why| notices.warn(format!("cannot use the `env` in {}: {why}", path.display()))).ok()?;
+        let all =
+            all.map_err(|why| warnings.warn(format!("cannot use the `env` in {}: {why}", path.display()))).ok()?;
         if all.get("env").is_some_and(|env| !env.is_object() && !env.is_null()) {
-            notices.warn(format!("in {}, `env` must be an object, with the values by name", path.display()));
+            warnings.warn(format!("in {}, `env` must be an object, with the values by name", path.display()));
         }
         let disabled = all.get("disabledMcpjsonServers").and_then(Value::as_array).into_iter().flatten();
         let disabled_servers = disabled.filter_map(Value::as_str).map(str::to_owned).collect();
@@ -87,20 +88,30 @@ pub(crate) fn merged(files: &[File]) -> Variables {
     files.iter().filter(|file| file.untrusted.is_none()).flat_map(|file| file.env.clone()).collect()
 }
 
-pub(crate) struct Settings {
+/// The files that apply in a project. It fails while the row is down, since a file may turn a server off.
+pub(crate) async fn files(ctx: &Ctx, layout: &Layout) -> Result<Vec<File>, Fault> {
+    match ctx.require_entries::<Settings>().await?.first() {
+        Some(settings) => Ok(settings.files(layout).await),
+        None => Ok(Vec::new()),
+    }
+}
+
+struct Settings {
     ctx: Ctx,
     host: Arc<Host>,
     own: Option<File>,
-    notices: Notices,
+    warnings: Warnings,
 }
 
-impl Service for Settings {
-    const KEY: &'static str = "claudeCodeSettings";
+impl Entry for Settings {
+    fn name(&self) -> &str {
+        ClaudeCodeSettings::NAME
+    }
 }
 
 impl Settings {
     /// The files that apply in a project, the most general first.
-    pub(crate) async fn files(&self, layout: &Layout) -> Vec<File> {
+    async fn files(&self, layout: &Layout) -> Vec<File> {
         let mut files = Vec::from_iter(self.own.clone());
         for folder in layout.with_claude.iter().rev() {
             for path in PROJECT_FILES.map(|file| folder.join(file)) {
@@ -117,14 +128,12 @@ impl Settings {
     }
 
     async fn project_file(&self, folder: &Path, path: &Path) -> Option<File> {
-        let wanted = path.to_owned();
-        let bytes = tokio::task::spawn_blocking(move || project::read(&wanted, MAX_FILE_BYTES)).await.ok()?;
-        let file = File::parse(path, bytes, &self.notices)?;
+        let file = File::parse(path, project::read_async(path).await, &self.warnings)?;
         if file.env.is_empty() {
             return Some(file);
         }
-        match trust::read(&self.ctx, folder, path).await {
-            Ok(checked) => File::parse(path, Ok(checked), &self.notices),
+        match trusted::read(&self.ctx, folder, path).await {
+            Ok(checked) => File::parse(path, Ok(checked), &self.warnings),
             Err(why) => Some(File { untrusted: Some(why), ..file }),
         }
     }
@@ -170,9 +179,9 @@ impl Settings {
             }
             let withheld: Vec<_> = meant.into_keys().filter(|name| !admitted.contains_key(name)).collect();
             match &file.untrusted {
-                Some(why) => self.notices.skipped(agent, "`env`", &file.path, why),
+                Some(why) => self.warnings.skipped(agent, "`env`", &file.path, why),
                 None if withheld.is_empty() => {}
-                None => self.notices.warn(format!(
+                None => self.warnings.warn(format!(
                     "in {}, commands do not get {}: they get no key, and no variable of troupe or the loader",
                     file.path.display(),
                     withheld.join(", ")

@@ -1,6 +1,7 @@
 //! What a hook's exit code and output mean.
 
 use serde_json::Value;
+use troupe_text::saved;
 
 use super::settings::Point;
 use crate::project::shorten;
@@ -34,8 +35,9 @@ pub(super) struct Answer {
 
 impl Answer {
     pub(super) fn of(point: Point, exit: &Exit) -> Self {
-        let (stdout, stderr) =
-            (exit.stdout.trim_start_matches('\u{feff}').trim(), shorten(exit.stderr.trim(), MAX_TEXT_CHARS));
+        // A script may print a file that was saved with a byte order mark.
+        let stdout = saved::text(exit.stdout.as_bytes()).unwrap_or(&exit.stdout).trim();
+        let stderr = shorten(exit.stderr.trim(), MAX_TEXT_CHARS);
         match exit.code {
             0 if stdout.starts_with('{') => match serde_json::from_str(stdout) {
                 Ok(output) => Self::decode(point, &output),
@@ -74,9 +76,8 @@ impl Answer {
             ..Self::default()
         };
         if answer.halts {
-            answer
-                .warnings
-                .push(text(&output["stopReason"]).unwrap_or_else(|| format!("a {point:?} hook ended the turn")));
+            let reason = text(&output["stopReason"]).unwrap_or_else(|| format!("a {point:?} hook ended the turn"));
+            answer.warnings.push(reason);
         }
         let (decision, reason) = match text(&specific["permissionDecision"]).filter(|_| point == Point::PreToolUse) {
             Some(decision) => (Some(decision), text(&specific["permissionDecisionReason"])),

@@ -3,38 +3,41 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 use troupe_kernel::{Fault, Next};
 use troupe_messages::agent::{Agent, PreStep, StepDecision, TurnStopping};
+use troupe_messages::compaction::CompactionSummary;
 use troupe_messages::content::{Message, Role, Source};
 use troupe_messages::ids::{MessageId, Seq};
 use troupe_messages::policy::{Approval, ApprovalRequest, Verdict};
 use troupe_messages::records::Ending;
-use troupe_messages::subagent::Specialty;
+use troupe_messages::session::State;
 use troupe_messages::tools::{Call, Execute, Output, ToolError};
 use troupe_text::plain;
 
+use super::records;
+use super::runner::{Event, Hooks, agent_type};
 use super::settings::Point;
-use super::source::{Event, Hooks, INVOKED};
 
 /// How often Stop hooks may keep one turn going.
-const MAX_CONTINUATIONS: u32 = 8;
+const MAX_CONTINUATIONS: usize = 8;
 
 /// One agent's listeners.
 pub(super) struct Listeners {
     hooks: Arc<Hooks>,
-    /// The latest summary that hooks have been told of; nothing before the first step.
-    summary: Mutex<Option<Seq>>,
-    /// A turn, and how often it has been kept going.
-    continued: Mutex<(u32, u32)>,
+    /// Where the log stood when the agent loaded.
+    steps_at_load: u64,
+    seq_at_load: Seq,
 }
 
 impl Listeners {
     /// The agent's own scope holds them, so a restart of the row never leaves a call unguarded.
     pub(super) fn install(hooks: Arc<Hooks>, agent: &Agent) {
-        let (ctx, all) =
-            (agent.ctx(), Arc::new(Self { hooks, summary: Mutex::default(), continued: Mutex::default() }));
+        let ctx = agent.ctx();
+        let session = agent.session();
+        let state = session.state();
+        let all = Arc::new(Self { hooks, steps_at_load: state.steps, seq_at_load: state.next_seq });
+        drop(state);
         let own = all.clone();
         // Innermost, so that a summary made for this step is seen.
         ctx.last().around(move |step, next| own.clone().before_step(step, next));
@@ -43,7 +46,7 @@ impl Listeners {
         ctx.first().around(move |execute, next| own.clone().around_call(execute, next));
         let own = all.clone();
         ctx.on_serial(move |stopping| own.clone().stopping(stopping));
-        ctx.first().on_serial(move |request: Arc<ApprovalRequest>| {
+        ctx.first().optional().on_serial(move |request: Arc<ApprovalRequest>| {
             request.call.agent.ctx().detach(all.clone().notify(request.clone()));
             std::future::ready(Ok(None))
         });
@@ -54,10 +57,10 @@ impl Listeners {
         if first && step.messages.is_empty() {
             return next.run(step).await;
         }
-        if first && agent.parent().is_none() {
+        if first {
             for source in &self.hooks.sources {
                 // The user may have trusted the folder meanwhile. If not, they have been told.
-                let _ = source.refresh(&self.hooks.shared).await;
+                let _ = source.refresh().await;
             }
         }
         let mut context = self.start(&agent).await;
@@ -89,22 +92,7 @@ impl Listeners {
 
     /// Fires SessionStart or SubagentStart if one is due, and gives what they add.
     async fn start(&self, agent: &Agent) -> Vec<String> {
-        let source = {
-            let session = agent.session();
-            let state = session.state();
-            let logged = |kind: &str| state.records.get(kind).map_or(&[][..], Vec::as_slice);
-            let summary = logged("compaction/summary").last().map_or(0, |event| event.seq);
-            // An agent that only unloaded while idle has not been resumed.
-            let mut since_boot =
-                logged(INVOKED).iter().rev().take_while(|event| event.time >= self.hooks.shared.booted);
-            match self.summary.lock().replace(summary) {
-                Some(told) if told == summary => return Vec::new(),
-                Some(_) => "compact",
-                None if state.steps == 0 => "startup",
-                None if since_boot.any(|event| event.data.get().contains("\"SessionStart\"")) => return Vec::new(),
-                None => "resume",
-            }
-        };
+        let Some(source) = self.start_source(&agent.session().state()) else { return Vec::new() };
         let kind = agent_type(agent);
         let (point, name, fields) = match (agent.parent(), source) {
             (None, _) => (Point::SessionStart, source, json!({"source": source})),
@@ -114,6 +102,17 @@ impl Listeners {
         let answer = self.hooks.fire(agent, Event::new(point, &[name]), |_| fields.clone()).await;
         answer.blocks.iter().for_each(|text| tracing::warn!("a {point:?} hook says: {}", plain(text)));
         answer.context
+    }
+
+    /// Why the session counts as starting at this step, if it does.
+    fn start_source(&self, state: &State) -> Option<&'static str> {
+        // An agent that only unloaded while idle has not been resumed.
+        let has_started = || records::has_started(state, |event| event.time >= self.hooks.shared.booted);
+        if state.steps == self.steps_at_load && !has_started() {
+            return Some(if state.steps == 0 { "startup" } else { "resume" });
+        }
+        let summary = state.events::<CompactionSummary>().last().filter(|summary| summary.seq >= self.seq_at_load)?;
+        (!records::has_started(state, |event| event.seq > summary.seq)).then_some("compact")
     }
 
     async fn around_call(self: Arc<Self>, execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
@@ -128,12 +127,11 @@ impl Listeners {
         };
         // Policy has passed these very arguments, so others have to come as a call of their own.
         let differs = |(key, value): (&String, &Value)| input[key] != *value;
-        if let Some(changed) =
-            before.input.take().filter(|changed| changed.as_object().into_iter().flatten().any(differs))
+        if let Some(changed) = &before.input
+            && changed.as_object().into_iter().flatten().any(differs)
         {
-            before
-                .blocks
-                .push(format!("a hook wants this call made with other arguments; call it again with {changed}"));
+            let reason = format!("a hook wants this call made with other arguments; call it again with {changed}");
+            before.blocks.push(reason);
         }
         let refusal = if !before.blocks.is_empty() {
             Some(ToolError::new("DENIED", before.blocks.join("\n\n")))
@@ -168,8 +166,8 @@ impl Listeners {
         if agent.session().state().open.as_ref().is_some_and(|open| open.concluded) {
             return Ok(None);
         }
-        let count = Some(*self.continued.lock()).filter(|(of, _)| *of == turn).map_or(0, |(_, count)| count);
         let point = if agent.parent().is_some() { Point::SubagentStop } else { Point::Stop };
+        let count = records::continuations(&agent.session().state(), point, turn);
         let fields = |_: &str| {
             let session = agent.session();
             let state = session.state();
@@ -178,13 +176,10 @@ impl Listeners {
         };
         let answer = self.hooks.fire(agent, Event::new(point, &[&agent_type(agent)]), fields).await;
         match notice(&answer.blocks).filter(|_| !answer.halts) {
-            Some(_) if count == MAX_CONTINUATIONS => {
+            Some(_) if count >= MAX_CONTINUATIONS => {
                 tracing::warn!("a {point:?} hook has kept the turn going {count} times, so it ends regardless");
             }
-            Some(reason) => {
-                *self.continued.lock() = (turn, count + 1);
-                agent.steer(reason).await?;
-            }
+            Some(reason) => _ = agent.steer(reason).await?,
             None => {}
         }
         Ok(None)
@@ -195,11 +190,6 @@ impl Listeners {
         let fields = |kind: &str| json!({"notification_type": kind, "message": message});
         self.hooks.fire(&request.call.agent, Event::new(Point::Notification, &["permission_prompt"]), fields).await;
     }
-}
-
-/// The name of a subagent's kind, or else that of Claude Code's default one.
-pub(super) fn agent_type(agent: &Agent) -> String {
-    Specialty::of(agent).and_then(|specialty| specialty.kind).unwrap_or_else(|| "general-purpose".to_owned())
 }
 
 /// Copies of the injected messages among `admitted`, for a later turn, unless something there asks for a reply.

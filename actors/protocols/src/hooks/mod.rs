@@ -3,13 +3,14 @@
 mod answer;
 mod events;
 mod process;
+mod records;
+mod runner;
 mod settings;
 mod source;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Entry, Fault, Plugin};
@@ -19,11 +20,12 @@ use troupe_messages::log;
 use troupe_messages::trust::Untrusted;
 
 use self::events::Listeners;
+use self::runner::Hooks;
 use self::settings::Settings;
 pub(crate) use self::settings::events_in;
-use self::source::{Hooks, Source};
+use self::source::{ProjectFile, Source};
 use crate::layout::Layout;
-use crate::project::{self, MAX_FILE_BYTES, Notices};
+use crate::project::{self, MAX_FILE_BYTES, Warnings};
 use crate::settings::PROJECT_FILES;
 
 /// Runs the command hooks in Claude Code's settings: the user's, and those of a trusted project.
@@ -74,7 +76,7 @@ impl Plugin for ClaudeCodeHooks {
             file,
             own: Arc::default(),
             booted: log::now(),
-            notices: Notices::default(),
+            warnings: Warnings::default(),
         };
         // Read once, so that no edit changes what a running process executes. It blocks, as no agent
         // may be set up before the listener is there.
@@ -101,7 +103,7 @@ struct Shared {
     file: PathBuf,
     own: Arc<Settings>,
     booted: u64,
-    notices: Notices,
+    warnings: Warnings,
 }
 
 /// A file that a row names, which is then not also picked up as one of the usual ones.
@@ -114,11 +116,14 @@ impl Entry for Named {
 }
 
 /// An agent's hooks from one row, for its children to take over.
-struct Installed(String, Arc<Hooks>);
+struct Installed {
+    row: String,
+    hooks: Arc<Hooks>,
+}
 
 impl Entry for Installed {
     fn name(&self) -> &str {
-        &self.0
+        &self.row
     }
 }
 
@@ -126,69 +131,65 @@ fn unusable(file: &Path, why: &dyn std::fmt::Display) -> String {
     format!("cannot use the hooks in {}: {why}", file.display())
 }
 
-/// Whether a file could hold hooks, also when it is broken or in another encoding.
-fn mentions_hooks(bytes: &[u8]) -> bool {
-    String::from_utf8_lossy(bytes).replace('\0', "").contains("\"hooks\"")
-}
-
 impl Shared {
     fn parse(&self, file: &Path, bytes: &[u8]) -> Result<Settings, String> {
-        let settings = match Settings::parse(bytes) {
-            Ok(settings) => settings,
-            Err(why) if mentions_hooks(bytes) => return Err(unusable(file, &why)),
-            Err(_) => Settings::default(),
-        };
-        if !settings.remarks.is_empty() && !settings.disabled {
-            self.notices.warn(format!("in {}, {}", file.display(), settings.remarks.join("; ")));
+        let settings = Settings::parse(bytes).map_err(|why| unusable(file, &why))?;
+        if !settings.warnings.is_empty() && !settings.disabled {
+            self.warnings.warn(format!("in {}, {}", file.display(), settings.warnings.join("; ")));
         }
         Ok(settings)
     }
 
     async fn set_up(self: Arc<Self>, agent: Agent) -> Result<(), Fault> {
-        let key = self.ctx.cell().path();
-        let inherited = |parent: &Agent| Some(parent.ctx().entries::<Installed>().named(&key)?.1.clone());
-        let hooks = match agent.parent().and_then(inherited) {
-            Some(hooks) => hooks,
+        let ctx = agent.ctx();
+        let row = self.ctx.cell().path();
+        let of_parent = |parent: &Agent| Some(parent.ctx().entries::<Installed>().named(&row)?.hooks.clone());
+        let hooks = match agent.parent().and_then(of_parent) {
+            Some(hooks) => hooks.inherit(&ctx),
+            // A child also gets here while its parent's scope restarts, and must be guarded all the same.
             None => {
                 let sources = self.sources(&agent).await?;
                 if sources.is_empty() {
                     return Ok(());
                 }
                 let project_dir = self.project_dir.clone().unwrap_or_else(|| project::workspace(&agent));
-                Arc::new(Hooks { shared: self, sources, project_dir })
+                Hooks { shared: self, sources, project_dir }
             }
         };
-        agent.ctx().register(Installed(key, hooks.clone()))?;
+        let hooks = Arc::new(hooks);
+        ctx.register(Installed { row, hooks: hooks.clone() })?;
         Listeners::install(hooks, &agent);
         Ok(())
     }
 
     /// Only `stat`s happen here unless a file exists: a hop to the blocking pool would cost more.
-    async fn sources(&self, agent: &Agent) -> Result<Vec<Source>, Fault> {
-        let (named, explicit) = (agent.ctx().entries::<Named>(), self.config.config_path.is_some());
+    async fn sources(self: &Arc<Self>, agent: &Agent) -> Result<Vec<Source>, Fault> {
+        let ctx = agent.ctx();
+        let named = ctx.entries::<Named>();
         let is_free = |file: &Path| !named.iter().any(|named| Path::new(&named.0) == file);
+        let is_explicit = self.config.config_path.is_some();
         let mut sources = Vec::new();
         if self.own.disabled {
             return Ok(sources);
         }
-        if !self.own.hooks.is_empty() && (explicit || is_free(&self.file)) {
-            sources.push(Source { file: self.file.clone(), project: None, settings: Mutex::new(self.own.clone()) });
+        if !self.own.hooks.is_empty() && (is_explicit || is_free(&self.file)) {
+            sources.push(Source::User(self.own.clone()));
         }
-        if explicit || agent.parent().is_some() {
+        if is_explicit {
             return Ok(sources);
         }
-        for folder in &Layout::at_load(agent).with_claude {
-            let files = PROJECT_FILES.map(|file| folder.join(file));
-            for file in files.into_iter().filter(|file| *file != self.file && is_free(file) && file.exists()) {
-                let path = file.clone();
-                let bytes = tokio::task::spawn_blocking(move || project::read(&path, MAX_FILE_BYTES)).await?;
-                if bytes.is_ok_and(|bytes| !mentions_hooks(&bytes)) {
+        for folder in &Layout::of_root(agent).with_claude {
+            let paths = PROJECT_FILES.map(|file| folder.join(file));
+            for path in paths.into_iter().filter(|path| *path != self.file && is_free(path) && path.exists()) {
+                let content = project::read_async(&path).await.ok().and_then(|bytes| project::object(&bytes).ok());
+                if content.is_some_and(|content| events_in(&content).is_none()) {
                     continue;
                 }
-                let source = Source { file, project: Some(folder.clone()), settings: Mutex::default() };
-                if let Err(fault) = source.refresh(self).await {
+                let file = ProjectFile { shared: self.clone(), folder: folder.clone(), path: path.clone() };
+                let source = Source::project(&ctx, Arc::new(file), Arc::default());
+                if let Err(fault) = source.refresh().await {
                     // A trusted file that is malformed fails the agent: it may hold guards.
-                    self.notices.skipped(agent, "hooks", &source.file, &*fault.downcast::<Untrusted>()?);
+                    self.warnings.skipped(agent, "hooks", &path, &*fault.downcast::<Untrusted>()?);
                 }
                 sources.push(source);
             }

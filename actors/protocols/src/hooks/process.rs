@@ -13,7 +13,7 @@ use troupe_messages::subprocess::{Child, Command, Subprocess};
 use super::answer::Exit;
 
 /// What is kept of each stream. The rest is read and dropped.
-const MAX_OUTPUT_BYTES: usize = 1 << 20;
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 /// How long output may trail the exit, when something in the background holds a pipe open.
 const DRAIN: Duration = Duration::from_millis(200);
 
@@ -47,8 +47,6 @@ pub(super) async fn run(ctx: &Ctx, command: Command, input: String, limit: Durat
 }
 
 async fn keep(mut stream: impl AsyncRead + Unpin, kept: &mut Vec<u8>) {
-    let mut buffer = vec![0; 8192];
-    while let Ok(count @ 1..) = stream.read(&mut buffer).await {
-        kept.extend(&buffer[..count.min(MAX_OUTPUT_BYTES - kept.len())]);
-    }
+    let _ = (&mut stream).take(MAX_OUTPUT_BYTES).read_to_end(kept).await;
+    let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
 }

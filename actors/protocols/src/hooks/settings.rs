@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use regex::Regex;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::project;
 
 /// The events that are supported, under Claude Code's names.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Point {
     SessionStart,
     UserPromptSubmit,
@@ -51,7 +51,7 @@ pub(super) struct Settings {
     /// `disableAllHooks`.
     pub(super) disabled: bool,
     /// What the file asks for and does not get.
-    pub(super) remarks: Vec<String>,
+    pub(super) warnings: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -103,7 +103,7 @@ impl Settings {
         let file = project::object(bytes)?;
         let mut settings = Self { disabled: file.get("disableAllHooks") == Some(&true.into()), ..Self::default() };
         if let Some(key) = file.keys().find(|key| *key != "hooks" && key.trim().eq_ignore_ascii_case("hooks")) {
-            settings.remarks.push(format!("`{key}` is not read; write `hooks`"));
+            settings.warnings.push(format!("`{key}` is not read; write `hooks`"));
         }
         let events = match events_in(&file) {
             Some(Value::Object(events)) => events,
@@ -112,7 +112,7 @@ impl Settings {
         };
         for (event, groups) in events {
             let Some(point) = Point::ALL.into_iter().find(|point| point.name().eq_ignore_ascii_case(&event)) else {
-                settings.remarks.push(format!("{event} hooks are not supported"));
+                settings.warnings.push(format!("{event} hooks are not supported"));
                 continue;
             };
             let groups: Vec<Group> = serde_path_to_error::deserialize(groups).map_err(|error| {
@@ -133,18 +133,18 @@ impl Settings {
             let pattern = pattern(matcher);
             if pattern.is_none() {
                 // A guard that runs too often is safer than one that never does.
-                self.remarks.push(format!("the matcher `{matcher}` cannot be read, so it matches everything"));
+                self.warnings.push(format!("the matcher `{matcher}` cannot be read, so it matches everything"));
             }
             pattern
         });
         for handler in group.hooks {
             if let Some(kind) = handler.kind.filter(|kind| !kind.eq_ignore_ascii_case("command")) {
-                self.remarks.push(format!("a {point:?} hook of type `{kind}` is not supported"));
+                self.warnings.push(format!("a {point:?} hook of type `{kind}` is not supported"));
                 continue;
             }
             let command = handler.command.ok_or("a hook has no `command`")?;
             if command.trim().is_empty() {
-                self.remarks.push(format!("a {point:?} hook has an empty `command`"));
+                self.warnings.push(format!("a {point:?} hook has an empty `command`"));
                 continue;
             }
             let seconds = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
@@ -250,7 +250,7 @@ mod tests {
     fn what_is_not_supported_is_named_and_what_is_malformed_is_refused() {
         let file = json!({"hooks": {"PreCompact": 1, "stop": [{"hooks": [{"type": "prompt"}, {"command": "x"}]}]}});
         let settings = Settings::parse(file.to_string().as_bytes()).expect("settings");
-        assert_eq!((settings.hooks.len(), settings.remarks.len()), (1, 2));
+        assert_eq!((settings.hooks.len(), settings.warnings.len()), (1, 2));
 
         let flat = br#"{"hooks": {"PreToolUse": [{"command": "x"}]}}"#;
         assert_eq!(Settings::parse(flat).err().as_deref(), Some("PreToolUse[0]: missing field `hooks`"));
@@ -260,12 +260,12 @@ mod tests {
 
     #[test]
     fn a_hook_that_could_never_run_is_pointed_out() {
-        for (file, remark) in [
+        for (file, warning) in [
             (r#"{"Hooks": {"Stop": [{"hooks": [{"command": "x"}]}]}}"#, "`Hooks` is not read; write `hooks`"),
             (r#"{"hooks": {"Stop": [{"hooks": [{"command": " "}]}]}}"#, "a Stop hook has an empty `command`"),
         ] {
             let settings = Settings::parse(file.as_bytes()).expect("settings");
-            assert!(settings.hooks.is_empty() && settings.remarks == [remark], "{:?}", settings.remarks);
+            assert!(settings.hooks.is_empty() && settings.warnings == [warning], "{:?}", settings.warnings);
         }
     }
 }

@@ -16,10 +16,9 @@ pub(super) struct Settings {
     pub(super) cwd: PathBuf,
     /// The project that it comes with, which must be trusted at each start.
     pub(super) project: Option<PathBuf>,
-    pub(super) timing: Timing,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 pub(super) struct Timing {
     pub(super) call: Duration,
     pub(super) startup_wait: Duration,
@@ -37,7 +36,7 @@ impl Timing {
 }
 
 /// What happens when a connection is lost or cannot be made.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(super) struct Reconnect {
     /// Whether to try again.

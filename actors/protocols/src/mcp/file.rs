@@ -11,6 +11,9 @@ use troupe_messages::mcp::{Server, Transport};
 use crate::project;
 use crate::settings::Variables;
 
+pub(crate) const PROJECT_FILE: &str = ".mcp.json";
+/// In troupe's home.
+pub(super) const USER_FILE: &str = "mcp.json";
 /// The keys under which a file lists its servers.
 const WRAPPERS: [&str; 4] = ["mcpServers", "servers", "mcp_servers", "mcp"];
 /// The keys that hold a server's address.
@@ -37,7 +40,7 @@ enum Program {
 }
 
 /// What a file's paths and variables refer to.
-pub(super) struct Surroundings<'a> {
+pub(super) struct Context<'a> {
     pub(super) host: &'a Host,
     /// The project's folder.
     pub(super) folder: &'a Path,
@@ -45,7 +48,7 @@ pub(super) struct Surroundings<'a> {
     pub(super) variables: &'a Variables,
 }
 
-impl Surroundings<'_> {
+impl Context<'_> {
     /// The servers in a file, each with the folder that it starts in. One that is set wrongly spoils no other.
     pub(super) fn servers(&self, bytes: &[u8]) -> Vec<Result<(Server, PathBuf), String>> {
         let listed = match project::object(bytes).and_then(unwrapped) {
@@ -175,8 +178,8 @@ mod tests {
     fn read(text: &str) -> Vec<String> {
         let env = [("TOKEN", "${t}"), ("HOME", "/me"), ("PORT", "1")].map(|(name, value)| (name.into(), value.into()));
         let host = Host::new("/home".into(), "/".into(), String::new(), env.into());
-        let surroundings =
-            Surroundings { host: &host, folder: "/app".as_ref(), variables: &[("PORT".into(), "2".into())].into() };
+        let context =
+            Context { host: &host, folder: "/app".as_ref(), variables: &[("PORT".into(), "2".into())].into() };
         let describe = |(server, cwd): (Server, PathBuf)| match server.transport {
             Transport::Stdio { command, args, env } => {
                 format!("{} in {}: {} {args:?} {env:?}", server.name, cwd.display(), command.display())
@@ -184,11 +187,7 @@ mod tests {
             Transport::Http { url, headers } => format!("{}: {url} {headers:?}", server.name),
             _ => unreachable!("a file gives no other transport"),
         };
-        surroundings
-            .servers(text.as_bytes())
-            .into_iter()
-            .map(|server| server.map_or_else(|why| why, describe))
-            .collect()
+        context.servers(text.as_bytes()).into_iter().map(|server| server.map_or_else(|why| why, describe)).collect()
     }
 
     #[test]

@@ -9,7 +9,7 @@ use troupe_kernel::{Ctx, Entry, Fault, Plugin};
 use troupe_messages::agent::Agent;
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
-use super::link::{Known, ask};
+use super::connection::{Connection, ask};
 use super::tools::resource;
 
 /// Lets agents list and read resources. An agent gets the tools once one of its servers has any.
@@ -72,9 +72,9 @@ fn tools() -> [Tool; 3] {
 }
 
 /// The named server, or all that have resources.
-fn servers(call: &Call, name: Option<&str>) -> Result<Vec<Arc<Known>>, ToolError> {
-    let known = call.ctx.entries::<Known>();
-    let all: Vec<_> = known.iter().filter(|server| server.0.listing().has_resources).cloned().collect();
+fn servers(call: &Call, name: Option<&str>) -> Result<Vec<Arc<Connection>>, ToolError> {
+    let known = call.ctx.entries::<Connection>();
+    let all: Vec<_> = known.iter().filter(|server| server.listing().has_resources).cloned().collect();
     let Some(name) = name else { return Ok(all) };
     all.iter().find(|server| server.name() == name).map(|server| vec![server.clone()]).ok_or_else(|| {
         let names: Vec<_> = all.iter().map(|server| server.name()).collect();
@@ -82,8 +82,8 @@ fn servers(call: &Call, name: Option<&str>) -> Result<Vec<Arc<Known>>, ToolError
     })
 }
 
-async fn request(server: &Known, method: &str, params: Value) -> Result<Value, ToolError> {
-    server.0.request(|peer| async move { ask(&peer, method, params).await }).await
+async fn request(server: &Connection, method: &str, params: Value) -> Result<Value, ToolError> {
+    server.request(|peer| async move { ask(&peer, method, params).await }).await
 }
 
 async fn list(method: &'static str, page: List, call: Call) -> Result<String, ToolError> {

@@ -5,17 +5,18 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Next, Plugin};
+use troupe_kernel::{Ctx, Entry, Fault, Next, Plugin};
 use troupe_messages::agent::Setup;
 use troupe_messages::host::{Check, Host};
 use troupe_messages::mcp::{Server, Transport};
 use troupe_messages::prompt::Assembly;
 
 use super::config::{Reconnect, Settings, Timing};
-use super::link::{Known, Link};
-use super::offer::Offer;
+use super::connection::Connection;
+use super::registrar::{self, Registrar};
 use crate::project;
 
 /// Connects to one MCP server, and offers its tools as `mcp__<serverName>__<tool>`.
@@ -79,7 +80,6 @@ impl McpClient {
             server: Server::new(self.server_name, transport),
             cwd: self.cwd.map_or_else(|| host.cwd.clone(), |cwd| project::resolve(host, &cwd)),
             project: None,
-            timing: Timing::new(self.tool_call_timeout_ms, self.startup_wait_ms, self.reconnect),
         })
     }
 }
@@ -89,32 +89,39 @@ impl Plugin for McpClient {
     const INJECT: &'static [&'static str] = &["host"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let (name, must_start) = (self.server_name.clone(), self.fail_on_startup_error);
-        let link = Link::new(&ctx, self.settings(&*ctx.service::<Host>()?)?);
-        ctx.register(Known(link.line.clone()))?;
+        let must_start = self.fail_on_startup_error;
+        let timing = Timing::new(self.tool_call_timeout_ms, self.startup_wait_ms, self.reconnect);
+        let server = Connection::spawn(&ctx, self.settings(&*ctx.service::<Host>()?)?, timing);
+        ctx.register(server.clone())?;
+        keep_tools_registered(&ctx, server.clone());
 
-        let (offer, own) = (Arc::new(Offer::new(link.clone())), ctx.clone());
-        ctx.around(move |assembly: Assembly, next: Next<Assembly>| {
-            let (offer, ctx) = (offer.clone(), own.clone());
-            async move {
-                offer.renew(&ctx, &assembly.agent).await;
-                next.run(assembly).await
-            }
-        });
         // With the first agent, so that rows connect side by side, and a boot without one starts nothing.
-        let starting = link.clone();
-        ctx.on_parallel(move |_: Arc<Setup>| {
-            starting.start();
+        let unstarted = server.clone();
+        ctx.optional().on_parallel(move |_: Arc<Setup>| {
+            unstarted.start();
             std::future::ready(Ok(()))
         });
-        let connect = move || {
-            link.start();
-            let line = link.line.clone();
-            async move { line.first_attempt().await.map(|()| line.status()) }
-        };
+        let name = server.name().to_owned();
         if must_start {
-            connect().await.map_err(|cause| format!("cannot connect to MCP server `{name}`: {cause}"))?;
+            server.first_attempt().await.map_err(|cause| format!("cannot connect to MCP server `{name}`: {cause}"))?;
         }
-        Ok(ctx.register(Check::new(&format!("mcp {name}"), connect))?)
+        Ok(ctx.register(Check::new(&format!("mcp {name}"), move || {
+            let server = server.clone();
+            async move { server.first_attempt().await.map(|()| server.status()) }
+        }))?)
     }
+}
+
+fn keep_tools_registered(ctx: &Ctx, server: Connection) {
+    let servers = vec![server];
+    let at_start = servers.clone();
+    let registrar = ctx.spawn_actor(registrar::NAME, move |ctx| Registrar::start(ctx, at_start.clone()).map(Ok));
+    ctx.optional().around(move |assembly: Assembly, next: Next<Assembly>| {
+        let registrar = registrar.clone();
+        let servers = servers.clone();
+        async move {
+            registrar::update(&registrar, &assembly.agent, servers).await?;
+            next.run(assembly).await
+        }
+    });
 }

@@ -8,14 +8,14 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::Fault;
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::{Access, Fs, Window};
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::SandboxPolicy;
-use troupe_messages::remote::{self, Remote};
 use troupe_messages::tools::ToolError;
 
 use super::escape;
 use super::file::Skill;
 use crate::layout::Layout;
-use crate::trust;
+use crate::trusted;
 
 /// Of all files together.
 const MAX_BYTES: usize = 128 << 10;
@@ -28,20 +28,22 @@ pub(super) async fn attach(agent: &Agent, skill: &Skill, text: &str) -> Result<S
         return Ok(String::new());
     }
     let ctx = agent.ctx();
-    let (fs, host) = (ctx.await_service::<dyn Fs>().await?, remote::host(&ctx)?);
+    let fs = ctx.await_service::<dyn Fs>().await?;
+    let machine = Machine::of(&ctx)?;
     let limits = ctx.await_service::<dyn SandboxPolicy>().await?.limits(agent).await?;
     let access = Access::new(agent.cwd(), limits, CancellationToken::new());
     let layout = Layout::at_load(agent);
-    let root = if Remote::current(&ctx).is_some() { &agent.header().cwd } else { &layout.root };
+    let root = if machine.is_local { &layout.root } else { &agent.header().cwd };
     let root = fs.resolve(&access, root).await?;
 
     let (mut attached, mut seen, mut room) = (String::new(), HashSet::new(), MAX_BYTES);
     for reference in references.iter().take(MAX_REFERENCES) {
         let written = Path::new(&reference.path);
         let is_rooted = written.is_absolute() || written.starts_with("~");
-        let places = match is_rooted {
-            true => Vec::from_iter(host.path(written)),
-            false => vec![access.cwd.join(written), root.join(written)],
+        let places = if is_rooted {
+            Vec::from_iter(machine.host.path(written))
+        } else {
+            vec![access.cwd.join(written), root.join(written)]
         };
         let Some(path) = fs.existing(places).await?.into_iter().next() else { continue };
         let real = fs.resolve(&access, &path).await?;
@@ -51,7 +53,7 @@ pub(super) async fn attach(agent: &Agent, skill: &Skill, text: &str) -> Result<S
         // A relative path in the user's own command still leads wherever the project's links do.
         let is_free = real.starts_with(&root) || (is_rooted && !skill.in_project);
         let read = async {
-            if !is_free && let Err(untrusted) = trust::check(&ctx, &root).await {
+            if !is_free && let Err(untrusted) = trusted::check(&ctx, &root).await {
                 return Err(ToolError::from(Fault::from(format!("it is outside the project, and {untrusted}"))));
             }
             fs.read(&access, &real, Window::new(1, usize::MAX, room, room)).await

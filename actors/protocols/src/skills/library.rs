@@ -1,11 +1,9 @@
 //! Where skills and commands are, and finding them there.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Entry, Fault, Plugin, Service};
@@ -13,10 +11,11 @@ use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::policy::{Confinement, SandboxPolicy};
 
+use super::cache::{self, Cache, Cached};
 use super::file::Skill;
-use crate::discovery::{self, Category, Folder, Found};
+use crate::discovery::{self, Category, Folder};
 use crate::layout::Layout;
-use crate::project::{self, Notices};
+use crate::project::{self, Warnings};
 
 /// Says in which folders skills and commands are looked for.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -34,24 +33,6 @@ pub(crate) struct SkillFolders {
     custom_skill_dirs: Vec<PathBuf>,
     /// One more, after all others. Default: `DSH_BUNDLED_SKILL_DIR`.
     bundled_skill_dir: Option<PathBuf>,
-    /// No effect, like the other `watch` keys: folders are read at the start of each turn.
-    #[serde(rename = "watch")]
-    _watch: Option<bool>,
-    /// No effect.
-    #[serde(rename = "watchUsePolling")]
-    _watch_use_polling: Option<bool>,
-    /// No effect.
-    #[serde(rename = "watchStabilityThresholdMs")]
-    _watch_stability_threshold_ms: Option<u64>,
-    /// No effect.
-    #[serde(rename = "watchPollIntervalMs")]
-    _watch_poll_interval_ms: Option<u64>,
-    /// No effect.
-    #[serde(rename = "watchMaxProjects")]
-    _watch_max_projects: Option<u64>,
-    /// No effect.
-    #[serde(rename = "watchFollowSymlinks")]
-    _watch_follow_symlinks: Option<bool>,
 }
 
 impl Plugin for SkillFolders {
@@ -112,27 +93,21 @@ pub(super) fn folders(ctx: &Ctx, layout: &Layout) -> Vec<Folder> {
 /// Finds skills, and remembers what their files said.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct SkillRegistry {
-    /// No effect: files are remembered one by one.
-    #[serde(rename = "collectCacheMaxEntries")]
-    _collect_cache_max_entries: Option<u64>,
-}
+pub(crate) struct SkillRegistry {}
 
 impl Plugin for SkillRegistry {
     const NAME: &'static str = "skill";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide(Arc::new(Library::default()))?)
+        Ok(ctx.provide(Arc::new(Library { ctx: ctx.clone(), warnings: Warnings::default() }))?)
     }
 }
 
-type Stamp = (Option<SystemTime>, u64);
 pub(super) type Skills = BTreeMap<String, Arc<Skill>>;
 
-#[derive(Default)]
 pub(super) struct Library {
-    read: Mutex<HashMap<PathBuf, (Stamp, Arc<Skill>)>>,
-    notices: Notices,
+    ctx: Ctx,
+    warnings: Warnings,
 }
 
 impl Service for Library {
@@ -140,8 +115,6 @@ impl Service for Library {
 }
 
 impl Library {
-    const REMEMBERED: usize = 10_000;
-
     /// The agent's skills as they are now.
     pub(super) async fn of(agent: &Agent) -> Result<Skills, Fault> {
         let ctx = agent.ctx();
@@ -157,33 +130,28 @@ impl Library {
         if folders.is_empty() {
             return Ok(Skills::new());
         }
-        let files = discovery::find(ctx, &layout, folders, limits, &library.notices).await?;
+        let files = discovery::find(ctx, &layout, folders, limits, &library.warnings).await?;
+        let cache = library.ctx.find_or_spawn("cache", |_| async { Ok(Cache::default()) });
+        // Without the cache, every file is read.
+        let known = cache.ask(cache::Message::Get).await.unwrap_or_default();
         let read = move || {
             let mut skills = Skills::new();
+            let mut fresh = Vec::new();
             for file in files {
-                match library.skill(&file) {
-                    Ok(skill) => _ = skills.entry(skill.name.clone()).or_insert(skill),
-                    Err(why) => library.notices.warn(file.skipped(why)),
+                let cached = known.get(&file.path).filter(|cached| cached.is_current(&file));
+                match cached.cloned().map_or_else(|| Cached::read(&file), Ok) {
+                    Ok(read) => {
+                        skills.entry(read.skill.name.clone()).or_insert_with(|| read.skill.clone());
+                        if cached.is_none() {
+                            fresh.push((file.path, read));
+                        }
+                    }
+                    Err(why) => library.warnings.warn(file.skipped(why)),
                 }
             }
+            cache.tell(cache::Message::Put(fresh));
             skills
         };
         Ok(tokio::task::spawn_blocking(read).await?)
-    }
-
-    fn skill(&self, found: &Found) -> Result<Arc<Skill>, Fault> {
-        let stamp = found.real.metadata().map(|file| (file.modified().ok(), file.len()))?;
-        let is_current = |(then, skill): &&(Stamp, Arc<Skill>)| {
-            *then == stamp && skill.file == found.real && skill.in_project == found.in_project
-        };
-        if let Some((_, skill)) = self.read.lock().get(&found.path).filter(is_current) {
-            return Ok(skill.clone());
-        }
-        let (skill, mut read) = (Arc::new(Skill::new(found, &project::document(&found.real)?)?), self.read.lock());
-        if read.len() == Self::REMEMBERED {
-            read.clear();
-        }
-        read.insert(found.path.clone(), (stamp, skill.clone()));
-        Ok(skill)
     }
 }

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod attachments;
+mod cache;
 mod file;
 mod invocation;
 mod library;

@@ -25,8 +25,9 @@ enum Cover {
     Code,
 }
 
+#[derive(Default)]
 pub(super) struct Manifest<'a> {
-    folder: &'a Path,
+    folder: PathBuf,
     /// Digests, by path below the folder.
     pub(super) files: BTreeMap<String, String>,
     /// The commands and addresses in the settings, for a person to look over.
@@ -42,9 +43,8 @@ pub(super) struct Manifest<'a> {
 
 impl<'a> Manifest<'a> {
     /// Reads the project. `home` is troupe's, which is no project's `.troupe`.
-    pub(super) fn of(folder: &'a Path, home: &Path, wanted: Option<&'a Path>) -> Result<Self, String> {
-        let (files, runs, variables) = Default::default();
-        let mut manifest = Self { folder, files, runs, variables, wanted, content: None, entries: 0, bytes: 0 };
+    pub(super) fn of(folder: &Path, home: &Path, wanted: Option<&'a Path>) -> Result<Self, String> {
+        let mut manifest = Self { folder: folder.to_owned(), wanted, ..Self::default() };
         for file in settings::PROJECT_FILES {
             let Some(all) = manifest.object(file)? else { continue };
             // Claude Code rewrites the rest of these files whenever it is granted a permission.
@@ -80,10 +80,10 @@ impl<'a> Manifest<'a> {
         self.files.insert(file.to_owned(), project::digest(part.to_string()));
         let mut runs = Vec::new();
         collect_runs(part, &mut runs);
-        for Run { line, cwd } in runs {
+        for Invocation { line, cwd } in runs {
             let cwd = PathBuf::from(from_the_root(cwd.unwrap_or_default()));
             for path in named_paths(&line).iter().flat_map(|path| [path.into(), cwd.join(path)]) {
-                let path = path.strip_prefix(self.folder).unwrap_or(&path);
+                let path = path.strip_prefix(&self.folder).unwrap_or(&path);
                 if path.is_relative() && is_code(&self.folder.join(path)) {
                     self.file(&path.components().filter(|part| part.as_os_str() != ".").collect::<PathBuf>())?;
                 }
@@ -144,13 +144,13 @@ fn is_code(path: &Path) -> bool {
 }
 
 /// A command with its arguments, or an address.
-struct Run<'a> {
+struct Invocation<'a> {
     line: String,
     cwd: Option<&'a str>,
 }
 
 /// Each command and each address, at any depth.
-fn collect_runs<'a>(value: &'a Value, runs: &mut Vec<Run<'a>>) {
+fn collect_runs<'a>(value: &'a Value, runs: &mut Vec<Invocation<'a>>) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| collect_runs(item, runs)),
         Value::Object(fields) => {
@@ -162,10 +162,10 @@ fn collect_runs<'a>(value: &'a Value, runs: &mut Vec<Run<'a>>) {
                 value["command"].as_str().map(str::to_owned).into_iter().chain(quoted("command")).collect();
             if !command.is_empty() {
                 let line = command.into_iter().chain(quoted("args")).collect::<Vec<_>>().join(" ");
-                runs.push(Run { line, cwd: value["cwd"].as_str() });
+                runs.push(Invocation { line, cwd: value["cwd"].as_str() });
             }
             let addresses = mcp::ADDRESS_KEYS.iter().filter_map(|key| value[key].as_str());
-            runs.extend(addresses.map(|address| Run { line: address.to_owned(), cwd: None }));
+            runs.extend(addresses.map(|address| Invocation { line: address.to_owned(), cwd: None }));
             fields.values().for_each(|field| collect_runs(field, runs));
         }
         _ => {}

@@ -23,6 +23,7 @@ use troupe_messages::trust::{Trust, Untrusted};
 
 use self::manifest::Manifest;
 use crate::project;
+use crate::trusted::TrustRow;
 
 /// Provides the `trust` service and `/trust`.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -36,6 +37,7 @@ impl Plugin for FolderTrust {
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let store = TrustStore::new(&ctx.service::<Host>()?.home);
         ctx.provide::<dyn Trust>(Arc::new(store.clone()))?;
+        ctx.register(TrustRow)?;
         let description = "Let this project's hooks, MCP servers, plugins and settings apply; or `show`, `revoke`";
         Ok(ctx.register(Command::new("trust", description, move |agent, rest| {
             let (store, workspace) = (store.clone(), project::workspace(agent.root()));
@@ -48,21 +50,6 @@ impl Plugin for FolderTrust {
             async move { spawn_blocking(act).await? }
         }))?)
     }
-}
-
-/// [`Trust::check`], by the `trust` service.
-pub(crate) async fn check(ctx: &Ctx, folder: &Path) -> Result<(), Untrusted> {
-    service(ctx, folder)?.check(folder).await
-}
-
-/// [`Trust::read`], by the `trust` service.
-pub(crate) async fn read(ctx: &Ctx, folder: &Path, file: &Path) -> Result<Vec<u8>, Untrusted> {
-    service(ctx, folder)?.read(folder, file).await
-}
-
-/// Without the service, nothing is trusted.
-fn service(ctx: &Ctx, folder: &Path) -> Result<Arc<dyn Trust>, Untrusted> {
-    ctx.service().map_err(|_| Untrusted::new(folder, "the row `trust` is not running"))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -117,13 +104,13 @@ impl TrustStore {
     fn report(
         &self,
         workspace: &Path,
-        standing: impl Fn(&Path, &Manifest<'_>) -> Result<String, Fault>,
+        verdict: impl Fn(&Path, &Manifest<'_>) -> Result<String, Fault>,
     ) -> Result<String, Fault> {
         let mut report = String::new();
         for folder in folders(workspace)? {
             let manifest = Manifest::of(&folder, &self.home, None)?;
             // A folder without such files is trusted too, which lets its instructions reach outside it.
-            writeln!(report, "{}: {}", folder.display(), standing(&folder, &manifest)?)?;
+            writeln!(report, "{}: {}", folder.display(), verdict(&folder, &manifest)?)?;
             if manifest.files.is_empty() {
                 writeln!(report, "  It has no hooks, MCP servers, plugins or `env`.")?;
             }
@@ -143,7 +130,8 @@ impl TrustStore {
     fn compare(&self, folder: &Path, manifest: &Manifest<'_>) -> Result<(), String> {
         let stored = std::fs::read(self.record(folder)).ok();
         let grant = stored.and_then(|bytes| serde_json::from_slice::<Grant>(&bytes).ok());
-        let (then, now) = (grant.ok_or("the folder is not trusted")?.files, &manifest.files);
+        let then = grant.ok_or("the folder is not trusted")?.files;
+        let now = &manifest.files;
         match now.keys().chain(then.keys()).find(|file| now.get(*file) != then.get(*file)) {
             Some(file) => Err(format!("{} has changed since the folder was trusted", visible(file))),
             None => Ok(()),

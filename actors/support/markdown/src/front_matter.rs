@@ -13,9 +13,9 @@ pub struct Document {
 }
 
 impl Document {
-    /// Splits `text`. It fails only if the front matter never ends.
+    /// Splits `text`, which has no byte order mark. It fails only if the front matter never ends.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let lines: Vec<_> = text.trim().lines().collect();
         let is_fence = |line: &&str| line.trim_end() == "---";
         if !lines.first().is_some_and(is_fence) {
@@ -170,7 +170,7 @@ mod tests {
         let clean = "---\nname: pdf\ndescription: 'Use when: asked'\n---\nOne\n\n---\nTwo\n";
         for variant in [
             clean.to_owned(),
-            format!("\u{feff}{}", clean.replace('\n', "\r\n")),
+            clean.replace('\n', "\r\n"),
             format!("\n{}", clean.replace("---\nname", "--- \nName")),
             clean.replace('\n', "\r"),
             clean.replace('\'', ""),

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};
 use rmcp::model::{ClientCapabilities, ClientConfig, Implementation, ProtocolVersion};
@@ -13,7 +12,6 @@ use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rmcp::{ClientHandler, RoleClient, ServiceExt};
-use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use troupe_http::{Certificates, Connector};
@@ -21,14 +19,13 @@ use troupe_kernel::{Ctx, Fault};
 use troupe_messages::host::Host;
 use troupe_messages::mcp::Transport;
 use troupe_messages::subprocess::{Command, ProcessTree, Subprocess};
+use troupe_screen::Tail;
 
 use super::config::Settings;
-use crate::trust;
+use crate::trusted;
 
 /// The largest message from a server. A larger one fails its own call alone.
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
-/// How much of the end of a program's standard error is kept, to explain a failure.
-const LAST_WORDS_BYTES: usize = 1000;
 const GRACE: Duration = Duration::from_millis(500);
 
 pub(super) type Session = RunningService<RoleClient, Client>;
@@ -49,26 +46,24 @@ impl ClientHandler for Client {
 
 /// The program behind a session, if there is one.
 #[derive(Default)]
-pub(super) struct Program {
-    tree: Option<Arc<dyn ProcessTree>>,
-    last_words: Arc<Mutex<Vec<u8>>>,
-}
+pub(super) struct Program(Option<(Arc<dyn ProcessTree>, Tail)>);
 
 impl Program {
     /// Waits for it to exit, which a child that holds its pipes open would otherwise hide.
     pub(super) async fn exit(&self) {
-        match &self.tree {
-            Some(tree) => drop(tree.exit().await),
+        match &self.0 {
+            Some((tree, _)) => drop(tree.exit().await),
             None => std::future::pending().await,
         }
     }
 
-    /// How it ended and what it said last, if it has ended.
-    pub(super) async fn epitaph(&self) -> Option<String> {
-        let status = timeout(GRACE, self.tree.as_ref()?.exit()).await.ok()?;
-        tokio::time::sleep(Duration::from_millis(20)).await; // Its last words may still be in the pipe.
-        let words = String::from_utf8_lossy(&self.last_words.lock()).into_owned();
-        Some(format!("it ended ({status}){}{words}", if words.is_empty() { "" } else { ": " }))
+    /// How it ended and the end of its standard error, if it has ended.
+    pub(super) async fn exit_report(&self) -> Option<String> {
+        let (tree, stderr) = self.0.as_ref()?;
+        let status = timeout(GRACE, tree.exit()).await.ok()?;
+        let _ = timeout(GRACE, stderr.closed()).await;
+        let printed = stderr.text();
+        Some(format!("it ended ({status}){}{printed}", if printed.is_empty() { "" } else { ": " }))
     }
 }
 
@@ -80,7 +75,7 @@ pub(super) async fn open(
     program: &mut Program,
 ) -> Result<Session, Fault> {
     if let Some(folder) = &settings.project {
-        trust::check(ctx, folder).await?;
+        trusted::check(ctx, folder).await?;
     }
     match &settings.server.transport {
         Transport::Stdio { command, args, env } => {
@@ -88,19 +83,18 @@ pub(super) async fn open(
             command.env.extend(env.iter().map(|(name, value)| (name.clone(), value.into())));
             let child = ctx.await_service::<dyn Subprocess>().await?.spawn(command).await?;
             let tree: Arc<dyn ProcessTree> = child.tree.into();
-            program.tree = Some(tree.clone());
+            let (stderr, reading) = Tail::of(child.stderr);
+            *program = Program(Some((tree.clone(), stderr)));
             ctx.defer(async move { tree.terminate(GRACE).await });
-            ctx.detach(keep_the_end(child.stderr, program.last_words.clone()));
+            ctx.detach(reading);
             let pipes = AsyncRwTransport::new_client(child.stdout, child.stdin.ok_or("it has no standard input")?);
             client.serve(pipes.with_max_line_length(MAX_MESSAGE_BYTES)).await.map_err(root_cause)
         }
         Transport::Http { url, headers } => {
-            let (host, address) = (ctx.service::<Host>()?, Url::parse(url).map_err(|why| format!("bad url: {why}"))?);
-            let http = http_client(&address, &host).await?;
-            client
-                .serve(StreamableHttpClientTransport::with_client(http, http_config(url, headers)?))
-                .await
-                .map_err(root_cause)
+            let address = Url::parse(url).map_err(|why| format!("bad url: {why}"))?;
+            let http = http_client(&address, &*ctx.service::<Host>()?).await?;
+            let transport = StreamableHttpClientTransport::with_client(http, http_config(url, headers)?);
+            client.serve(transport).await.map_err(root_cause)
         }
         _ => Err("its transport is not supported".into()),
     }
@@ -111,16 +105,6 @@ fn root_cause(error: ClientInitializeError) -> Fault {
     match error {
         ClientInitializeError::TransportError { error, .. } => error.error,
         error => error.into(),
-    }
-}
-
-async fn keep_the_end(mut stream: impl AsyncRead + Unpin, end: Arc<Mutex<Vec<u8>>>) {
-    let mut buffer = vec![0; 4096];
-    while let Ok(count @ 1..) = stream.read(&mut buffer).await {
-        let mut end = end.lock();
-        end.extend(&buffer[..count]);
-        let excess = end.len().saturating_sub(LAST_WORDS_BYTES);
-        end.drain(..excess);
     }
 }
 

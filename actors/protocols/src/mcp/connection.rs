@@ -1,7 +1,7 @@
-//! The actor that keeps one server connected, and the handle through which agents share it.
+//! The supervised task that keeps one server connected, and the handle through which agents share it.
 
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rmcp::model::{ClientRequest, CustomRequest};
@@ -13,9 +13,9 @@ use troupe_kernel::{Cell, Ctx, Entry, Fault, OnLimit, Spec, describe};
 use troupe_messages::tools::ToolError;
 use troupe_text::plain;
 
-use super::config::Settings;
-use super::connect::{self, Client, Program};
-use super::tools::Listing;
+use super::config::{Settings, Timing};
+use super::listing::Listing;
+use super::session::{self, Client, Program};
 use crate::project::shorten;
 
 /// For the handshake, which may include a download by `npx`, and for listing the tools.
@@ -23,10 +23,14 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(120);
 const PING_LIMIT: Duration = Duration::from_secs(5);
 const MAX_TOOLS: usize = 1000;
 const MAX_PAGES: usize = 1000;
+const MAX_CAUSE_CHARS: usize = 2500;
 
 #[derive(Clone)]
 enum Phase {
-    Starting,
+    /// Nobody has needed the server yet.
+    Idle,
+    /// The first attempt. Steps wait for it until this time.
+    Starting(Instant),
     Up(Peer<RoleClient>),
     /// It will be tried again. With the cause.
     Down(String),
@@ -34,107 +38,105 @@ enum Phase {
     GivenUp(String),
 }
 
-/// A server as its callers see it.
-pub(super) struct Line {
-    pub(super) settings: Settings,
+/// A server as its callers see it. As an entry, it makes the server known by name in a scope.
+#[derive(Clone)]
+pub(super) struct Connection {
+    shared: Arc<Shared>,
+    phase: watch::Receiver<Phase>,
+    listing: watch::Receiver<Arc<Listing>>,
+    cell: Cell,
+}
+
+/// The connection's config, and the signals from its handles to its task.
+struct Shared {
+    settings: Settings,
+    timing: Timing,
+    start: Notify,
+    reconnect: Notify,
+    ping: Notify,
+}
+
+/// The task, which alone publishes the phase and the listing.
+#[derive(Clone)]
+struct Task {
+    shared: Arc<Shared>,
     phase: watch::Sender<Phase>,
-    /// What it offered last. This outlasts an outage, so that requests keep their prefix.
+    /// It outlasts an outage, so that requests keep their prefix.
     listing: watch::Sender<Arc<Listing>>,
-    suspect: Notify,
-    retry: Notify,
 }
 
-/// Owns a server's actor, which starts on first use and stops when this is dropped.
-pub(super) struct Link {
-    owner: Ctx,
-    pub(super) line: Arc<Line>,
-    started: OnceLock<(Cell, Instant)>,
-}
-
-impl Link {
-    pub(super) fn new(owner: &Ctx, settings: Settings) -> Arc<Self> {
-        let (phase, listing) = (watch::Sender::new(Phase::Starting), watch::Sender::default());
-        let line = Arc::new(Line { settings, phase, listing, suspect: Notify::new(), retry: Notify::new() });
-        Arc::new(Self { owner: owner.clone(), line, started: OnceLock::new() })
-    }
-
-    /// Starts connecting unless it has, and tells when that was.
-    pub(super) fn start(&self) -> Instant {
-        let launch = || {
-            let (line, spec) = (self.line.clone(), Spec::new(format!("mcp:{}", self.line.name())));
-            (self.owner.task(spec.on_limit(OnLimit::Persist), move |ctx| line.clone().run(ctx)), Instant::now())
-        };
-        self.started.get_or_init(launch).1
-    }
-
-    /// Whether its owner has unloaded, and taken it along.
-    pub(super) fn has_stopped(&self) -> bool {
-        self.started.get().is_some_and(|(cell, _)| cell.status().state.is_final())
-    }
-
-    /// Waits for the first attempt to end, but only while the server is new.
-    pub(super) async fn wait_briefly(&self) {
-        let deadline = self.start() + self.line.settings.timing.startup_wait;
-        if matches!(*self.line.phase.borrow(), Phase::Starting) && Instant::now() < deadline {
-            let late = timeout_at(deadline, self.line.first_attempt()).await.is_err();
-            if late {
-                let name = plain(self.line.name());
-                tracing::warn!("MCP server `{name}` is slow to start; its tools will be added when it is ready");
-            }
-        }
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        if let Some((cell, _)) = self.started.get() {
-            cell.request_stop();
-        }
-    }
-}
-
-/// Makes a server known by name in a scope.
-pub(super) struct Known(pub(super) Arc<Line>);
-
-impl Entry for Known {
+impl Entry for Connection {
     fn name(&self) -> &str {
-        self.0.name()
+        &self.shared.settings.server.name
     }
 }
 
-impl Line {
-    pub(super) fn name(&self) -> &str {
-        &self.settings.server.name
+impl Connection {
+    /// Starts the task as a child of `owner`. It connects once it is told to [`Connection::start`].
+    pub(super) fn spawn(owner: &Ctx, settings: Settings, timing: Timing) -> Self {
+        let spec = Spec::new(format!("mcp:{}", settings.server.name)).on_limit(OnLimit::Persist);
+        let shared = Shared { settings, timing, start: Notify::new(), reconnect: Notify::new(), ping: Notify::new() };
+        let task = Task { shared: shared.into(), phase: watch::Sender::new(Phase::Idle), listing: Default::default() };
+        Self {
+            shared: task.shared.clone(),
+            phase: task.phase.subscribe(),
+            listing: task.listing.subscribe(),
+            cell: owner.task(spec, move |ctx| task.clone().run(ctx)),
+        }
+    }
+
+    pub(super) fn cell(&self) -> &Cell {
+        &self.cell
     }
 
     pub(super) fn listing(&self) -> Arc<Listing> {
         self.listing.borrow().clone()
     }
 
+    /// Starts connecting, unless it has.
+    pub(super) fn start(&self) {
+        self.shared.start.notify_one();
+    }
+
     /// Waits until it has connected or failed to.
     pub(super) async fn first_attempt(&self) -> Result<(), String> {
-        match self.phase_when(|phase| !matches!(phase, Phase::Starting)).await {
+        self.start();
+        match self.phase_when(|phase| !matches!(phase, Phase::Idle | Phase::Starting(_))).await {
             Phase::Down(cause) | Phase::GivenUp(cause) => Err(cause),
             _ => Ok(()),
+        }
+    }
+
+    /// Waits for the first attempt to end, but only while the server is new.
+    pub(super) async fn wait_briefly(&self) {
+        self.start();
+        if let Phase::Starting(deadline) = self.phase_when(|phase| !matches!(phase, Phase::Idle)).await
+            && Instant::now() < deadline
+            && timeout_at(deadline, self.first_attempt()).await.is_err()
+        {
+            let name = plain(self.name());
+            tracing::warn!("MCP server `{name}` is slow to start; its tools will be added when it is ready");
         }
     }
 
     /// How it is doing, for a person.
     pub(super) fn status(&self) -> String {
         match &*self.phase.borrow() {
-            Phase::Starting => "starting".to_owned(),
-            Phase::Up(_) => format!("connected, {} tools", self.listing().len()),
+            Phase::Idle | Phase::Starting(_) => "starting".to_owned(),
+            Phase::Up(_) => format!("connected, {} tools", self.listing().tools.len()),
             Phase::Down(cause) => format!("reconnecting: {cause}"),
             Phase::GivenUp(cause) => format!("failed: {cause}"),
         }
     }
 
     /// Tries again now, if it is not connected.
-    pub(super) fn reconnect(&self) {
-        let phase = self.phase.borrow().clone();
-        if let Phase::Down(cause) | Phase::GivenUp(cause) = phase {
-            self.phase.send_replace(Phase::Down(cause));
-            self.retry.notify_one();
+    pub(super) async fn reconnect(&self) {
+        let mut phase = self.phase.clone();
+        let is_down = matches!(*phase.borrow_and_update(), Phase::Down(_) | Phase::GivenUp(_));
+        if is_down {
+            self.shared.reconnect.notify_one();
+            // From then on, calls wait for the new attempt.
+            let _ = timeout(PING_LIMIT, phase.changed()).await;
         }
     }
 
@@ -143,7 +145,8 @@ impl Line {
     where
         F: Future<Output = Result<T, ServiceError>>,
     {
-        let (name, limit) = (self.name(), self.settings.timing.call);
+        let name = self.name();
+        let limit = self.shared.timing.call;
         let settled = self.phase_when(|phase| match phase {
             Phase::Up(peer) => !peer.is_transport_closed(),
             phase => matches!(phase, Phase::GivenUp(_)),
@@ -159,58 +162,75 @@ impl Line {
                 ("MCP_ERROR", format!("answered with more than {} MiB; ask for less", max_line_length >> 20))
             }
             Ok(Err(error)) => {
-                self.suspect.notify_one();
+                self.shared.ping.notify_one();
                 ("MCP_UNAVAILABLE", format!("gave no usable answer, so the outcome is unknown: {}", cause(error)))
             }
         };
-        Err(ToolError::new(code, self.tidy(format!("server `{name}` {what}"))))
+        Err(ToolError::new(code, self.shared.sanitize(format!("server `{name}` {what}"))))
     }
 
     async fn phase_when(&self, test: impl FnMut(&Phase) -> bool) -> Phase {
-        self.phase.subscribe().wait_for(test).await.map_or(Phase::Starting, |phase| phase.clone())
+        let stopped = |_| Phase::GivenUp("it was stopped".to_owned());
+        self.phase.clone().wait_for(test).await.map_or_else(stopped, |phase| phase.clone())
     }
+}
 
-    fn tidy(&self, text: String) -> String {
-        let text = connect::redact(text, &self.settings.server.transport);
-        shorten(&plain(&text.split_whitespace().collect::<Vec<_>>().join(" ")), 2000)
+impl Shared {
+    /// One line that is safe to show.
+    fn sanitize(&self, text: String) -> String {
+        let text = session::redact(text, &self.settings.server.transport);
+        shorten(&plain(&text.split_whitespace().collect::<Vec<_>>().join(" ")), MAX_CAUSE_CHARS)
     }
+}
 
-    async fn run(self: Arc<Self>, ctx: Ctx) -> Result<(), Fault> {
-        let (policy, name, mut failures) = (self.settings.timing.reconnect, plain(self.name()).to_string(), 0);
+impl Task {
+    async fn run(self, ctx: Ctx) -> Result<(), Fault> {
+        let Shared { settings, timing, start, reconnect, .. } = &*self.shared;
+        let is_idle = matches!(*self.phase.borrow(), Phase::Idle);
+        if is_idle {
+            start.notified().await;
+            self.phase.send_replace(Phase::Starting(Instant::now() + timing.startup_wait));
+        } else {
+            self.phase.send_replace(Phase::Down("its connection was restarted".to_owned()));
+        }
+
+        let name = plain(&settings.server.name);
+        let mut failures = 0;
         loop {
-            let line = self.clone();
-            let lived = ctx.run("session", move |ctx| async move { line.session(&ctx).await }).await;
-            let (cause, uptime) = lived.unwrap_or_else(|crash| (crash.to_string(), Duration::ZERO));
-            if uptime >= policy.longest() {
+            let task = self.clone();
+            let ended = ctx.run("session", move |ctx| async move { task.session(&ctx).await }).await;
+            let (cause, uptime) = ended.unwrap_or_else(|crash| (crash.to_string(), Duration::ZERO));
+            if uptime >= timing.reconnect.longest() {
                 failures = 0;
             }
-            if let Some(pause) = policy.pause(failures) {
+            if let Some(pause) = timing.reconnect.pause(failures) {
                 if failures == 0 {
                     tracing::warn!("MCP server `{name}` is down, and will be tried again: {cause}");
                 }
-                self.phase.send_replace(Phase::Down(cause));
+                self.phase.send_replace(Phase::Down(cause.clone()));
                 failures += 1;
-                tokio::select! {
-                    () = sleep(pause) => {}
-                    () = self.retry.notified() => {}
-                }
+                let _ = timeout(pause, reconnect.notified()).await;
             } else {
                 tracing::warn!("MCP server `{name}` has failed; `/mcp reconnect` tries again: {cause}");
-                self.phase.send_replace(Phase::GivenUp(cause));
-                self.retry.notified().await;
+                self.phase.send_replace(Phase::GivenUp(cause.clone()));
+                reconnect.notified().await;
                 failures = 0;
             }
+            self.phase.send_replace(Phase::Down(cause));
         }
     }
 
     /// Connects and serves. Gives why that ended, and how long the server was up.
     async fn session(&self, ctx: &Ctx) -> (String, Duration) {
-        let (changed, mut program) = (Arc::new(Notify::new()), Program::default());
-        let opened = timeout(CONNECT_LIMIT, async {
-            let session = connect::open(ctx, &self.settings, Client(changed.clone()), &mut program).await?;
+        let tools_changed = Arc::new(Notify::new());
+        let mut program = Program::default();
+        let open = async {
+            let session =
+                session::open(ctx, &self.shared.settings, Client(tools_changed.clone()), &mut program).await?;
             self.list(session.peer()).await.map(|()| session)
-        });
-        let (opened, since) = (opened.await, Instant::now());
+        };
+        let opened = timeout(CONNECT_LIMIT, open).await;
+        let since = Instant::now();
         let cause = match opened {
             Err(_) => format!("it did not answer within {CONNECT_LIMIT:?}"),
             Ok(Err(fault)) => describe(&*fault),
@@ -220,23 +240,23 @@ impl Line {
                 let cause = tokio::select! {
                     _ = session.waiting() => "it closed the connection".to_owned(),
                     () = program.exit() => "it ended".to_owned(),
-                    cause = self.watch(&peer, &changed) => cause,
+                    cause = self.watch(&peer, &tools_changed) => cause,
                 };
-                self.phase.send_replace(Phase::Down(self.tidy(cause.clone())));
+                self.phase.send_replace(Phase::Down(self.shared.sanitize(cause.clone())));
                 cause
             }
         };
         let uptime = since.elapsed();
-        (self.tidy(program.epitaph().await.unwrap_or(cause)), uptime)
+        (self.shared.sanitize(program.exit_report().await.unwrap_or(cause)), uptime)
     }
 
     /// Follows changes to the tools, until the server is found to be gone.
-    async fn watch(&self, peer: &Peer<RoleClient>, changed: &Notify) -> String {
+    async fn watch(&self, peer: &Peer<RoleClient>, tools_changed: &Notify) -> String {
         let follow = async {
             loop {
-                changed.notified().await;
+                tools_changed.notified().await;
                 if !matches!(timeout(CONNECT_LIMIT, self.list(peer)).await, Ok(Ok(()))) {
-                    self.suspect.notify_one();
+                    self.shared.ping.notify_one();
                 }
                 // A server may announce a change with every listing.
                 sleep(Duration::from_millis(200)).await;
@@ -245,7 +265,7 @@ impl Line {
         // HTTP has no connection to lose, and one failed request must not end the others.
         let probe = async {
             loop {
-                self.suspect.notified().await;
+                self.shared.ping.notified().await;
                 match timeout(PING_LIMIT, ask(peer, "ping", json!({}))).await {
                     Ok(Ok(_) | Err(ServiceError::McpError(_))) => {}
                     Ok(Err(error)) => break cause(error),
@@ -270,11 +290,12 @@ impl Line {
                 return Err(format!("it lists more than {MAX_TOOLS} tools, or never ends the list").into());
             }
         }
-        let (name, has_resources) = (self.name().to_owned(), info.capabilities.resources.is_some());
-        let mend = move || Listing::new(&name, tools, info.instructions.as_deref(), has_resources);
-        let listing = tokio::task::spawn_blocking(mend).await?;
-        if *self.listing() != listing {
-            listing.warn_of_dropped(self.name());
+        let name = self.shared.settings.server.name.clone();
+        let has_resources = info.capabilities.resources.is_some();
+        let read = move || Listing::new(&name, tools, info.instructions.as_deref(), has_resources);
+        let listing = tokio::task::spawn_blocking(read).await?;
+        if **self.listing.borrow() != listing {
+            listing.warn_of_dropped(&self.shared.settings.server.name);
             self.listing.send_replace(Arc::new(listing));
         }
         Ok(())
