@@ -56,7 +56,8 @@ class Event(Json):
 
     def __init__(self, plugin: Plugin, request: int, data: Json) -> None:
         super().__init__(data)
-        self._plugin, self._request = plugin, request
+        self._plugin = plugin
+        self._request = request
         self.cancelled = threading.Event()
         """Set once nobody waits for the answer. The handler must still return."""
 
@@ -93,7 +94,8 @@ class Plugin:
 
     def __init__(self) -> None:
         # The protocol gets descriptors of its own, so that `print` and child processes cannot disturb it.
-        self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        self._input = os.fdopen(os.dup(0), "rb")
+        self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         sys.stdout = sys.stderr
@@ -129,8 +131,8 @@ class Plugin:
                 "required": [name for name in own if parameters[name].default is inspect.Parameter.empty],
                 "additionalProperties": False,
             }
-            offer = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": schema}
-            self._manifest["tools"].append(offer | {"effects": effects, "parallel": parallel, "timeoutMs": timeout_ms})
+            entry = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": schema}
+            self._manifest["tools"].append(entry | {"effects": effects, "parallel": parallel, "timeoutMs": timeout_ms})
             self._handlers["tool/call", function.__name__] = lambda call: function(
                 **call["arguments"], **{name: call for name in parameters if name not in own}
             )
@@ -144,19 +146,23 @@ class Plugin:
         tools: Sequence[str] | None = None,
         types: Sequence[str] | None = None,
         timeout_ms: int | None = None,
+        optional: bool = False,
     ) -> Callable[[Handler], Handler]:
-        """Listen to an event, perhaps only for some `tools` or log event `types`. `None` passes it on."""
+        """Listen to an event, perhaps only for some `tools` or log event `types`. `None` passes it on.
+
+        While the listener fails or the plugin is down, the event fails too, unless the listener is `optional`.
+        """
         index = len(self._manifest["listeners"])
-        wish = {"event": event, "tools": tools, "types": types, "timeoutMs": timeout_ms}
-        return self._offer("listeners", wish, ("event", index))
+        spec = {"event": event, "tools": tools, "types": types, "timeoutMs": timeout_ms, "optional": optional}
+        return self._declare("listeners", spec, ("event", index))
 
     def command(self, name: str, description: str = "") -> Callable[[Handler], Handler]:
         """Offer `/name`. The handler finds the rest of the line under `text`, and returns what to show."""
-        return self._offer("commands", {"name": name, "description": description}, ("command/run", name))
+        return self._declare("commands", {"name": name, "description": description}, ("command/run", name))
 
     def model(self, provider: str) -> Callable[[Handler], Handler]:
         """Serve the models `provider/...`. The handler returns text, or `{text, toolCalls, usage}`."""
-        return self._offer("models", provider, ("model/stream", provider))
+        return self._declare("models", provider, ("model/stream", provider))
 
     def section(self, name: str, text: str, order: int | None = None) -> None:
         """Add to the system prompt."""
@@ -177,7 +183,8 @@ class Plugin:
         """Serve until troupe hangs up, and then end the process."""
         self._send({"id": self._hello["id"], "result": self._manifest})
         # A handler that waits in `next` keeps its thread, so the pool must not run out.
-        requests, notices = ThreadPoolExecutor(50_000), ThreadPoolExecutor(1)
+        requests = ThreadPoolExecutor(50_000)
+        notices = ThreadPoolExecutor(1)
         for line in self._input:
             message = json.loads(line)
             method, params = message.get("method"), message.get("params")
@@ -196,8 +203,8 @@ class Plugin:
                 cancelled.cancelled.set()
         os._exit(0)
 
-    def _offer(self, kind: str, offer: Any, key: tuple[str, Any]) -> Callable[[Handler], Handler]:
-        self._manifest[kind].append(offer)
+    def _declare(self, kind: str, entry: Any, key: tuple[str, Any]) -> Callable[[Handler], Handler]:
+        self._manifest[kind].append(entry)
 
         def register(function: Handler) -> Handler:
             self._handlers[key] = function

@@ -8,16 +8,16 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use troupe_kernel::{Ctx, Definition, Fault, Kernel, KernelBuilder, Plugin, Row};
+use troupe_llm::scripted::ScriptedModel;
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Adapter, Route};
 use troupe_messages::policy::{Answer, ApprovalRequest, QuestionRequest, Verdict};
 use troupe_messages::tools::Tool;
-use troupe_profiles::{Environment, Profile};
+use troupe_profiles::Environment;
+use troupe_session::MemoryStore;
 
-use crate::loader::ProfileLoader;
-use crate::reload::Reloader;
-use crate::testing::{MemoryStore, ScriptedModel};
-use crate::{Error, Result, Troupe, catalogue};
+use crate::loader::{Patch, ProfileLoader};
+use crate::{Error, Result, Troupe, catalogue, reload};
 
 /// Settings for a [`Troupe`]. Nothing is read or checked until [`Builder::start`].
 #[derive(Clone)]
@@ -35,12 +35,6 @@ pub struct Builder {
     kernel: KernelBuilder,
 }
 
-#[derive(Clone)]
-enum Patch {
-    File(PathBuf),
-    Text(String),
-}
-
 type Start = dyn Fn(&Ctx) -> Result<(), Fault> + Send + Sync;
 
 /// The plugin behind [`Builder::setup`].
@@ -55,8 +49,15 @@ impl Plugin for Setup {
     }
 }
 
+impl Troupe {
+    /// The default settings: the `base` profile, with the process's environment and working directory.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+}
+
 impl Builder {
-    pub(crate) fn new() -> Self {
+    fn new() -> Self {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
@@ -203,28 +204,29 @@ impl Builder {
 
     /// The patched profile as YAML, with each row's origin. Rows added from Rust are not in it.
     pub fn dump_config(&self) -> Result<String> {
-        Ok(self.compose(&self.loader()?)?.dump())
+        Ok(self.loader()?.compose()?.dump())
     }
 
     /// A JSON Schema for [`Builder::dump_config`], with one for patches at `#/$defs/patchList`.
     pub fn config_schema(&self) -> Result<Value> {
         let loader = self.loader()?;
-        Ok(self.compose(&loader)?.schema(loader.schemas()))
+        Ok(loader.compose()?.schema(loader.schemas()))
     }
 
     /// Boots on threads of its own, and returns once every row is active. Any async runtime may await it.
     pub async fn start(self) -> Result<Troupe> {
         let loader = self.loader()?;
-        let profile = self.compose(&loader)?;
+        let profile = loader.compose()?;
         let mut files = Vec::new();
-        let rows = self.all_rows(&loader, &profile, &mut files)?;
+        let rows = loader.all_rows(&profile, &mut files)?;
+        let sources = [&files, profile.files()].concat();
         // Agents cannot change a plugin elsewhere, and it may be a program that their commands need.
         files.retain(|file| file.canonicalize().is_ok_and(|file| file.starts_with(loader.environment.cwd())));
         files.extend_from_slice(profile.files());
         let host = Arc::new(self.host(&loader.environment, &files));
 
         let kernel = self.kernel.clone().start().map_err(Error::io("start the runtime's threads"))?;
-        match Reloader::boot(kernel.root(), (self, loader), host.clone(), rows).await {
+        match reload::boot(kernel.root(), loader, host.clone(), rows, sources).await {
             Ok(rows) => Ok(Troupe::new(kernel, host, rows)),
             Err(error) => {
                 kernel.shutdown().await;
@@ -242,35 +244,10 @@ impl Builder {
             environment,
             shipped: catalogue::plugins(),
             defined: self.definitions.clone(),
-            sources: tokio::sync::watch::Sender::default(),
+            patches: self.patches.clone(),
+            store: self.store.clone(),
+            added: self.rows.clone(),
         })
-    }
-
-    /// The profile's rows, and then those added from Rust.
-    pub(crate) fn all_rows(
-        &self,
-        loader: &ProfileLoader,
-        profile: &Profile,
-        files: &mut Vec<PathBuf>,
-    ) -> Result<Vec<Row>> {
-        let added = self.store.clone().map(Row::new).into_iter().chain(self.rows.iter().cloned());
-        Ok(loader.rows(profile, files)?.into_iter().chain(added).collect())
-    }
-
-    pub(crate) fn compose(&self, loader: &ProfileLoader) -> Result<Profile> {
-        let mut profile = Profile::load(&self.profile, &loader.environment)?;
-        for (index, patch) in self.patches.iter().enumerate() {
-            match patch {
-                Patch::File(path) => profile.patch_file(path)?,
-                Patch::Text(yaml) => profile.patch(&format!("patch {}", index + 1), yaml)?,
-            }
-        }
-        if self.store.is_some() {
-            profile.remove_plugin("session-persistence-jsonl");
-            profile.remove_plugin("session-persistence-postgres");
-        }
-        profile.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-        Ok(profile)
     }
 
     fn host(&self, environment: &Environment, files: &[PathBuf]) -> Host {

@@ -16,7 +16,7 @@ pub(crate) const COMPLETE: bool = cfg!(all(
 ));
 
 /// The plugins that a user may name, and that a default build leaves out.
-pub(crate) const OF_THE_CLUSTER: [&str; 2] = ["remote", "session-persistence-postgres"];
+pub(crate) const CLUSTER_ONLY: [&str; 2] = ["remote", "session-persistence-postgres"];
 
 pub(crate) fn plugins() -> Vec<Definition> {
     [

@@ -14,24 +14,24 @@ const SOURCE_ENDINGS: &[&str] = &["py", "js", "mjs", "cjs", "ts", "rb", "sh", "p
 const HASHED_BYTES: u64 = 1 << 20;
 
 /// A row as its plugin will see it.
-pub(crate) struct Hosted<'a> {
+pub(crate) struct Resolved<'a> {
     pub(crate) plugin: &'a str,
     pub(crate) config: Value,
     pub(crate) files: Vec<PathBuf>,
 }
 
 /// Spells out a row whose `name` is a path, and starts relative paths at the file that gave them.
-pub(crate) fn resolve<'a>(entry: &Entry<'a>, workspace: &Path) -> Hosted<'a> {
+pub(crate) fn resolve<'a>(entry: &Entry<'a>, workspace: &Path) -> Resolved<'a> {
     let folder = |key| entry.folder_of(key).unwrap_or_else(|| workspace.to_owned());
     let (name, config) = (entry.plugin, entry.config.clone());
     let is_path = ["./", "../", "/"].iter().any(|start| name.starts_with(start));
     let (plugin, mut config, folder) = match ending(name) {
         _ if name == PROCESS || name == SCRIPT => (name, config, folder("config")),
-        _ if !is_path => return Hosted { plugin: name, config, files: Vec::new() },
+        _ if !is_path => return Resolved { plugin: name, config, files: Vec::new() },
         "js" | "mjs" => (SCRIPT, json!({ "file": name, "config": config }), folder("name")),
         "py" => (PROCESS, json!({ "command": ["python3", name], "config": config }), folder("name")),
-        "ts" | "cjs" => return Hosted { plugin: name, config, files: Vec::new() },
-        _ if folder("name").join(name).is_dir() => return Hosted { plugin: name, config, files: Vec::new() },
+        "ts" | "cjs" => return Resolved { plugin: name, config, files: Vec::new() },
+        _ if folder("name").join(name).is_dir() => return Resolved { plugin: name, config, files: Vec::new() },
         _ => (PROCESS, json!({ "command": [name], "config": config }), folder("name")),
     };
     let folder = folder.join(config["cwd"].as_str().unwrap_or_default());
@@ -43,14 +43,14 @@ pub(crate) fn resolve<'a>(entry: &Entry<'a>, workspace: &Path) -> Hosted<'a> {
     if let Some(config) = config.as_object_mut() {
         config.insert("cwd".into(), folder.to_string_lossy().into());
     }
-    Hosted { plugin, config, files }
+    Resolved { plugin, config, files }
 }
 
 fn ending(word: &str) -> &str {
     Path::new(word).extension().and_then(|ending| ending.to_str()).unwrap_or_default()
 }
 
-impl Hash for Hosted<'_> {
+impl Hash for Resolved<'_> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.plugin, &self.config).hash(state);
         for file in &self.files {

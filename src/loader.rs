@@ -1,17 +1,22 @@
-//! Turns the rows of a profile into rows that the kernel can mount.
+//! Composes a profile, and turns its rows into rows that the kernel can mount.
 
-use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
-use tokio::sync::watch;
 use troupe_kernel::{Definition, Row};
 use troupe_profiles::{Entry, Environment, Problem, Profile, Schemas};
+use troupe_session::MemoryStore;
 
 use crate::supervision::Supervision;
 use crate::{catalogue, foreign};
+
+#[derive(Clone)]
+pub(crate) enum Patch {
+    File(PathBuf),
+    Text(String),
+}
 
 pub(crate) struct ProfileLoader {
     pub(crate) profile: String,
@@ -19,25 +24,39 @@ pub(crate) struct ProfileLoader {
     pub(crate) shipped: Vec<Definition>,
     /// The host program's own plugins. One replaces any earlier or shipped plugin of its name.
     pub(crate) defined: Vec<Definition>,
-    /// Those of failed attempts too, so that mending a file is noticed.
-    pub(crate) sources: watch::Sender<BTreeSet<PathBuf>>,
+    pub(crate) patches: Vec<Patch>,
+    /// Takes the place of the profile's own store.
+    pub(crate) store: Option<MemoryStore>,
+    /// Rows from Rust.
+    pub(crate) added: Vec<Row>,
 }
 
 impl ProfileLoader {
-    /// Adds the files of its process and script plugins to `files`.
-    pub(crate) fn rows(&self, profile: &Profile, files: &mut Vec<PathBuf>) -> Result<Vec<Row>, Problem> {
-        self.note_sources(profile.files());
-        let rows = self.build_all(profile.evaluate(&self.environment)?, files);
-        self.note_sources(files);
-        rows
+    pub(crate) fn compose(&self) -> Result<Profile, Problem> {
+        let mut profile = Profile::load(&self.profile, &self.environment)?;
+        for (index, patch) in self.patches.iter().enumerate() {
+            match patch {
+                Patch::File(path) => profile.patch_file(path)?,
+                Patch::Text(yaml) => profile.patch(&format!("patch {}", index + 1), yaml)?,
+            }
+        }
+        if self.store.is_some() {
+            profile.remove_plugin("session-persistence-jsonl");
+            profile.remove_plugin("session-persistence-postgres");
+        }
+        profile.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(profile)
     }
 
-    pub(crate) fn note_sources(&self, paths: &[PathBuf]) {
-        self.sources.send_if_modified(|sources| {
-            let known = sources.len();
-            sources.extend(paths.iter().filter_map(|path| std::path::absolute(path).ok()));
-            sources.len() > known
-        });
+    /// The profile's rows, and then those from Rust.
+    pub(crate) fn all_rows(&self, profile: &Profile, files: &mut Vec<PathBuf>) -> Result<Vec<Row>, Problem> {
+        let added = self.store.clone().map(Row::new).into_iter().chain(self.added.iter().cloned());
+        Ok(self.rows(profile, files)?.into_iter().chain(added).collect())
+    }
+
+    /// Adds the files of its process and script plugins to `files`, even if it fails.
+    pub(crate) fn rows(&self, profile: &Profile, files: &mut Vec<PathBuf>) -> Result<Vec<Row>, Problem> {
+        self.build_all(profile.evaluate(&self.environment)?, files)
     }
 
     pub(crate) fn schemas(&self) -> Schemas {
@@ -69,31 +88,31 @@ impl ProfileLoader {
                 tracing::warn!("{warning}");
             }
         }
-        let hosted = foreign::resolve(&entry, self.environment.cwd());
-        files.extend_from_slice(&hosted.files);
+        let resolved = foreign::resolve(&entry, self.environment.cwd());
+        files.extend_from_slice(&resolved.files);
         let members = entry.members.take().map(|members| self.build_all(members, files)).transpose()?;
         let inner: Vec<_> = members.iter().flatten().map(Row::version).collect();
-        let inputs = (entry.id, &hosted, &entry.supervision, &entry.inject, &entry.isolate, inner);
+        let inputs = (entry.id, &resolved, &entry.supervision, &entry.inject, &entry.isolate, inner);
         let version = BuildHasherDefault::<DefaultHasher>::default().hash_one(inputs);
-        let mut row = match (members, self.plugin(hosted.plugin)) {
+        let mut row = match (members, self.plugin(resolved.plugin)) {
             (Some(members), _) => Row::group(entry.id, members),
-            (None, Some(plugin)) => plugin.row(hosted.config).map(|row| row.with_id(entry.id)).map_err(|error| {
+            (None, Some(plugin)) => plugin.row(resolved.config).map(|row| row.with_id(entry.id)).map_err(|error| {
                 entry.invalid("config", &error.path, &error.message, &standalone(|generator| plugin.schema(generator)))
             })?,
             (None, None) if entry.is_shipped() && !catalogue::COMPLETE => return Ok(None),
-            (None, None) if entry.is_spare() => {
+            (None, None) if entry.is_dispensable() => {
                 tracing::warn!("{}", entry.problem("skipped: troupe has no counterpart of this plugin of dsh's"));
                 return Ok(None);
             }
-            (None, None) if catalogue::OF_THE_CLUSTER.contains(&hosted.plugin) => {
+            (None, None) if catalogue::CLUSTER_ONLY.contains(&resolved.plugin) => {
                 return Err(entry.problem("this build lacks that plugin; install one with `--features cluster`"));
             }
             (None, None) => return Err(entry.unknown_plugin(self.plugins().map(Definition::name))),
         };
         if !entry.supervision.is_null() {
             let supervision: Supervision = serde_path_to_error::deserialize(&entry.supervision).map_err(|error| {
-                let (path, message) = (error.path().to_string(), error.inner().to_string());
-                entry.invalid("supervision", &path, &message, &standalone(Supervision::json_schema))
+                let schema = standalone(Supervision::json_schema);
+                entry.invalid("supervision", &error.path().to_string(), &error.inner().to_string(), &schema)
             })?;
             row = row.supervise(|spec| supervision.apply(spec));
         }

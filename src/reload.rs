@@ -1,86 +1,259 @@
-//! The `loader` service: presets, and reading the profile again while it runs.
+//! The `loader` service: presets, and the actor that reads the profile again while it runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::{Mutex, watch};
-use troupe_kernel::{Ctx, Fault, Mounted, Roster, Row, Service};
+use tokio::sync::{SetOnce, watch};
+use troupe_kernel::{Actor, ActorCtx, Address, Ctx, Fault, Mounted, OnLimit, Reply, Roster, Row, Service, Spec};
 use troupe_messages::agent::Agents;
 use troupe_messages::host::{App, Host, Loader, Reloaded};
 use troupe_profiles::Profile;
 
-use crate::Builder;
 use crate::loader::ProfileLoader;
 
 /// A front end cannot be started twice, and agents end with their registry.
 const PINNED: &[&str] = &[<dyn App>::KEY, <dyn Agents>::KEY];
-
-pub(crate) struct Reloader {
-    settings: Arc<Settings>,
-    root: Ctx,
-    /// Locked during the boot and each reload.
-    roster: Mutex<Option<Arc<Roster>>>,
-    /// While a reload is applied, the presets as it read them. Their files may be half written by now.
-    checked: parking_lot::Mutex<Presets>,
-}
+const READ_LIMIT: Duration = Duration::from_secs(60);
 
 type Presets = BTreeMap<String, Vec<Row>>;
+/// The ids of the rows that changed, or nothing if what was read was stale.
+type Outcome = Result<Option<Vec<String>>, Fault>;
 
-struct Settings {
-    builder: Builder,
+/// Mounts `rows`, which were read from `files`, below `root`, with the services that every profile has.
+pub(crate) async fn boot(
+    root: &Ctx,
     loader: ProfileLoader,
     host: Arc<Host>,
-    presets_in_use: parking_lot::Mutex<BTreeSet<String>>,
+    rows: Vec<Row>,
+    files: Vec<PathBuf>,
+) -> Result<Vec<Mounted>, troupe_kernel::Error> {
+    root.provide(host.clone())?;
+    root.register(troupe_machine::local(host.clone()))?;
+    let reader = Reader { loader, host };
+    let shared = Arc::new(Shared {
+        root: root.clone(),
+        roster: SetOnce::new(),
+        sources: watch::Sender::new(absolute([reader.usual_sources(), files].concat()).collect()),
+        staged: watch::Sender::default(),
+        reader,
+    });
+    let own = shared.clone();
+    let spec = Spec::new("loader").on_limit(OnLimit::Persist);
+    let reloader = root.spawn_actor(spec, move |ctx| Reloader::start(ctx, own.clone()));
+    root.provide::<dyn Loader>(Arc::new(Handle { shared: shared.clone(), reloader }))?;
+
+    let roster = Arc::new(Roster::mount(root, rows).await?);
+    let _ = shared.roster.set(roster.clone());
+    Ok(roster.rows())
 }
 
-impl Reloader {
-    /// Mounts `rows` below `root`, with the services that every profile has.
-    pub(crate) async fn boot(
-        root: &Ctx,
-        (builder, loader): (Builder, ProfileLoader),
-        host: Arc<Host>,
-        rows: Vec<Row>,
-    ) -> Result<Vec<Mounted>, troupe_kernel::Error> {
-        root.provide(host.clone())?;
-        root.register(troupe_machine::local(host.clone()))?;
-        let settings = Arc::new(Settings { builder, loader, host, presets_in_use: parking_lot::Mutex::default() });
-        let reloader = Arc::new(Self {
-            settings,
-            root: root.clone(),
-            roster: Mutex::default(),
-            checked: parking_lot::Mutex::default(),
-        });
-        let mut roster = reloader.roster.lock().await;
-        root.provide::<dyn Loader>(reloader.clone())?;
-        Ok(roster.insert(Arc::new(Roster::mount(root, rows).await?)).rows())
+/// The reloader's config, and the snapshots that it alone publishes.
+struct Shared {
+    root: Ctx,
+    reader: Reader,
+    /// Set once the profile has booted.
+    roster: SetOnce<Arc<Roster>>,
+    /// Those of failed attempts too, so that mending a file is noticed.
+    sources: watch::Sender<BTreeSet<PathBuf>>,
+    /// While a reload is applied, the presets as it read them. Their files may be half written by now.
+    staged: watch::Sender<Presets>,
+}
+
+struct Handle {
+    shared: Arc<Shared>,
+    reloader: Address<Reloader>,
+}
+
+#[async_trait]
+impl Loader for Handle {
+    fn presets(&self) -> Vec<String> {
+        self.shared.reader.loader.environment.presets()
+    }
+
+    fn row(&self, plugin: &str, config: serde_json::Value) -> Result<Row, Fault> {
+        let definition = self.shared.reader.loader.plugin(plugin);
+        Ok(definition.ok_or_else(|| format!("there is no plugin `{plugin}`"))?.row(config)?)
+    }
+
+    fn preset(&self, name: &str) -> Result<Vec<Row>, Fault> {
+        let mut files = Vec::new();
+        let staged = self.shared.staged.borrow().get(name).cloned();
+        let rows = staged.map_or_else(|| self.shared.reader.preset(name, &mut files), Ok);
+        self.reloader.tell(Message::PresetRead { in_use: rows.is_ok().then(|| name.to_owned()), files });
+        rows
+    }
+
+    fn sources(&self) -> watch::Receiver<BTreeSet<PathBuf>> {
+        self.shared.sources.subscribe()
+    }
+
+    async fn reload(&self) -> Result<Vec<String>, Fault> {
+        Ok(self.reload_unless(Box::new(|| false)).await?.unwrap_or_default())
+    }
+
+    async fn reload_unless(&self, stale: Box<dyn Fn() -> bool + Send>) -> Outcome {
+        self.reloader.ask(|reply| Message::Reload(Request { stale, reply })).await?
     }
 }
 
-impl Settings {
-    fn preset(&self, name: &str) -> Result<Vec<Row>, Fault> {
-        let mut files = Vec::new();
+enum Message {
+    PresetRead { in_use: Option<String>, files: Vec<PathBuf> },
+    Reload(Request),
+    Read { config: Result<Config, Fault>, files: Vec<PathBuf> },
+    Applied(Outcome),
+}
+
+struct Request {
+    stale: Box<dyn Fn() -> bool + Send>,
+    reply: Reply<Outcome>,
+}
+
+/// All that one reload has read.
+struct Config {
+    rows: Vec<Row>,
+    presets: Presets,
+}
+
+struct Reloader {
+    ctx: ActorCtx<Self>,
+    shared: Arc<Shared>,
+    roster: Arc<Roster>,
+    /// These are checked before a reload changes anything. After a restart, the next reload names them again.
+    presets_in_use: BTreeSet<String>,
+    /// The first is under way.
+    requests: VecDeque<Request>,
+}
+
+impl Actor for Reloader {
+    type Message = Message;
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::PresetRead { in_use, files } => {
+                self.presets_in_use.extend(in_use);
+                self.add_sources(files);
+            }
+            Message::Reload(request) => {
+                self.requests.push_back(request);
+                if self.requests.len() == 1 {
+                    self.read();
+                }
+            }
+            Message::Read { config, files } => {
+                self.add_sources(files);
+                match config {
+                    _ if self.requests.front().is_some_and(|request| (request.stale)()) => self.finish(Ok(None)),
+                    Ok(config) => self.apply(config),
+                    Err(cause) => self.finish(Err(unchanged(cause))),
+                }
+            }
+            Message::Applied(outcome) => self.finish(outcome),
+        }
+    }
+}
+
+impl Reloader {
+    async fn start(ctx: ActorCtx<Self>, shared: Arc<Shared>) -> Result<Self, Fault> {
+        shared.staged.send_replace(Presets::new());
+        let roster = shared.roster.wait().await.clone();
+        Ok(Self { ctx, shared, roster, presets_in_use: BTreeSet::new(), requests: VecDeque::new() })
+    }
+
+    fn add_sources(&self, files: Vec<PathBuf>) {
+        let mut sources = self.shared.sources.borrow().clone();
+        let known = sources.len();
+        sources.extend(absolute(files));
+        if sources.len() > known {
+            self.shared.sources.send_replace(sources);
+        }
+    }
+
+    fn read(&self) {
+        let shared = self.shared.clone();
+        let presets = self.presets_in_use.clone();
+        let reading = tokio::task::spawn_blocking(move || {
+            let mut files = Vec::new();
+            let config = shared.reader.config(&presets, &mut files);
+            files.extend(shared.reader.usual_sources());
+            Message::Read { config, files }
+        });
+        self.ctx.pipe(async move {
+            let cause = match tokio::time::timeout(READ_LIMIT, reading).await {
+                Ok(Ok(read)) => return read,
+                Ok(Err(panic)) => panic.into(),
+                Err(_) => format!("reading the files took longer than {READ_LIMIT:?}").into(),
+            };
+            Message::Read { config: Err(cause), files: Vec::new() }
+        });
+    }
+
+    fn apply(&self, config: Config) {
+        self.shared.staged.send_replace(config.presets);
+        let roster = self.roster.clone();
+        let root = self.shared.root.clone();
+        let applying = async move {
+            let changed = roster.replace(config.rows, PINNED).await.map_err(unchanged)?;
+            root.parallel(Reloaded::new(changed.clone())).await?;
+            Ok(Some(changed))
+        };
+        self.ctx.pipe(async move { Message::Applied(applying.await) });
+    }
+
+    fn finish(&mut self, outcome: Outcome) {
+        self.shared.staged.send_replace(Presets::new());
+        // The change may have unloaded the row that asked for it.
+        if let Some(Err(Err(fault))) = self.requests.pop_front().map(|request| request.reply.send(outcome)) {
+            tracing::warn!("in a reload, {fault}");
+        }
+        if !self.requests.is_empty() {
+            self.read();
+        }
+    }
+}
+
+fn unchanged(cause: impl std::fmt::Display) -> Fault {
+    format!("nothing was changed: {cause}").into()
+}
+
+fn absolute(paths: Vec<PathBuf>) -> impl Iterator<Item = PathBuf> {
+    paths.into_iter().filter_map(|path| std::path::absolute(path).ok())
+}
+
+/// Reads rows after the boot. Each method adds the files that it read to `files`, even if it fails.
+struct Reader {
+    loader: ProfileLoader,
+    host: Arc<Host>,
+}
+
+impl Reader {
+    /// The files and folders that shape the profile or would, if they existed.
+    fn usual_sources(&self) -> Vec<PathBuf> {
+        [self.loader.environment.sources(&self.loader.profile), self.host.patches.clone()].concat()
+    }
+
+    fn preset(&self, name: &str, files: &mut Vec<PathBuf>) -> Result<Vec<Row>, Fault> {
         let preset = Profile::preset(name, &self.loader.profile, &self.loader.environment)?;
-        let rows = self.loader.rows(&preset, &mut files)?;
-        self.refuse_exposed(&files)?;
+        let rows = self.loader.rows(&preset, files)?;
+        self.refuse_exposed(files)?;
         Ok(rows)
     }
 
     /// Reads the presets too, so that a mistake in one leaves the profile as it is.
-    fn read_again(&self) -> Result<(Vec<Row>, Presets), Fault> {
+    fn config(&self, presets_in_use: &BTreeSet<String>, files: &mut Vec<PathBuf>) -> Result<Config, Fault> {
         if let Some(pipe) = self.host.patches.iter().find(|patch| patch.exists() && !patch.is_file()) {
             return Err(format!("the patch {} is not a file, so it cannot be read again", pipe.display()).into());
         }
-        let profile = self.builder.compose(&self.loader)?;
-        let mut files = profile.files().to_vec();
-        let rows = self.builder.all_rows(&self.loader, &profile, &mut files)?;
-        self.refuse_exposed(&files)?;
+        let profile = self.loader.compose()?;
+        files.extend_from_slice(profile.files());
+        let rows = self.loader.all_rows(&profile, files)?;
+        self.refuse_exposed(files)?;
         // One that was deleted stays as it is for those who have it.
-        let mut names = self.loader.environment.presets();
-        names.retain(|name| self.presets_in_use.lock().contains(name));
-        let presets = names.into_iter().map(|name| self.preset(&name).map(|rows| (name, rows)));
-        Ok((rows, presets.collect::<Result<_, _>>()?))
+        let names = self.loader.environment.presets().into_iter().filter(|name| presets_in_use.contains(name));
+        let presets = names.map(|name| self.preset(&name, files).map(|rows| (name, rows)));
+        Ok(Config { rows, presets: presets.collect::<Result<_, _>>()? })
     }
 
     /// Agents are only kept from the files that were known at the start. One that could write a
@@ -98,51 +271,5 @@ impl Settings {
             let remedy = "move it to troupe's home, or name it in a patch and restart";
             Err(format!("{} is in the workspace, where agents can change it; {remedy}", file.display()).into())
         })
-    }
-}
-
-#[async_trait]
-impl Loader for Reloader {
-    fn presets(&self) -> Vec<String> {
-        self.settings.loader.environment.presets()
-    }
-
-    fn row(&self, plugin: &str, config: serde_json::Value) -> Result<Row, Fault> {
-        Ok(self.settings.loader.plugin(plugin).ok_or_else(|| format!("there is no plugin `{plugin}`"))?.row(config)?)
-    }
-
-    fn preset(&self, name: &str) -> Result<Vec<Row>, Fault> {
-        let checked = self.checked.lock().get(name).cloned();
-        let rows = checked.map_or_else(|| self.settings.preset(name), Ok)?;
-        self.settings.presets_in_use.lock().insert(name.to_owned());
-        Ok(rows)
-    }
-
-    fn sources(&self) -> watch::Receiver<BTreeSet<PathBuf>> {
-        let Settings { loader, host, .. } = &*self.settings;
-        loader.note_sources(&[loader.environment.sources(&loader.profile), host.patches.clone()].concat());
-        loader.sources.subscribe()
-    }
-
-    async fn reload(&self) -> Result<Vec<String>, Fault> {
-        Ok(self.reload_unless(&|| false).await?.unwrap_or_default())
-    }
-
-    async fn reload_unless(&self, stale: &(dyn Fn() -> bool + Send + Sync)) -> Result<Option<Vec<String>>, Fault> {
-        let roster = self.roster.lock().await;
-        let roster = roster.as_ref().ok_or("the profile did not boot")?;
-        let settings = self.settings.clone();
-        let read = tokio::task::spawn_blocking(move || settings.read_again()).await?;
-        if stale() {
-            return Ok(None);
-        }
-        let unchanged = |cause: Fault| format!("nothing was changed: {cause}");
-        let (rows, presets) = read.map_err(unchanged)?;
-        let changed = roster.replace(rows, PINNED).await.map_err(|cause| unchanged(cause.into()))?;
-        *self.checked.lock() = presets;
-        let renewed = self.root.parallel(Reloaded::new(changed.clone())).await;
-        self.checked.lock().clear();
-        renewed?;
-        Ok(Some(changed))
     }
 }

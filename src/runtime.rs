@@ -8,7 +8,7 @@ use troupe_messages::host::{Host, Loader};
 use troupe_messages::session::{Query, Sessions, Summary};
 
 use crate::events::Hub;
-use crate::{AgentBuilder, Builder, Error, Events, Result};
+use crate::{AgentBuilder, Error, Events, Result};
 
 /// A running harness. Clones share it, and any thread or async runtime may use one.
 ///
@@ -24,11 +24,6 @@ struct Running {
 }
 
 impl Troupe {
-    /// The default settings: the `base` profile, with the process's environment and working directory.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-
     pub(crate) fn new(kernel: Kernel, host: Arc<Host>, rows: Vec<Mounted>) -> Self {
         Self(Arc::new(Running { kernel, host, rows, hub: Arc::default() }))
     }

@@ -89,7 +89,7 @@ pub trait Loader: Send + Sync {
 
     /// As [`Loader::reload`], but asks `stale` between reading and applying. If the files have changed
     /// meanwhile, what was read may be half written: nothing is applied, and it gives `None`.
-    async fn reload_unless(&self, stale: &(dyn Fn() -> bool + Send + Sync)) -> Result<Option<Vec<String>>, Fault> {
+    async fn reload_unless(&self, stale: Box<dyn Fn() -> bool + Send>) -> Result<Option<Vec<String>>, Fault> {
         if stale() { Ok(None) } else { self.reload().await.map(Some) }
     }
 }

@@ -58,11 +58,11 @@ pub(crate) fn short_name(name: &str) -> &str {
     name.strip_prefix("@deepseek-ai/dsh-").unwrap_or(name)
 }
 
-pub(crate) fn is_spare_id(id: &str) -> bool {
+pub(crate) fn is_dispensable_id(id: &str) -> bool {
     ROWS.iter().any(|row| row.0 == id)
 }
 
-pub(crate) fn is_spare_plugin(plugin: &str) -> bool {
+pub(crate) fn is_dispensable_plugin(plugin: &str) -> bool {
     ROWS.iter().any(|row| row.1 == plugin)
 }
 

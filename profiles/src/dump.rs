@@ -43,10 +43,9 @@ fn write_rows(out: &mut String, rows: &[Row], indent: &str, parent_origin: &str)
 fn without_password(line: &str) -> String {
     let (key, value) = line.split_once(':').unwrap_or_default();
     let credentials = value.split_once("//").and_then(|(_, rest)| rest.rsplit_once('@'));
-    match line.contains("password") || credentials.is_some_and(|(credentials, _)| credentials.contains(':')) {
-        true => format!("{key}: hidden # it holds a password\n"),
-        false => format!("{line}\n"),
-    }
+    let has_password =
+        line.contains("password") || credentials.is_some_and(|(credentials, _)| credentials.contains(':'));
+    if has_password { format!("{key}: hidden # it holds a password\n") } else { format!("{line}\n") }
 }
 
 /// Continues a line that ends in `key:` or `-`.

@@ -39,8 +39,8 @@ impl Entry<'_> {
     }
 
     /// Whether its plugin is a part of dsh that troupe can run without.
-    pub fn is_spare(&self) -> bool {
-        dsh::is_spare_plugin(self.plugin)
+    pub fn is_dispensable(&self) -> bool {
+        dsh::is_dispensable_plugin(self.plugin)
     }
 
     /// The folder of the file that gave the row this setting, or else the row itself, if a file did.

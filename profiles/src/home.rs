@@ -18,7 +18,7 @@ const MANIFEST: &str = "package.json";
 const ENDINGS: [&str; 2] = [".yml", ".yaml"];
 
 /// What a profile consists of before any patch of the user's.
-pub(crate) struct Foundation {
+pub(crate) struct Base {
     pub(crate) rows: Option<Node>,
     /// Each file, and whether it is shipped.
     pub(crate) bundles: Vec<(Node, bool)>,
@@ -46,7 +46,7 @@ impl Environment {
 
     fn patch_paths(&self, profile: &str) -> Vec<PathBuf> {
         let installed = [None, Some(profile)].into_iter().flat_map(|profile| {
-            self.bundles(profile).into_iter().map(move |name| self.shelf(profile).join(name).join(PATCH))
+            self.bundles(profile).into_iter().map(move |name| self.bundles_folder(profile).join(name).join(PATCH))
         });
         let own = self.homes().rev().flat_map(|home| [directory(home, profile).join(PATCH), home.join(PATCH)]);
         installed.chain(own).collect()
@@ -55,26 +55,26 @@ impl Environment {
     /// The files and folders of the homes that shape a profile or would, if they existed.
     pub fn sources(&self, profile: &str) -> Vec<PathBuf> {
         let own = self.homes().flat_map(|home| [MANIFEST, ROWS].map(|file| directory(home, profile).join(file)));
-        let folders = [self.home().join("presets"), self.shelf(None), self.shelf(Some(profile))];
+        let folders = [self.home().join("presets"), self.bundles_folder(None), self.bundles_folder(Some(profile))];
         own.chain(folders).chain(self.patch_paths(profile)).collect()
     }
 
-    fn shelf(&self, profile: Option<&str>) -> PathBuf {
+    fn bundles_folder(&self, profile: Option<&str>) -> PathBuf {
         profile.map_or_else(|| self.home().to_owned(), |profile| directory(self.home(), profile)).join("plugins")
     }
 
     /// The names of the bundles installed for one profile or, without one, for all.
     pub fn bundles(&self, profile: Option<&str>) -> Vec<String> {
-        let shelf = self.shelf(profile);
-        sorted(list(&shelf).filter(|name| shelf.join(name).is_dir()))
+        let folder = self.bundles_folder(profile);
+        sorted(list(&folder).filter(|name| folder.join(name).is_dir()))
     }
 
     /// Where such a bundle is, or would be.
     pub fn bundle_folder(&self, profile: Option<&str>, name: &str) -> Result<PathBuf, Problem> {
-        check_name("bundle", name).map(|()| self.shelf(profile).join(name))
+        check_name("bundle", name).map(|()| self.bundles_folder(profile).join(name))
     }
 
-    pub(crate) fn foundation(&self, profile: &str) -> Result<Foundation, Problem> {
+    pub(crate) fn base(&self, profile: &str) -> Result<Base, Problem> {
         self.check_profile(profile, Vec::new)?;
         let rows = Node::read_if_present(&directory(self.home(), profile).join(ROWS))?
             .filter(|rows| !matches!(rows.items(""), Ok([])));
@@ -84,15 +84,15 @@ impl Environment {
                 let listed =
                     listed.ok_or_else(|| manifest.at.problem("no list of bundles at `dsh.profile.bundles`"))?;
                 let bundles = listed.items("`bundles`")?.iter().map(|name| read_bundle(name, &directory));
-                return Ok(Foundation { rows, bundles: bundles.collect::<Result<Vec<_>, _>>()?.concat() });
+                return Ok(Base { rows, bundles: bundles.collect::<Result<Vec<_>, _>>()?.concat() });
             }
             if rows.is_some() {
-                return Ok(Foundation { rows, bundles: Vec::new() });
+                return Ok(Base { rows, bundles: Vec::new() });
             }
         }
         let names = shipped::bundles_of(profile).unwrap_or(&["base"]);
         let files = names.iter().filter_map(|name| shipped::bundle(name)).flatten();
-        Ok(Foundation { rows, bundles: files.map(parse_shipped).collect::<Result<_, _>>()? })
+        Ok(Base { rows, bundles: files.map(parse_shipped).collect::<Result<_, _>>()? })
     }
 
     /// The rows of a preset, and whether it is shipped. The user's own file wins.

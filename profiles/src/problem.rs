@@ -37,16 +37,12 @@ pub struct Problem(pub(crate) String);
 
 /// A clause that follows a complaint about `name`: the nearest valid name or, in a short list, all of them.
 pub fn suggest<'a>(name: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
-    /// Below this similarity a guess misleads more often than it helps.
-    const ALIKE: f64 = 0.8;
     const SHORT_LIST: usize = 16;
 
     let valid: Vec<_> = valid.into_iter().collect();
-    let name: String = name.chars().take(100).flat_map(char::to_lowercase).collect();
-    let scored = valid.iter().map(|valid| (strsim::jaro_winkler(&name, &valid.to_lowercase()), valid));
-    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((score, nearest)) if score >= ALIKE => format!("; did you mean `{nearest}`?"),
-        Some(_) if valid.len() <= SHORT_LIST => format!("; expected one of: {}", valid.join(", ")),
-        _ => String::new(),
+    match troupe_text::nearest(name, valid.iter().copied()) {
+        Some(nearest) => format!("; did you mean `{nearest}`?"),
+        None if (1..=SHORT_LIST).contains(&valid.len()) => format!("; expected one of: {}", valid.join(", ")),
+        None => String::new(),
     }
 }

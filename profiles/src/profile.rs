@@ -31,13 +31,13 @@ impl Profile {
 
     /// The profile's bundles alone.
     pub fn unpatched(name: &str, environment: &Environment) -> Result<Self, Problem> {
-        let foundation = environment.foundation(name)?;
+        let base = environment.base(name)?;
         let mut profile = Self::empty(name);
-        if let Some(rows) = &foundation.rows {
+        if let Some(rows) = &base.rows {
             profile.tree.append(Row::parse_list(rows, "a file of rows", false)?)?;
             profile.files.push(rows.at.source.as_ref().into());
         }
-        for (file, shipped) in &foundation.bundles {
+        for (file, shipped) in &base.bundles {
             if *shipped { profile.tree.patch(file, true) } else { profile.patch_from(file) }?;
         }
         Ok(profile)

@@ -33,7 +33,7 @@ impl Tree {
                 Patch::Insert { group: Some(id), rows } => match self.target(id, item)? {
                     Some(group) if group.is_group() => {
                         group.rows.extend(rows);
-                        self.settle()?;
+                        self.assign_ids()?;
                     }
                     Some(_) => return Err(item.at.problem(format_args!("cannot insert into `{id}`: not a group"))),
                     None => {}
@@ -43,7 +43,7 @@ impl Tree {
                     row.replace_settings(item, shipped)?;
                     row.note_patch(&item.at.source);
                     if row.is_group() {
-                        self.settle()?;
+                        self.assign_ids()?;
                     }
                 }
             }
@@ -67,7 +67,7 @@ impl Tree {
                 None => self.rows.push(row),
             }
         }
-        self.settle()
+        self.assign_ids()
     }
 
     fn find(&mut self, id: &str) -> Option<&mut Row> {
@@ -97,8 +97,8 @@ impl Tree {
                 None => return Ok(self.find(id)),
             },
             // What the patch wants is already so.
-            None if dsh::is_spare_id(id) && row::is_true(item.get("disabled")) => return Ok(None),
-            None if dsh::is_spare_id(id) => format!("skipped: troupe has no counterpart of dsh's row `{id}`"),
+            None if dsh::is_dispensable_id(id) && row::is_true(item.get("disabled")) => return Ok(None),
+            None if dsh::is_dispensable_id(id) => format!("skipped: troupe has no counterpart of dsh's row `{id}`"),
             None if self.warnings.len() >= MAX_SUGGESTIONS => format!("skipped: no row has the id `{id}`"),
             None => {
                 let ids = self.all().into_iter().map(|row| row.id.as_str());
@@ -110,7 +110,7 @@ impl Tree {
     }
 
     /// Names the rows that came without an id, so that later patches can reach them, and refuses duplicates.
-    fn settle(&mut self) -> Result<(), Problem> {
+    fn assign_ids(&mut self) -> Result<(), Problem> {
         let mut taken: HashMap<String, Place> = HashMap::new();
         let all = self.all();
         if let Some(row) = all.get(MAX_ROWS) {

@@ -48,13 +48,7 @@ impl Node {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(whole.problem(format_args!("larger than the limit of {} MiB", MAX_BYTES >> 20)));
         }
-        Self::finish(&source, serde_saphyr::from_reader_with_options(bytes.as_slice(), options())).map_err(|problem| {
-            // Text pasted from a web page has these, and no editor shows them.
-            match String::from_utf8_lossy(&bytes).lines().position(|line| line.contains('\u{a0}')) {
-                Some(index) => Problem(format!("{problem}; line {} has a no-break space, retype it", index + 1)),
-                None => problem,
-            }
-        })
+        Self::finish(&source, serde_saphyr::from_reader_with_options(bytes.as_slice(), options()))
     }
 
     /// Like [`Node::read`], for a file that need not exist. One that exists but is unreadable may hold policy.
@@ -156,6 +150,8 @@ impl Node {
 
     pub(crate) fn mismatch(&self, what: &str, expected: &str) -> Problem {
         let found = match &self.kind {
+            // Escaped, so that a character which no editor shows can be seen.
+            Kind::Scalar(Value::String(text)) => &format!("{:?}", format!("{text:.60}")),
             Kind::Scalar(value) => &format!("{:.60}", value.to_string()),
             Kind::Js(_) => "an expression",
             Kind::List(_) => "a list",

@@ -8,7 +8,7 @@ use troupe::messages::host::Check;
 
 use super::{Launch, print};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Finding = Result<String, String>;
 
@@ -20,8 +20,8 @@ pub(super) async fn run(launch: &Launch) -> anyhow::Result<u8> {
             let booted = format!("`{}` boots, with {} rows", troupe.host().profile, troupe.rows().len());
             findings.push(("profile".to_owned(), Ok(booted)));
             for check in troupe.ctx().entries::<Check>().iter() {
-                let finding = tokio::time::timeout(PATIENCE, check.run()).await;
-                let finding = finding.unwrap_or_else(|_| Err(format!("no answer within {PATIENCE:?}")));
+                let finding = tokio::time::timeout(CHECK_TIMEOUT, check.run()).await;
+                let finding = finding.unwrap_or_else(|_| Err(format!("no answer within {CHECK_TIMEOUT:?}")));
                 findings.push((troupe::kernel::Entry::name(&**check).to_owned(), finding));
             }
             troupe.shutdown().await;

@@ -115,7 +115,7 @@ pub(crate) fn report(error: &anyhow::Error) {
 
 /// Writes to standard output. A reader that has had enough, such as `head`, is no error.
 fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
-    let mut stdout = io::stdout().lock();
+    let mut stdout = io::stdout();
     match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),

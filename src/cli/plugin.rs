@@ -36,7 +36,9 @@ enum Action {
 
 pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let (environment, profile) = (&launch.environment, launch.flags.profile.as_deref());
-    profile.map(|profile| environment.check_profile(profile, Vec::new)).transpose()?;
+    if let Some(profile) = profile {
+        environment.check_profile(profile, Vec::new)?;
+    }
     let audience = describe(profile);
     match args.action {
         Action::Add { source, name } => {
@@ -136,7 +138,8 @@ fn copy(from: &Path, to: &Path) -> anyhow::Result<()> {
         for entry in fs::read_dir(from.join(&folder))? {
             let entry = entry?;
             let (path, about) = (folder.join(entry.file_name()), entry.metadata()?);
-            (files, bytes) = (files + 1, bytes + about.len());
+            files += 1;
+            bytes += about.len();
             ensure!(files <= MAX_FILES && bytes <= MAX_BYTES, "a bundle may have {MAX_FILES} files and 1 GiB");
             if about.is_symlink() {
                 std::os::unix::fs::symlink(fs::read_link(entry.path())?, to.join(path))?;

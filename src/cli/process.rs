@@ -44,9 +44,13 @@ pub(super) fn catch_signals(owns_terminal: bool) -> io::Result<BoxFuture<'static
     let modes = owns_terminal.then(|| tcgetattr(io::stdin()).ok()).flatten();
     let (first, caught) = tokio::sync::oneshot::channel();
     tokio::spawn(async move {
-        signals.next().await.map(|number| first.send(number));
         if let Some(number) = signals.next().await {
-            modes.map(|modes| tcsetattr(io::stdin(), OptionalActions::Now, &modes));
+            let _ = first.send(number);
+        }
+        if let Some(number) = signals.next().await {
+            if let Some(modes) = modes {
+                let _ = tcsetattr(io::stdin(), OptionalActions::Now, &modes);
+            }
             // Leaving at once is safe: the logs are made to survive a kill.
             std::process::exit(128 + number);
         }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use notify::event::{AccessKind, AccessMode, ModifyKind};
@@ -16,7 +15,7 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Loader;
 
 /// How long a file that is still open for writing is waited for.
-const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Applies edits to patches, presets and plugin files while the profile runs.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -24,15 +23,6 @@ const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) struct HotReload {
     /// How long the files must rest before they are read, in milliseconds. Default: 200.
     debounce: Option<u32>,
-    /// Accepted for dsh's sake; it has no effect.
-    #[serde(rename = "root")]
-    _root: Option<Vec<String>>,
-    /// Accepted for dsh's sake; it has no effect.
-    #[serde(rename = "ignored")]
-    _ignored: Option<Vec<String>>,
-    /// Accepted for dsh's sake; it has no effect.
-    #[serde(rename = "base")]
-    _base: Option<String>,
 }
 
 impl Plugin for HotReload {
@@ -41,7 +31,7 @@ impl Plugin for HotReload {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let loader = ctx.service::<dyn Loader>()?;
-        let rest = Duration::from_millis(self.debounce.unwrap_or(200).into());
+        let debounce = Duration::from_millis(self.debounce.unwrap_or(200).into());
         let mut sources = loader.sources();
         let mut watch = match Watch::new() {
             Ok(watch) => watch,
@@ -50,8 +40,8 @@ impl Plugin for HotReload {
                 return Ok(());
             }
         };
-        watch.cover(&sources.borrow_and_update());
-        let (root, mut applied) = (ctx.clone(), Stamps::of(&sources));
+        watch.watch_all(&sources.borrow_and_update());
+        let mut applied = Stamps::of(&sources);
         ctx.detach(async move {
             loop {
                 let edited = tokio::select! {
@@ -59,14 +49,14 @@ impl Plugin for HotReload {
                     Ok(()) = sources.changed() => false,
                     else => return,
                 };
-                watch.cover(&sources.borrow_and_update());
+                watch.watch_all(&sources.borrow_and_update());
                 // The files decide, since what was written before its folder was watched has raised no event.
                 while edited && Stamps::of(&sources) != applied {
-                    let rested = watch.settle(rest, &sources).await;
-                    if reload(&root, loader.clone(), rested.clone()).await {
-                        applied = rested;
+                    let settled = watch.settle(debounce, &sources).await;
+                    if reload(&*loader, settled.clone()).await {
+                        applied = settled;
                     }
-                    watch.cover(&sources.borrow_and_update());
+                    watch.watch_all(&sources.borrow_and_update());
                 }
             }
         });
@@ -74,20 +64,16 @@ impl Plugin for HotReload {
     }
 }
 
-/// False if the files were no longer as they had `rested` once they were read.
-async fn reload(ctx: &Ctx, loader: Arc<dyn Loader>, rested: Stamps) -> bool {
-    // Off this cell's life, which the change may end.
-    let reload = tokio::spawn(async move {
-        let sources = loader.sources();
-        match loader.reload_unless(&|| Stamps::of(&sources) != rested).await {
-            Ok(None) => return false,
-            Ok(Some(changed)) if changed.is_empty() => {}
-            Ok(Some(changed)) => tracing::info!("reloaded {}", changed.join(", ")),
-            Err(fault) => tracing::warn!("after an edit, {fault}"),
-        }
-        true
-    });
-    reload.await.inspect_err(|error| ctx.cell().crash(error.to_string())).unwrap_or(true)
+/// False if the files were no longer as they had `settled` once they were read.
+async fn reload(loader: &dyn Loader, settled: Stamps) -> bool {
+    let sources = loader.sources();
+    match loader.reload_unless(Box::new(move || Stamps::of(&sources) != settled)).await {
+        Ok(None) => return false,
+        Ok(Some(changed)) if changed.is_empty() => {}
+        Ok(Some(changed)) => tracing::info!("reloaded {}", changed.join(", ")),
+        Err(fault) => tracing::warn!("after an edit, {fault}"),
+    }
+    true
 }
 
 type Sources = tokio::sync::watch::Receiver<BTreeSet<PathBuf>>;
@@ -134,7 +120,7 @@ impl Watch {
     }
 
     /// Watches each source that is a folder, and the nearest folder above each.
-    fn cover(&mut self, sources: &BTreeSet<PathBuf>) {
+    fn watch_all(&mut self, sources: &BTreeSet<PathBuf>) {
         self.paths = sources.iter().flat_map(|path| [Some(path.clone()), path.canonicalize().ok()]).flatten().collect();
         let around = self.paths.iter().flat_map(|path| {
             [path.ancestors().skip(1).find(|above| above.is_dir()), Some(path.as_path()).filter(|path| path.is_dir())]
@@ -171,12 +157,12 @@ impl Watch {
         !paths.is_empty() || event.need_rescan()
     }
 
-    /// Waits until no source has changed for `rest`, and none is being written. The stamps are from the
-    /// start of that rest, so a write whose event is still on its way does not match them.
-    async fn settle(&mut self, rest: Duration, sources: &Sources) -> Stamps {
+    /// Waits until no source has changed for `debounce`, and none is being written. The stamps are from the
+    /// start of that wait, so a write whose event is still on its way does not match them.
+    async fn settle(&mut self, debounce: Duration, sources: &Sources) -> Stamps {
         loop {
             let stamps = Stamps::of(sources);
-            let limit = if self.open.is_empty() { rest } else { WRITER_PATIENCE };
+            let limit = if self.open.is_empty() { debounce } else { WRITER_TIMEOUT };
             let edit = async { while self.events.recv().await.is_some_and(|event| !self.note(&event)) {} };
             if timeout(limit, edit).await.is_err() || self.events.is_closed() {
                 self.open.clear();

@@ -3,16 +3,16 @@
 mod bridge;
 mod code_mode;
 mod hmr;
-mod log;
-mod own;
 mod process;
 mod project;
+mod rate_limit;
 mod script;
+mod self_extension;
 
 use troupe_kernel::Definition;
 
 #[doc(hidden)]
-pub use bridge::{BridgedEvent, bridged_events};
+pub use bridge::{EventSpec, bridged_events};
 
 /// The plugins of this family, for a profile's catalogue.
 pub fn plugins() -> Vec<Definition> {
@@ -20,7 +20,7 @@ pub fn plugins() -> Vec<Definition> {
         Definition::of::<process::ProcessPlugin>(),
         Definition::of::<script::ScriptPlugin>(),
         Definition::of::<project::ProjectPlugins>(),
-        Definition::of::<own::SelfExtension>(),
+        Definition::of::<self_extension::SelfExtension>(),
         Definition::of::<hmr::HotReload>(),
         Definition::of::<code_mode::CodeRuntime>(),
         Definition::of::<code_mode::ToolPresentation>(),

@@ -18,8 +18,8 @@ use troupe_messages::host::Host;
 use troupe_messages::ids::RunId;
 use troupe_messages::subprocess::{Child, Command, ProcessTree, Subprocess};
 
-use crate::bridge::{self, MAX_LINE, Meter, Terms, Wire};
-use crate::log::{LOG_BYTES, log_line};
+use crate::bridge::{self, MAX_LINE, Options, Transport};
+use crate::rate_limit::{LOG_BYTES, RateLimit, log_line};
 
 /// The file is a link to `python/`, which `cargo package` replaces with a copy.
 const PYTHON_HELPER: &str = include_str!("troupe_plugin.py");
@@ -64,24 +64,25 @@ impl Plugin for ProcessPlugin {
         let (lines, incoming) = mpsc::channel(16);
         let (stdin, name) = (stdin.ok_or("it has no standard input")?, ctx.cell().name().to_owned());
         ctx.detach(async move {
-            let mut last_words = String::new();
-            let talk = async { tokio::try_join!(read(stdout, &lines), log(&name, stderr, &mut last_words)) };
-            let offence = tokio::select! {
+            let mut last_line = String::new();
+            let talk = async { tokio::try_join!(read(stdout, &lines), log(&name, stderr, &mut last_line)) };
+            let violation = tokio::select! {
                 ended = talk => ended.err(),
                 stuck = write(stdin, to_write) => Some(stuck),
                 // What it started may hold its pipes open.
                 () = async { tree.exit().await; tokio::time::sleep(GRACE).await } => None,
             };
-            let cause = match offence {
-                Some(offence) => offence,
+            let cause = match violation {
+                Some(violation) => violation,
                 None => match timeout(GRACE, tree.exit()).await {
-                    Ok(status) => format!("it ended ({status}) {last_words}").trim_end().to_owned(),
+                    Ok(status) => format!("it ended ({status}) {last_line}").trim_end().to_owned(),
                     Err(_) => "it closed its output".to_owned(),
                 },
             };
             let _ = lines.send(Err(cause)).await;
         });
-        bridge::connect(&ctx, Wire { outgoing, incoming }, Terms { config: self.config.clone(), author: None }).await
+        bridge::connect(&ctx, Transport { outgoing, incoming }, Options { config: self.config.clone(), author: None })
+            .await
     }
 }
 
@@ -132,11 +133,11 @@ async fn read(stdout: impl AsyncRead + Unpin, lines: &mpsc::Sender<Result<String
 async fn log(name: &str, stderr: impl AsyncRead + Unpin, last: &mut String) -> Result<(), String> {
     let mut frames =
         FramedRead::new(stderr, AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), LOG_BYTES));
-    let mut meter = Meter::new(LOG_BYTES);
+    let mut limit = RateLimit::new(LOG_BYTES);
     while let Some(line) = frames.next().await {
         let line = line.map_err(|_| "it flooded its log")?;
         let line = String::from_utf8_lossy(&line);
-        log_line(name, &line, &mut meter)?;
+        log_line(name, &line, &mut limit)?;
         *last = format!("{line:.500}");
     }
     Ok(())

@@ -66,8 +66,8 @@ impl Plugin for Trusted {
         let Self { project: cwd, file } = self;
         let source = ctx.await_service::<dyn Trust>().await?.read(&cwd, &file).await?;
         if file.extension().is_some_and(|ending| ending == "js") {
-            let proven = Arc::new(String::from_utf8(source)?.into());
-            return ScriptPlugin { file, cwd, proven, ..ScriptPlugin::default() }.start(ctx).await;
+            let started_with = Arc::new(String::from_utf8(source)?.into());
+            return ScriptPlugin { file, cwd, started_with, ..ScriptPlugin::default() }.start(ctx).await;
         }
         let command = vec!["python3".into(), file.to_string_lossy().into_owned()];
         ProcessPlugin { command, cwd, ..ProcessPlugin::default() }.start(ctx).await

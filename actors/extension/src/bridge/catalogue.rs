@@ -20,16 +20,16 @@ use troupe_messages::store::Paused;
 use troupe_messages::subagent::{ChildFinished, ChildStarted};
 use troupe_messages::tools::{CheckCall, Execute, Executed, Output, Permission, PostExecute, PreExecute, ToolError};
 
-use super::listeners::{self, Bailed, Listener, Subject, Told, Wrapped};
-use super::model::{Reply, show_request};
+use super::listeners::{self, BridgedEvent, BridgedSerial, BridgedWaterfall, Listener, Subject};
+use super::model::{Reply, request_json};
 use super::read;
-use super::tools::Shown;
+use super::tools::JsonResult;
 
-pub(super) const EMIT: &str = "emit";
+const EMIT: &str = "emit";
 
 /// An event that process and script plugins can listen to.
 #[non_exhaustive]
-pub struct BridgedEvent {
+pub struct EventSpec {
     /// Such as `tools/guard`.
     pub name: &'static str,
     /// `emit`, `parallel`, `serial` or `waterfall`.
@@ -42,24 +42,35 @@ pub struct BridgedEvent {
 }
 
 /// All of them.
-pub fn bridged_events() -> &'static [BridgedEvent] {
+pub fn bridged_events() -> &'static [EventSpec] {
     EVENTS
+}
+
+pub(super) fn find(name: &str) -> Result<&'static EventSpec, String> {
+    EVENTS.iter().find(|event| event.name == name).ok_or_else(|| {
+        let names: Vec<_> = EVENTS.iter().map(|event| event.name).collect();
+        format!("there is no event `{name}`; expected one of: {}", names.join(", "))
+    })
+}
+
+pub(super) fn only_watches_or_denies(event: &str) -> bool {
+    event == CheckCall::NAME || find(event).is_ok_and(|event| event.mode == EMIT)
 }
 
 /// Each line is an event's mode and type, the words of the reference, its subject, and its other fields.
 macro_rules! events {
     ($($mode:ident $type:ty: $data:literal, $answer:literal, |$event:pat_param| $subject:expr, $fields:expr;)*) => {
-        const EVENTS: &[BridgedEvent] = &[
-            $(BridgedEvent {
+        const EVENTS: &[EventSpec] = &[
+            $(EventSpec {
                 name: <$type>::NAME,
                 mode: stringify!($mode),
                 data: $data,
                 answer: $answer,
                 attach: listeners::$mode::<$type>,
             },)*
-            BridgedEvent { name: Logged::NAME, mode: EMIT, data: "sessionId, event", answer: "", attach: listeners::logged },
+            EventSpec { name: Logged::NAME, mode: EMIT, data: "sessionId, event", answer: "", attach: listeners::logged },
         ];
-        $(impl Told for $type {
+        $(impl BridgedEvent for $type {
             #[allow(unused_variables, reason = "not every event has a subject")]
             fn subject(&self) -> Subject<'_> {
                 let $event = self;
@@ -84,9 +95,9 @@ events! {
     waterfall Execute: "agent, callId, name, arguments", "a result: text or `{text, error, meta}`",
         |it| Subject::Call(&it.call), Value::Null;
     waterfall PostExecute: "agent, callId, name, arguments, result", "a result; `next` takes one too",
-        |it| Subject::Call(&it.call), json!({ "result": Shown::of(&it.output) });
+        |it| Subject::Call(&it.call), json!({ "result": JsonResult::of(&it.output) });
     emit Executed: "agent, callId, name, arguments, result", "",
-        |it| Subject::Call(&it.call), json!({ "result": Shown::of(&it.output) });
+        |it| Subject::Call(&it.call), json!({ "result": JsonResult::of(&it.output) });
     serial ApprovalRequest: "agent, callId, name, arguments, reason", "`\"allowed-once\"` or `\"rejected\"`",
         |it| Subject::Call(&it.call), json!({ "reason": it.reason });
     serial QuestionRequest: "agent, callId, name, arguments, questions", "`[{id, selected, custom}]`",
@@ -101,13 +112,13 @@ events! {
         |it| Subject::Agent(&it.agent), json!({ "at": it.at, "messages": it.messages });
     waterfall Assembly: "agent, system, context, tools",
         "any of `{system, context, tools}`, with the names of the tools to keep; `next` takes the same",
-        |it| Subject::Agent(&it.agent), show_assembly(it);
+        |it| Subject::Agent(&it.agent), assembly_json(it);
     waterfall ChooseModel: "agent, at, config, failures",
         "`{provider, model, maxTokens, reasoningEffort}`; `next` takes the same",
         |it| Subject::Agent(&it.agent), json!({ "at": it.at, "config": it.config, "failures": it.failures });
     waterfall Request: "agent, config, system, messages, tools",
         "a reply: text or `{text, toolCalls, usage, maxTokens}`. `next` gives the whole reply, so it stops streaming",
-        |it| it.agent.as_ref().map_or(Subject::Nobody, Subject::Agent), show_request(it);
+        |it| it.agent.as_ref().map_or(Subject::Nobody, Subject::Agent), request_json(it);
     waterfall RequestError: "agent, at, config, failure, earlier", "`{kind: \"retry\"}` or `{kind: \"end\"}`",
         |it| Subject::Agent(&it.agent),
         json!({ "at": it.at, "config": it.config, "failure": it.failure, "earlier": it.earlier });
@@ -123,25 +134,25 @@ events! {
     parallel Stopping: "", "", |it| Subject::Nobody, Value::Null;
 }
 
-impl Bailed for CheckCall {
+impl BridgedSerial for CheckCall {
     fn bail(answer: Value) -> Result<ToolError, Fault> {
         Ok(ToolError::new("DENIED", read::<String>("the guard's reason", answer)?))
     }
 }
 
-impl Bailed for ApprovalRequest {
+impl BridgedSerial for ApprovalRequest {
     fn bail(answer: Value) -> Result<Verdict, Fault> {
         read("the verdict", answer)
     }
 }
 
-impl Bailed for QuestionRequest {
+impl BridgedSerial for QuestionRequest {
     fn bail(answer: Value) -> Result<Vec<Answer>, Fault> {
         read("the list of answers", answer)
     }
 }
 
-impl Bailed for TurnStopping {
+impl BridgedSerial for TurnStopping {
     fn bail(_: Value) -> Result<(), Fault> {
         Ok(())
     }
@@ -152,12 +163,12 @@ fn unchanged<E: Waterfall>(changes: &Value, event: E) -> Result<E, Fault> {
     if changes.is_null() { Ok(event) } else { Err(format!("`next` takes no changes for `{}`", E::NAME).into()) }
 }
 
-impl Wrapped for PreExecute {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
+impl BridgedWaterfall for PreExecute {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
         unchanged(&changes, Self::new(self.call.clone()))
     }
 
-    async fn show(output: &mut Permission) -> Value {
+    async fn to_json(output: &mut Permission) -> Value {
         match output {
             Permission::Allow => json!({ "kind": "allow" }),
             Permission::Ask(reason) => json!({ "kind": "ask", "reason": reason }),
@@ -166,7 +177,7 @@ impl Wrapped for PreExecute {
         }
     }
 
-    fn conclude(&self, answer: Value, _: Option<Permission>) -> Result<Permission, Fault> {
+    fn read_output(&self, answer: Value, _: Option<&Permission>) -> Result<Permission, Fault> {
         #[derive(Deserialize)]
         #[serde(tag = "kind", rename_all = "lowercase")]
         enum Decision {
@@ -184,32 +195,32 @@ impl Wrapped for PreExecute {
     }
 }
 
-impl Wrapped for Execute {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
+impl BridgedWaterfall for Execute {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
         unchanged(&changes, Self::new(self.call.clone()))
     }
 
-    async fn show(output: &mut Output) -> Value {
-        Shown::of(output)
+    async fn to_json(output: &mut Output) -> Value {
+        JsonResult::of(output)
     }
 
-    fn conclude(&self, answer: Value, inner: Option<Output>) -> Result<Output, Fault> {
-        Shown::apply(answer, inner.unwrap_or_default())
+    fn read_output(&self, answer: Value, inner: Option<&Output>) -> Result<Output, Fault> {
+        JsonResult::apply(answer, inner.cloned().unwrap_or_default())
     }
 }
 
-impl Wrapped for PostExecute {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
-        let output = if changes.is_null() { self.output.clone() } else { self.conclude(changes, None)? };
+impl BridgedWaterfall for PostExecute {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
+        let output = if changes.is_null() { self.output.clone() } else { self.read_output(changes, None)? };
         Ok(Self::new(self.call.clone(), output))
     }
 
-    async fn show(output: &mut Output) -> Value {
-        Shown::of(output)
+    async fn to_json(output: &mut Output) -> Value {
+        JsonResult::of(output)
     }
 
-    fn conclude(&self, answer: Value, inner: Option<Output>) -> Result<Output, Fault> {
-        Shown::apply(answer, inner.unwrap_or_else(|| self.output.clone()))
+    fn read_output(&self, answer: Value, inner: Option<&Output>) -> Result<Output, Fault> {
+        JsonResult::apply(answer, inner.unwrap_or(&self.output).clone())
     }
 }
 
@@ -222,20 +233,20 @@ fn read_messages(mut holder: Value) -> Result<Vec<Arc<Message>>, Fault> {
     read::<Vec<Value>>("`messages`", messages)?.into_iter().map(message).collect()
 }
 
-impl Wrapped for PreStep {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
+impl BridgedWaterfall for PreStep {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
         let messages = if changes.is_null() { self.messages.clone() } else { read_messages(changes)? };
         Ok(Self::new(self.agent.clone(), self.at, messages))
     }
 
-    async fn show(output: &mut StepDecision) -> Value {
+    async fn to_json(output: &mut StepDecision) -> Value {
         match output {
             StepDecision::Enter(messages) => json!({ "kind": "enter", "messages": messages }),
             _ => json!({ "kind": "reject" }),
         }
     }
 
-    fn conclude(&self, answer: Value, _: Option<StepDecision>) -> Result<StepDecision, Fault> {
+    fn read_output(&self, answer: Value, _: Option<&StepDecision>) -> Result<StepDecision, Fault> {
         match answer["kind"].as_str() {
             Some("enter") => Ok(StepDecision::Enter(read_messages(answer)?)),
             Some("reject") => Ok(StepDecision::Reject(Ending::Blocked)),
@@ -244,21 +255,21 @@ impl Wrapped for PreStep {
     }
 }
 
-fn show_assembly(assembly: &Assembly) -> Value {
+fn assembly_json(assembly: &Assembly) -> Value {
     let tools: Vec<_> = assembly.tools.specs.iter().map(|tool| &tool.name).collect();
     json!({ "system": assembly.system, "context": assembly.context, "tools": tools })
 }
 
-impl Wrapped for Assembly {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
-        if changes.is_null() { Ok(self.clone()) } else { self.conclude(changes, None) }
+impl BridgedWaterfall for Assembly {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
+        if changes.is_null() { Ok(self.clone()) } else { self.read_output(changes, None) }
     }
 
-    async fn show(output: &mut Self) -> Value {
-        show_assembly(output)
+    async fn to_json(output: &mut Self) -> Value {
+        assembly_json(output)
     }
 
-    fn conclude(&self, answer: Value, inner: Option<Self>) -> Result<Self, Fault> {
+    fn read_output(&self, answer: Value, inner: Option<&Self>) -> Result<Self, Fault> {
         #[derive(Deserialize)]
         struct Changes {
             system: Option<String>,
@@ -267,7 +278,7 @@ impl Wrapped for Assembly {
         }
 
         let Changes { system, context, tools } = read("the assembly", answer)?;
-        let mut assembly = inner.unwrap_or_else(|| self.clone());
+        let mut assembly = inner.unwrap_or(self).clone();
         assembly.system = system.unwrap_or(assembly.system);
         assembly.context = context.unwrap_or(assembly.context);
         if let Some(names) = tools.filter(|names| assembly.tools.specs.iter().any(|tool| !names.contains(&tool.name))) {
@@ -278,49 +289,49 @@ impl Wrapped for Assembly {
     }
 }
 
-impl Wrapped for ChooseModel {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
-        let config = if changes.is_null() { self.config.clone() } else { self.conclude(changes, None)? };
+impl BridgedWaterfall for ChooseModel {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
+        let config = if changes.is_null() { self.config.clone() } else { self.read_output(changes, None)? };
         Ok(Self::new(self.agent.clone(), self.at, config, self.failures.clone()))
     }
 
-    async fn show(output: &mut CallConfig) -> Value {
+    async fn to_json(output: &mut CallConfig) -> Value {
         json!(output)
     }
 
-    fn conclude(&self, answer: Value, _: Option<CallConfig>) -> Result<CallConfig, Fault> {
+    fn read_output(&self, answer: Value, _: Option<&CallConfig>) -> Result<CallConfig, Fault> {
         read("the model's config", answer)
     }
 }
 
-impl Wrapped for Request {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
+impl BridgedWaterfall for Request {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
         unchanged(&changes, self.clone())
     }
 
-    async fn show(output: &mut Chunks) -> Value {
+    async fn to_json(output: &mut Chunks) -> Value {
         let chunks: Vec<_> = output.by_ref().collect().await;
-        let shown = Reply::show(&chunks);
+        let shown = Reply::to_json(&chunks);
         *output = stream::iter(chunks).boxed();
         shown
     }
 
-    fn conclude(&self, answer: Value, _: Option<Chunks>) -> Result<Chunks, Fault> {
+    fn read_output(&self, answer: Value, _: Option<&Chunks>) -> Result<Chunks, Fault> {
         Ok(stream::iter(Reply::read(answer)?.chunks(String::new())).boxed())
     }
 }
 
-impl Wrapped for RequestError {
-    fn pass_on(&self, changes: Value) -> Result<Self, Fault> {
+impl BridgedWaterfall for RequestError {
+    fn forward(&self, changes: Value) -> Result<Self, Fault> {
         let Self { agent, at, config, failure, earlier, since, .. } = self;
         unchanged(&changes, Self::new(agent.clone(), *at, config.clone(), failure.clone(), earlier.clone(), *since))
     }
 
-    async fn show(output: &mut Recovery) -> Value {
+    async fn to_json(output: &mut Recovery) -> Value {
         json!({ "kind": if matches!(output, Recovery::Retry) { "retry" } else { "end" } })
     }
 
-    fn conclude(&self, answer: Value, _: Option<Recovery>) -> Result<Recovery, Fault> {
+    fn read_output(&self, answer: Value, _: Option<&Recovery>) -> Result<Recovery, Fault> {
         match answer["kind"].as_str() {
             Some("retry") => Ok(Recovery::Retry),
             Some("end") => Ok(Recovery::End(Ending::Error { error: self.failure.clone() })),

@@ -1,6 +1,5 @@
 //! A plugin as a model adapter, and requests and replies as they cross the bridge.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -11,36 +10,38 @@ use troupe_messages::content::{Block, ToolCall};
 use troupe_messages::ids::CallId;
 use troupe_messages::llm::{Adapter, BlockType, Chunk, Chunks, Failure, Finish, FinishKind, Request, Usage, code};
 
-use super::link::{Exchange, Link, Refusal, Step};
-use super::{read, show_agent};
+use super::client::{Client, Exchange};
+use super::rpc::Step;
+use super::{agent_json, read};
 
 /// The longest silence between two pieces of a reply.
 const IDLE_LIMIT: Duration = Duration::from_secs(300);
+const FAILED: &str = "PLUGIN_FAILED";
 
-pub(super) struct Remote(pub(super) Arc<Link>);
+pub(super) struct PluginAdapter(pub(super) Client);
 
 /// A whole reply, or what is left of it after its deltas.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Reply {
     text: String,
-    tool_calls: Vec<CallMade>,
+    tool_calls: Vec<ReplyCall>,
     usage: Usage,
     max_tokens: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct CallMade {
+struct ReplyCall {
     id: Option<CallId>,
     name: String,
     /// An object, or its JSON as text.
     arguments: Value,
 }
 
-pub(super) fn show_request(request: &Request) -> Value {
+pub(super) fn request_json(request: &Request) -> Value {
     json!({
-        "agent": request.agent.as_ref().map(show_agent),
+        "agent": request.agent.as_ref().map(agent_json),
         "config": request.config,
         "system": request.system.as_ref().map(|system| system.text()),
         "messages": request.history.iter().map(|node| &node.message).collect::<Vec<_>>(),
@@ -57,13 +58,13 @@ impl Reply {
     }
 
     /// What `chunks` add up to, or their failure.
-    pub(super) fn show(chunks: &[Result<Chunk, Failure>]) -> Value {
+    pub(super) fn to_json(chunks: &[Result<Chunk, Failure>]) -> Value {
         let mut reply = Self::default();
         for chunk in chunks {
             match chunk {
                 Err(failure) => return json!({ "failure": failure }),
                 Ok(Chunk::BlockEnd { block: Block::Text { text }, .. }) => reply.text.push_str(text),
-                Ok(Chunk::BlockEnd { block: Block::ToolCall(call), .. }) => reply.tool_calls.push(CallMade {
+                Ok(Chunk::BlockEnd { block: Block::ToolCall(call), .. }) => reply.tool_calls.push(ReplyCall {
                     id: Some(call.id.clone()),
                     name: call.name.clone(),
                     arguments: call.arguments.clone().into(),
@@ -86,12 +87,16 @@ impl Reply {
             (false, true) => FinishKind::Stop,
             (false, false) => FinishKind::ToolCalls,
         };
-        for (index, CallMade { id, name, arguments }) in (first_call..).zip(self.tool_calls) {
+        for (index, ReplyCall { id, name, arguments }) in (first_call..).zip(self.tool_calls) {
             let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
             let call = ToolCall::new(id.unwrap_or_else(CallId::random), name, arguments);
-            let (id, name, arguments_delta) = (call.id.clone(), Some(call.name.clone()), call.arguments.clone());
             chunks.push(Chunk::BlockStart { index, block_type: BlockType::ToolCall });
-            chunks.push(Chunk::ToolCallDelta { index, id, name, arguments_delta });
+            chunks.push(Chunk::ToolCallDelta {
+                index,
+                id: call.id.clone(),
+                name: Some(call.name.clone()),
+                arguments_delta: call.arguments.clone(),
+            });
             chunks.push(Chunk::BlockEnd { index, block: Block::ToolCall(call) });
         }
         let mut usage = Usage::default();
@@ -110,9 +115,9 @@ fn delta(streamed: &mut String, text: String) -> Vec<Chunk> {
     start.into_iter().chain([Chunk::TextDelta { index: 0, text }]).collect()
 }
 
-impl Adapter for Remote {
+impl Adapter for PluginAdapter {
     fn stream(&self, request: Request) -> Chunks {
-        let exchange = self.0.begin("model/stream", show_request(&request), request.agent.as_ref(), IDLE_LIMIT);
+        let exchange = self.0.begin("model/stream", &request_json(&request), request.agent.as_ref(), IDLE_LIMIT);
         stream::unfold(Some((exchange, String::new())), advance).flat_map(stream::iter).boxed()
     }
 }
@@ -123,19 +128,21 @@ async fn advance(progress: Progress) -> Option<(Vec<Result<Chunk, Failure>>, Pro
     let (mut exchange, mut streamed) = progress?;
     let failure = match exchange.step().await {
         Ok(Step::Callback(callback)) => {
-            let text = callback.params["text"].as_str().filter(|_| callback.method == "model/delta").map(str::to_owned);
-            if text.is_some() {
-                callback.answer(Ok(Value::Null))
-            } else {
-                callback.refuse()
+            let mut chunks = Vec::new();
+            match callback.params["text"].as_str() {
+                Some(text) if callback.method == "model/delta" => {
+                    chunks = delta(&mut streamed, text.to_owned());
+                    callback.answer(Ok(Value::Null));
+                }
+                _ => callback.refuse(),
             }
-            let chunks = delta(&mut streamed, text.unwrap_or_default()).into_iter().map(Ok).collect();
-            return Some((chunks, Some((exchange, streamed))));
+            return Some((chunks.into_iter().map(Ok).collect(), Some((exchange, streamed))));
         }
-        Ok(Step::Done(answer)) => match answer.map_err(Fault::from).and_then(Reply::read) {
+        Ok(Step::Done(Ok(answer))) => match Reply::read(answer) {
             Ok(reply) => return Some((reply.chunks(streamed), None)),
-            Err(fault) => Failure::new(Refusal::code_of(&fault).unwrap_or("PLUGIN_FAILED"), fault.to_string()),
+            Err(fault) => Failure::new(FAILED, fault.to_string()),
         },
+        Ok(Step::Done(Err(error))) => Failure::new(error.code().unwrap_or(FAILED), error.to_string()),
         // The plugin is on its way back, so the attempt is worth repeating.
         Err(gone) => Failure::new(code::TRANSPORT, gone.to_string()),
     };

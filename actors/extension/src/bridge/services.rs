@@ -12,8 +12,8 @@ use troupe_messages::content::{Message, Source};
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Draft;
 
-use super::link::Callback;
 use super::read;
+use super::rpc::Callback;
 
 /// Records stay in the agent's memory, and messages go to the model.
 const MAX_BYTES: usize = 256 << 10;
@@ -36,12 +36,12 @@ struct Params {
     #[serde(default)]
     text: String,
     #[serde(default)]
-    delivery: When,
+    delivery: JsonDelivery,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum When {
+enum JsonDelivery {
     #[default]
     Inject,
     Steer,
@@ -51,23 +51,18 @@ enum When {
 type Work = BoxFuture<'static, Result<Value, Fault>>;
 
 impl Services {
-    /// Answers `callback`, or gives it back if it belongs to its request. `agent` is that request's.
-    pub(super) fn take(&self, mut callback: Callback, agent: Option<Agent>) -> Option<Callback> {
+    /// `agent` is that of the request which `callback` names.
+    pub(super) fn answer(&self, mut callback: Callback, agent: Option<Agent>) {
         let method = match callback.method.as_str() {
             "session/append" => Self::append,
             "session/records" => Self::records,
             "agent/send" => Self::send,
-            "next" | "tools/execute" | "model/delta" => return Some(callback),
-            _ => {
-                callback.refuse();
-                return None;
-            }
+            _ => return callback.refuse(),
         };
         match read("`params`", callback.params.take()).and_then(|params| method(self, params, agent)) {
             Ok(work) => self.ctx.detach(async move { callback.answer(work.await) }),
             Err(fault) => callback.answer(Err(fault)),
         }
-        None
     }
 
     /// The session that is meant, and its agent if that is loaded.
@@ -107,10 +102,10 @@ impl Services {
         let (id, agent) = self.target(&params, asking)?;
         check_size(params.text.len())?;
         let delivery = match params.delivery {
-            When::Inject => Delivery::Inject,
+            JsonDelivery::Inject => Delivery::Inject,
             _ if self.author.is_some() => return Err("an agent's own plugin may only `inject`".into()),
-            When::Steer => Delivery::Steer,
-            When::Followup => Delivery::Followup,
+            JsonDelivery::Steer => Delivery::Steer,
+            JsonDelivery::Followup => Delivery::Followup,
         };
         let message = Message::notice(Source::new("plugin").with("plugin", self.ctx.cell().name()), params.text);
         let agents = self.ctx.service::<dyn Agents>()?;

@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use troupe_kernel::Fault;
+use troupe_kernel::{Entry, Fault};
 use troupe_messages::content::Block;
 use troupe_messages::llm::ToolSpec;
+use troupe_messages::log::Draft;
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError, Tools};
 
-use super::link::{Link, Refusal, Step};
-use super::{WORK_LIMIT, limit_of, read, show_agent};
+use super::client::Client;
+use super::rpc::Step;
+use super::{WORK_LIMIT, agent_json, limit_of, read};
 
 /// Joins the id of a call to the number of one that it makes.
 const NESTED: &str = "/nested-";
@@ -22,12 +24,12 @@ const DISPATCH: &str = "tool/plugin-dispatch";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct Offer {
+pub(super) struct ToolEntry {
     pub(super) name: String,
     description: String,
     parameters: Option<Value>,
     #[serde(default)]
-    effects: Declared,
+    effects: JsonEffects,
     #[serde(default)]
     parallel: bool,
     timeout_ms: Option<NonZeroU32>,
@@ -35,7 +37,7 @@ pub(super) struct Offer {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Declared {
+enum JsonEffects {
     None,
     Repeatable,
     #[default]
@@ -45,13 +47,13 @@ enum Declared {
 /// A result. Blocks other than text stay on the host's side.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Shown {
+pub(super) struct JsonResult {
     text: String,
     error: Option<String>,
     meta: Option<Value>,
 }
 
-impl Shown {
+impl JsonResult {
     pub(super) fn of(output: &Output) -> Value {
         json!(Self { text: output.text(), error: output.error.clone(), meta: output.meta.clone() })
     }
@@ -71,12 +73,12 @@ impl Shown {
     }
 }
 
-pub(super) fn show_call(call: &Call) -> Value {
-    json!({ "agent": show_agent(&call.agent), "callId": call.id, "name": call.name(), "arguments": call.arguments })
+pub(super) fn call_json(call: &Call) -> Value {
+    json!({ "agent": agent_json(&call.agent), "callId": call.id, "name": call.name(), "arguments": call.arguments })
 }
 
-impl Offer {
-    pub(super) fn into_tool(self, link: Arc<Link>) -> Result<Tool, Fault> {
+impl ToolEntry {
+    pub(super) fn into_tool(self, client: Client) -> Result<Tool, Fault> {
         let Self { name, description, parameters, effects, parallel, timeout_ms } = self;
         // A provider would refuse every request of every agent for one bad name or schema.
         if !(1..=64).contains(&name.len()) || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
@@ -91,30 +93,32 @@ impl Offer {
         let validator = jsonschema::validator_for(&schema).map_err(|error| wrong(&error))?;
         let limit = limit_of(timeout_ms, WORK_LIMIT);
         let tool = Tool::untyped(ToolSpec::new(name, description, schema), move |call| {
-            let misfit = validator.validate(&call.arguments).err().map(|error| {
+            let invalid = validator.validate(&call.arguments).err().map(|error| {
                 ToolError::new("INVALID_ARGS", format!("invalid arguments at `{}`: {error}", error.instance_path()))
             });
-            let link = link.clone();
+            let client = client.clone();
             async move {
-                misfit.map_or(Ok(()), Err)?;
+                invalid.map_or(Ok(()), Err)?;
                 let cancelled = || Err(ToolError::new("ABORTED", "the call was cancelled; its outcome is unknown"));
-                call.cancel.run_until_cancelled(run(&link, &call, limit)).await.unwrap_or_else(cancelled)
+                call.cancel.run_until_cancelled(run(&client, &call, limit)).await.unwrap_or_else(cancelled)
             }
         });
         let tool = if takes_anything { tool.keeping_extras() } else { tool };
         let tool = tool.effects(match effects {
-            Declared::None => Effects::None,
-            Declared::Repeatable => Effects::Repeatable,
-            Declared::Once => Effects::Once,
+            JsonEffects::None => Effects::None,
+            JsonEffects::Repeatable => Effects::Repeatable,
+            JsonEffects::Once => Effects::Once,
         });
         Ok(if parallel { tool.parallel() } else { tool })
     }
 }
 
-async fn run(link: &Arc<Link>, call: &Call, limit: Duration) -> Result<Output, ToolError> {
-    let down = |why| ToolError::new("TOOL_UNAVAILABLE", format!("{why}. The call was not run."));
-    let link = link.or_next().await.map_err(down)?;
-    let (mut exchange, mut made) = (link.begin("tool/call", show_call(call), Some(&call.agent), limit), 0);
+async fn run(client: &Client, call: &Call, limit: Duration) -> Result<Output, ToolError> {
+    let down =
+        || ToolError::new("TOOL_UNAVAILABLE", format!("the plugin `{}` is down. The call was not run.", client.name()));
+    let client = client.current(&call.ctx).await.ok_or_else(down)?;
+    let mut exchange = client.begin("tool/call", &call_json(call), Some(&call.agent), limit);
+    let mut made = 0;
     let gone = |fault| ToolError::new("TOOL_CRASHED", format!("{fault}. The outcome is unknown."));
     loop {
         match exchange.step().await.map_err(gone)? {
@@ -127,13 +131,11 @@ async fn run(link: &Arc<Link>, call: &Call, limit: Duration) -> Result<Output, T
             Step::Done(Ok(Value::Null)) => return Ok(Output::default()),
             // Data of any other shape is shown to the model as JSON.
             Step::Done(Ok(answer)) => {
-                return Ok(
-                    Shown::apply(answer.clone(), Output::default()).unwrap_or_else(|_| answer.to_string().into())
-                );
+                let result = JsonResult::apply(answer.clone(), Output::default());
+                return Ok(result.unwrap_or_else(|_| answer.to_string().into()));
             }
-            Step::Done(Err(refusal)) => {
-                let fault = refusal.into();
-                return Err(ToolError::new(Refusal::code_of(&fault).unwrap_or("TOOL_FAILED"), fault.to_string()));
+            Step::Done(Err(error)) => {
+                return Err(ToolError::new(error.code().unwrap_or("TOOL_FAILED"), error.to_string()));
             }
         }
     }
@@ -158,9 +160,10 @@ async fn execute(outer: &Call, number: u32, params: Value) -> Result<Value, Faul
         return Err(format!("tools call each other more than {MAX_NESTING} deep").into());
     }
     let mut call = outer.clone();
-    (call.id, call.tool, call.arguments) =
-        (format!("{}{NESTED}{number}", outer.id).into(), tool, Arc::new(arguments.into()));
+    call.id = format!("{}{NESTED}{number}", outer.id).into();
+    call.tool = tool;
+    call.arguments = Arc::new(arguments.into());
     let record = json!({ "callId": call.id, "parentCallId": outer.id, "name": name, "arguments": call.arguments });
-    call.agent.session().append(troupe_messages::log::Draft::raw(DISPATCH, &record)).await?;
-    Ok(Shown::of(&*outer.ctx.await_service::<dyn Tools>().await?.execute(call).await))
+    call.agent.session().append(Draft::raw(DISPATCH, &record)).await?;
+    Ok(JsonResult::of(&*outer.ctx.await_service::<dyn Tools>().await?.execute(call).await))
 }

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde_json::Value;
 use troupe_messages::llm::{ToolSet, ToolSpec};
 
@@ -19,7 +18,11 @@ const MAX_DEPTH: usize = 16;
 
 /// Remembers recent tool sets, so that a step neither renders nor encodes them again.
 #[derive(Default)]
-pub(super) struct Declarations(Mutex<VecDeque<(Arc<ToolSet>, Arc<ToolSet>)>>);
+#[expect(
+    clippy::disallowed_types,
+    reason = "a cache of a pure function, which a mailbox would put a hop away from each step"
+)]
+pub(super) struct Declarations(parking_lot::Mutex<VecDeque<(Arc<ToolSet>, Arc<ToolSet>)>>);
 
 impl Declarations {
     /// The set with only `run_code`, which describes the rest. A set that lacks it stays as it is.

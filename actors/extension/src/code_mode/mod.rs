@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
 use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
 use troupe_messages::prompt::Assembly;
 use troupe_messages::tools::{CodeMode, Presentation, Tool};
@@ -34,24 +33,6 @@ pub(crate) struct CodeRuntime {
     max_old_generation_size_mb: Option<NonZeroUsize>,
     /// How many of a script's calls may wait their turn. Default: 10,000.
     max_pending_calls: Option<NonZeroUsize>,
-    /// Only `per-call`: scripts share no variables.
-    #[serde(rename = "executionMode")]
-    _execution_mode: Option<ExecutionMode>,
-    /// No effect: scripts run in this process.
-    #[serde(rename = "maxMessageBytes")]
-    _max_message_bytes: Option<u64>,
-    /// No effect.
-    #[serde(rename = "graceMs")]
-    _grace_ms: Option<u64>,
-    /// No effect.
-    #[serde(rename = "launch")]
-    _launch: Option<Value>,
-}
-
-#[derive(Clone, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-enum ExecutionMode {
-    PerCall,
 }
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! QuickJS as the far end of the bridge. `guest.js` speaks the protocol.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,8 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 use troupe_kernel::Ctx;
 use troupe_quickjs::{STACK, cpu_time, stop_when};
 
-use crate::bridge::{MAX_LINE, Meter, Wire};
-use crate::log::{LOG_BYTES, log_line};
+use crate::bridge::{MAX_LINE, Transport};
+use crate::rate_limit::{LOG_BYTES, RateLimit, log_line};
 
 const PORTING: &str =
     "A script plugin is one ES module without Node's libraries; see docs/plugins.md#porting-a-dsh-plugin";
@@ -25,14 +25,14 @@ pub(crate) struct Script {
 }
 
 /// What the native functions and the interrupt handler share.
-struct Warden {
+struct Engine {
     script: Script,
     row: String,
     lines: mpsc::Sender<Result<String, String>>,
     woke: Cell<Duration>,
-    log: RefCell<Meter>,
+    log: Cell<RateLimit>,
     /// Why it must end.
-    verdict: OnceCell<String>,
+    abort_cause: OnceCell<String>,
 }
 
 impl Script {
@@ -41,20 +41,20 @@ impl Script {
     }
 
     /// Runs it for the present life of `ctx`'s cell.
-    pub(crate) fn run(self, ctx: &Ctx) -> std::io::Result<Wire> {
+    pub(crate) fn run(self, ctx: &Ctx) -> std::io::Result<Transport> {
         let (outgoing, inbox) = mpsc::unbounded_channel();
         let (lines, incoming) = mpsc::channel(16);
         let (alive, ended) = oneshot::channel::<()>();
         let row = ctx.cell().name().to_owned();
         let thread = troupe_quickjs::thread("script-plugin").spawn(move || {
             let _alive = alive;
-            let log = RefCell::new(Meter::new(LOG_BYTES));
-            let warden =
-                Rc::new(Warden { script: self, row, lines, woke: Cell::default(), log, verdict: OnceCell::new() });
-            if let Err(error) = warden.serve(inbox) {
-                warden.condemn(error.to_string());
+            let log = Cell::new(RateLimit::new(LOG_BYTES));
+            let engine =
+                Rc::new(Engine { script: self, row, lines, woke: Cell::default(), log, abort_cause: OnceCell::new() });
+            if let Err(error) = engine.serve(inbox) {
+                engine.abort(error.to_string());
             }
-            let _ = warden.lines.blocking_send(Err(warden.verdict.get().cloned().unwrap_or_default()));
+            let _ = engine.lines.blocking_send(Err(engine.abort_cause.get().cloned().unwrap_or_default()));
         })?;
         let waker = outgoing.clone();
         ctx.defer(async move {
@@ -62,17 +62,17 @@ impl Script {
             let _ = ended.await;
             let _ = thread.join();
         });
-        Ok(Wire { outgoing, incoming })
+        Ok(Transport { outgoing, incoming })
     }
 }
 
-impl Warden {
+impl Engine {
     fn serve(self: &Rc<Self>, mut inbox: mpsc::UnboundedReceiver<String>) -> rquickjs::Result<()> {
         let runtime = troupe_quickjs::runtime(usize::from(self.script.memory_mb) << 20, STACK)?;
-        let (context, warden) = (Context::full(&runtime)?, self.clone());
-        stop_when(&context, move || warden.must_stop());
+        let (context, engine) = (Context::full(&runtime)?, self.clone());
+        stop_when(&context, move || engine.must_stop());
         context.with(|js| {
-            let mut play = || {
+            let mut run = || {
                 let receive = self.load(&js)?;
                 while let Some(line) = inbox.blocking_recv().filter(|_| !self.must_stop()) {
                     self.woke.set(cpu_time());
@@ -85,10 +85,10 @@ impl Warden {
                 }
                 Ok(())
             };
-            if let Err(error) = play() {
+            if let Err(error) = run() {
                 match CaughtError::from_error(&js, error).to_string() {
-                    thrown if thrown.starts_with("Error: out of memory") => self.condemn_for_memory(),
-                    thrown => self.condemn(explain(&thrown)),
+                    thrown if thrown.starts_with("Error: out of memory") => self.abort_for_memory(),
+                    thrown => self.abort(explain(&thrown)),
                 }
             }
         });
@@ -97,39 +97,47 @@ impl Warden {
 
     /// Gives the function that takes each line.
     fn load<'js>(self: &Rc<Self>, js: &rquickjs::Ctx<'js>) -> rquickjs::Result<Function<'js>> {
-        let (host, [sender, logger, starved]) = (Object::new(js.clone())?, [(); 3].map(|()| self.clone()));
-        let send = move |line: String| match line.len() > MAX_LINE {
-            true => sender.condemn(format!("it sent a message of more than {} MiB", MAX_LINE >> 20)),
-            false => drop(sender.lines.blocking_send(Ok(line))),
+        let engine = self.clone();
+        let send = move |line: String| {
+            if line.len() > MAX_LINE {
+                return engine.abort(format!("it sent a message of more than {} MiB", MAX_LINE >> 20));
+            }
+            let _ = engine.lines.blocking_send(Ok(line));
         };
+        let engine = self.clone();
         let log = move |line: String| {
-            let logged = log_line(&logger.row, &line, &mut logger.log.borrow_mut());
-            logged.unwrap_or_else(|cause| logger.condemn(cause));
+            let mut limit = engine.log.get();
+            if let Err(cause) = log_line(&engine.row, &line, &mut limit) {
+                engine.abort(cause);
+            }
+            engine.log.set(limit);
         };
-        let starve = move || starved.condemn_for_memory();
+        let engine = self.clone();
+        let out_of_memory = move || engine.abort_for_memory();
+        let host = Object::new(js.clone())?;
         host.set("send", Function::new(js.clone(), send)?)?;
         host.set("log", Function::new(js.clone(), log)?)?;
-        host.set("outOfMemory", Function::new(js.clone(), starve)?)?;
+        host.set("outOfMemory", Function::new(js.clone(), out_of_memory)?)?;
         let adopt: Function = js.eval::<Function, _>(include_str!("guest.js"))?.call((host,))?;
         let (module, evaluated) = Module::declare(js.clone(), &*self.script.name, &*self.script.source)?.eval()?;
         evaluated.finish::<()>()?;
         adopt.call((module.namespace()?,))
     }
 
-    fn condemn(&self, cause: String) {
-        let _ = self.verdict.set(cause);
+    fn abort(&self, cause: String) {
+        let _ = self.abort_cause.set(cause);
     }
 
-    fn condemn_for_memory(&self) {
-        self.condemn(format!("it needed more than its {} MiB of memory", self.script.memory_mb));
+    fn abort_for_memory(&self) {
+        self.abort(format!("it needed more than its {} MiB of memory", self.script.memory_mb));
     }
 
     fn must_stop(&self) -> bool {
         let limit = self.script.cpu;
         if cpu_time().saturating_sub(self.woke.get()) > limit {
-            self.condemn(format!("it computed for {limit:?} without waiting; look for an endless loop"));
+            self.abort(format!("it computed for {limit:?} without waiting; look for an endless loop"));
         }
-        self.verdict.get().is_some() || self.lines.is_closed()
+        self.abort_cause.get().is_some() || self.lines.is_closed()
     }
 }
 

@@ -19,7 +19,7 @@
   const manifest = { tools: [], sections: [], commands: [], records: [], models: [], listeners: [] };
   const handlers = { tools: new Map(), commands: new Map(), models: new Map(), listeners: [] };
   let applying = true;
-  const offer = (kind, item) => {
+  const declare = (kind, item) => {
     if (!applying) throw new Error('a plugin registers everything in apply()');
     manifest[kind].push(item);
   };
@@ -28,32 +28,32 @@
     return handler;
   };
   const on = (event, handler, options) => {
-    offer('listeners', { ...options, event });
+    declare('listeners', { ...options, event });
     handlers.listeners.push(callable(handler, `the listener of ${event}`));
   };
   const services = {
     tools: {
       register({ execute, ...tool }) {
-        offer('tools', tool);
+        declare('tools', tool);
         handlers.tools.set(tool.name, callable(execute, `execute of the tool ${tool.name}`));
       },
       guard: (handler, options) => on('tools/guard', handler, options),
     },
-    systemPrompt: { section: (section) => offer('sections', section) },
+    systemPrompt: { section: (section) => declare('sections', section) },
     commands: {
       register({ run, ...command }) {
-        offer('commands', command);
+        declare('commands', command);
         handlers.commands.set(command.name, callable(run, `run of the command ${command.name}`));
       },
     },
     llm: {
       registerAdapter(provider, stream) {
-        offer('models', provider);
+        declare('models', provider);
         handlers.models.set(provider, callable(stream, `the adapter of ${provider}`));
       },
     },
     sessions: {
-      registerType: (type) => offer('records', type),
+      registerType: (type) => declare('records', type),
       append: (sessionId, type, data) => ask('session/append', { sessionId, type, data }),
       records: (sessionId, type) => ask('session/records', { sessionId, type }),
     },
@@ -61,7 +61,7 @@
   };
 
   // A request's data, with methods that act on its agent.
-  const equip = (data, request) =>
+  const withMethods = (data, request) =>
     Object.assign(
       Object.create({
         append: (type, data) => ask('session/append', { request, type, data }),
@@ -88,11 +88,11 @@
         applying = false;
         return manifest;
       },
-      'tool/call': (call, id) => handlers.tools.get(call.name)(call.arguments, equip(call, id)),
-      'command/run': (command, id) => handlers.commands.get(command.name)(command.text, equip(command, id)),
-      'model/stream': (request, id) => handlers.models.get(request.config.provider)(equip(request, id)),
+      'tool/call': (call, id) => handlers.tools.get(call.name)(call.arguments, withMethods(call, id)),
+      'command/run': (command, id) => handlers.commands.get(command.name)(command.text, withMethods(command, id)),
+      'model/stream': (request, id) => handlers.models.get(request.config.provider)(withMethods(request, id)),
       event: ({ listener, data }, id) =>
-        handlers.listeners[listener](equip(data, id), (changes) => ask('next', { request: id, changes })),
+        handlers.listeners[listener](withMethods(data, id), (changes) => ask('next', { request: id, changes })),
     };
 
     const answer = async ({ id, method, params }) => {

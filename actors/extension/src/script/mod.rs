@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 use troupe_kernel::{Ctx, Fault, Plugin};
 
 pub(crate) use self::engine::Script;
-use crate::bridge::{self, Terms};
+use crate::bridge::{self, Options};
 
 pub(crate) const MAX_SOURCE: usize = 4 << 20;
 
@@ -36,7 +36,7 @@ pub(crate) struct ScriptPlugin {
     pub(crate) memory_mb: Option<NonZeroU16>,
     /// The text that first started. A restart runs it again, whatever has become of the file.
     #[serde(skip)]
-    pub(crate) proven: Arc<OnceLock<String>>,
+    pub(crate) started_with: Arc<OnceLock<String>>,
 }
 
 impl Plugin for ScriptPlugin {
@@ -44,15 +44,15 @@ impl Plugin for ScriptPlugin {
     const FOREIGN: bool = true;
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let source = match self.proven.get() {
+        let source = match self.started_with.get() {
             Some(source) => source.clone(),
             None => self.read().await?,
         };
         let mut script = Script::new(self.file.to_string_lossy().into_owned(), source.clone());
         script.cpu = self.cpu_ms.map_or(script.cpu, |millis| Duration::from_millis(millis.get().into()));
         script.memory_mb = self.memory_mb.map_or(script.memory_mb, NonZeroU16::get);
-        bridge::connect(&ctx, script.run(&ctx)?, Terms { config: self.config, author: None }).await?;
-        let _ = self.proven.set(source);
+        bridge::connect(&ctx, script.run(&ctx)?, Options { config: self.config, author: None }).await?;
+        let _ = self.started_with.set(source);
         Ok(())
     }
 }

@@ -1,27 +1,23 @@
 //! Self-extension: tools with which an agent writes script plugins for itself. Its log says which
 //! are defined and which run, so they come back with it.
 
-use std::collections::BTreeMap;
+mod running;
+
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use tokio::sync::Mutex;
-use troupe_kernel::{Cell, Ctx, Entry, Fault, Mounted, Plugin, Row};
-use troupe_messages::agent::{Agent, Setup};
-use troupe_messages::ids::SessionId;
+use serde_json::json;
+use troupe_kernel::{Cell, Ctx, Fault, Plugin};
+use troupe_messages::agent::Setup;
 use troupe_messages::log::Record;
 use troupe_messages::policy::{Approval, Verdict};
 use troupe_messages::prompt::Section;
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
-use crate::bridge::{self, Terms};
-use crate::script::Script;
-
 /// A person must be able to read it before they approve it.
 const MAX_SOURCE: usize = 32 << 10;
-const MAX_RUNNING: usize = 8;
 
 const GUIDE: &str = "You can extend yourself with a plugin: one ES module, without imports, files, network or timers, \
 that exports `apply(ctx)`. There it may call:
@@ -50,17 +46,6 @@ impl Record for Defined {
     const TYPE: &'static str = "extension/defined";
 }
 
-/// From here on an agent's plugin runs with this approved text or, without one, is stopped.
-#[derive(Serialize, Deserialize)]
-struct Switched {
-    name: String,
-    source: Option<String>,
-}
-
-impl Record for Switched {
-    const TYPE: &'static str = "extension/switched";
-}
-
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Named {
@@ -70,33 +55,6 @@ struct Named {
 
 #[derive(Deserialize, JsonSchema)]
 struct Nothing {}
-
-/// One agent's running plugins.
-struct Running {
-    agent: Ctx,
-    rows: Mutex<BTreeMap<String, Mounted>>,
-}
-
-impl Entry for Running {
-    fn name(&self) -> &str {
-        "running"
-    }
-}
-
-#[derive(Clone)]
-struct Own {
-    script: Script,
-    author: SessionId,
-}
-
-impl Plugin for Own {
-    const NAME: &'static str = "own-plugin";
-    const FOREIGN: bool = true;
-
-    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        bridge::connect(&ctx, self.script.run(&ctx)?, Terms { config: Value::Null, author: Some(self.author) }).await
-    }
-}
 
 impl Plugin for SelfExtension {
     const NAME: &'static str = "tool-cordis";
@@ -110,50 +68,8 @@ impl Plugin for SelfExtension {
         ctx.register(Tool::new("cordis_run", about, run))?;
         ctx.register(Tool::new("cordis_stop", "Stop a plugin of yours.", stop).effects(Effects::Repeatable))?;
         ctx.register(Section::new("tool:cordis", 190, GUIDE).for_tool("cordis_define"))?;
-        ctx.on_parallel(|setup: Arc<Setup>| async move { restore(&setup.agent).await });
+        ctx.on_parallel(|setup: Arc<Setup>| async move { running::restore(&setup.agent).await });
         Ok(())
-    }
-}
-
-async fn restore(agent: &Agent) -> Result<(), Fault> {
-    let switched: BTreeMap<_, _> =
-        agent.session().state().own().map(|Switched { name, source }| (name, source)).collect();
-    for (name, source) in switched.into_iter().filter_map(|(name, source)| Some((name, source?))) {
-        // Its tool's name may have been taken since, which must not lock the session.
-        if let Err(fault) = Running::of(agent)?.start(agent, &name, source).await {
-            tracing::warn!("the plugin `{name}` of agent {} did not start again: {fault}", agent.id());
-        }
-    }
-    Ok(())
-}
-
-impl Running {
-    fn of(agent: &Agent) -> Result<Arc<Self>, Fault> {
-        let ctx = agent.ctx();
-        if ctx.entries::<Self>().is_empty() {
-            let _ = ctx.register(Self { agent: ctx.clone(), rows: Mutex::default() });
-        }
-        Ok(ctx.entries().first().cloned().ok_or("the agent has unloaded")?)
-    }
-
-    async fn start(&self, agent: &Agent, name: &str, source: String) -> Result<(), Fault> {
-        let mut rows = self.rows.lock().await;
-        if rows.len() >= MAX_RUNNING {
-            return Err(format!("at most {MAX_RUNNING} plugins may run; stop one first").into());
-        }
-        let own = Own { script: Script::new(format!("{name}.js"), source), author: agent.id().clone() };
-        let mounted = self.agent.mount_all([Row::new(own).with_id(format!("plugin:{name}"))]).await?;
-        rows.extend(mounted.into_iter().map(|row| (name.to_owned(), row)));
-        Ok(())
-    }
-
-    /// Tells whether it was running.
-    async fn stop(&self, agent: &Agent, name: &str) -> Result<bool, Fault> {
-        let mut rows = self.rows.lock().await;
-        agent.session().append(Switched { name: name.to_owned(), source: None }).await?;
-        let Some(row) = rows.get(name) else { return Ok(false) };
-        row.unload().await;
-        Ok(rows.remove(name).is_some())
     }
 }
 
@@ -164,11 +80,9 @@ async fn inspect(_: Nothing, call: Call) -> Result<String, ToolError> {
     };
     // Only the top: other agents' actors are no business of this one.
     let profile: Vec<_> = call.ctx.cell().root().children().iter().map(describe).collect();
-    let running = Running::of(&call.agent)?;
-    let own = |row: &Mounted| json!({ "name": row.cell().name(), "status": row.cell().status() });
-    let running: Vec<_> = running.rows.lock().await.values().map(own).collect();
-    let defined: std::collections::BTreeSet<_> =
-        call.agent.session().state().own().map(|it: Defined| it.name).collect();
+    let own = |cell: &Cell| json!({ "name": cell.name(), "status": cell.status() });
+    let running: Vec<_> = running::list(&call.agent).await?.iter().map(own).collect();
+    let defined: BTreeSet<_> = call.agent.session().state().own().map(|it: Defined| it.name).collect();
     Ok(json!({ "profile": profile, "defined": defined, "running": running }).to_string())
 }
 
@@ -194,14 +108,12 @@ async fn run(Named { name }: Named, call: Call) -> Result<String, ToolError> {
     if verdict != Verdict::AllowedOnce {
         return Err(ToolError::new("APPROVAL_DENIED", "the plugin was not started, since nobody approved it"));
     }
-    let running = Running::of(&call.agent)?;
-    running.stop(&call.agent, &name).await?;
-    running.start(&call.agent, &name, source.clone()).await?;
-    call.agent.session().append(Switched { name: name.clone(), source: Some(source) }).await?;
+    running::stop(&call.agent, &name).await?;
+    running::start(&call.agent, name.clone(), source).await?;
     Ok(format!("`{name}` is running; what it adds applies from your next step."))
 }
 
 async fn stop(Named { name }: Named, call: Call) -> Result<String, ToolError> {
-    let was_running = Running::of(&call.agent)?.stop(&call.agent, &name).await?;
+    let was_running = running::stop(&call.agent, &name).await?;
     Ok(if was_running { format!("Stopped `{name}`.") } else { format!("`{name}` was not running.") })
 }
