@@ -251,7 +251,8 @@ impl Builder {
     }
 
     fn host(&self, environment: &Environment, files: &[PathBuf]) -> Host {
-        let (home, cwd) = (environment.home().to_owned(), environment.cwd().to_owned());
+        let home = environment.home().to_owned();
+        let cwd = environment.cwd().to_owned();
         let mut host = Host::new(home, cwd, self.profile.clone(), environment.variables().clone());
         host.dsh_home = environment.dsh_home().map(PathBuf::from);
         host.model.clone_from(&self.model);

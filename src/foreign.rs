@@ -23,7 +23,8 @@ pub(crate) struct Resolved<'a> {
 /// Spells out a row whose `name` is a path, and starts relative paths at the file that gave them.
 pub(crate) fn resolve<'a>(entry: &Entry<'a>, workspace: &Path) -> Resolved<'a> {
     let folder = |key| entry.folder_of(key).unwrap_or_else(|| workspace.to_owned());
-    let (name, config) = (entry.plugin, entry.config.clone());
+    let name = entry.plugin;
+    let config = entry.config.clone();
     let is_path = ["./", "../", "/"].iter().any(|start| name.starts_with(start));
     let (plugin, mut config, folder) = match ending(name) {
         _ if name == PROCESS || name == SCRIPT => (name, config, folder("config")),

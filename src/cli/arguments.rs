@@ -161,9 +161,12 @@ fn is_dashed_text(word: &str) -> bool {
 
 /// The launcher's words and the app's. The launcher's end at the first that it does not know.
 fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
-    let (mut launcher, mut app) = (Vec::new(), Vec::new());
+    let mut launcher = Vec::new();
+    let mut app = Vec::new();
     let mut words = words.into_iter().peekable();
-    let (mut has_profile, mut bare, mut app_command) = (false, false, None);
+    let mut has_profile = false;
+    let mut bare = false;
+    let mut app_command = None;
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
         let name = text.strip_prefix("--").and_then(|flag| flag.split('=').next());
@@ -188,7 +191,8 @@ fn split(grammar: &clap::Command, words: Vec<OsString>) -> (Vec<OsString>, Vec<O
             None if has_profile => app.push(word),
             None if text == "resume" || text == "workflow" => (has_profile, app_command) = (true, Some(word)),
             None if matches!(name, Some("resume" | "preset")) => {
-                (has_profile, bare) = (true, true);
+                has_profile = true;
+                bare = true;
                 app.push(word);
             }
             None if text.starts_with('-') || grammar.find_subcommand(&text).is_some() => {

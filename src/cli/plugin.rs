@@ -35,7 +35,8 @@ enum Action {
 }
 
 pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
-    let (environment, profile) = (&launch.environment, launch.flags.profile.as_deref());
+    let environment = &launch.environment;
+    let profile = launch.flags.profile.as_deref();
     if let Some(profile) = profile {
         environment.check_profile(profile, Vec::new)?;
     }
@@ -48,7 +49,8 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
         }
         Action::List => print(list(environment, profile))?,
         Action::Remove { name } => {
-            let (folder, installed) = (environment.bundle_folder(profile, &name)?, environment.bundles(profile));
+            let folder = environment.bundle_folder(profile, &name)?;
+            let installed = environment.bundles(profile);
             if !installed.contains(&name) {
                 let hint = suggest(&name, installed.iter().map(String::as_str));
                 bail!("no bundle `{name}` is installed for {audience} (see `troupe plugin list`){hint}");
@@ -132,12 +134,15 @@ fn clone(source: &str, target: &Path) -> anyhow::Result<()> {
 
 /// Copies a tree but for its `.git`. Links stay links.
 fn copy(from: &Path, to: &Path) -> anyhow::Result<()> {
-    let (mut pending, mut files, mut bytes) = (vec![PathBuf::new()], 0, 0);
+    let mut pending = vec![PathBuf::new()];
+    let mut files = 0;
+    let mut bytes = 0;
     while let Some(folder) = pending.pop() {
         fs::create_dir(to.join(&folder))?;
         for entry in fs::read_dir(from.join(&folder))? {
             let entry = entry?;
-            let (path, about) = (folder.join(entry.file_name()), entry.metadata()?);
+            let path = folder.join(entry.file_name());
+            let about = entry.metadata()?;
             files += 1;
             bytes += about.len();
             ensure!(files <= MAX_FILES && bytes <= MAX_BYTES, "a bundle may have {MAX_FILES} files and 1 GiB");

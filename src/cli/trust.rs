@@ -20,7 +20,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, launch: &Launch) -> anyhow::Result<u8> {
-    let (store, folder) = (TrustStore::new(launch.environment.home()), std::path::absolute(&args.folder)?);
+    let store = TrustStore::new(launch.environment.home());
+    let folder = std::path::absolute(&args.folder)?;
     let report = match args {
         Args { show: true, .. } => store.show(&folder),
         Args { revoke: true, .. } => store.revoke(&folder),

@@ -62,7 +62,8 @@ impl Plugin for ProcessPlugin {
 
         let (outgoing, to_write) = mpsc::unbounded_channel();
         let (lines, incoming) = mpsc::channel(16);
-        let (stdin, name) = (stdin.ok_or("it has no standard input")?, ctx.cell().name().to_owned());
+        let stdin = stdin.ok_or("it has no standard input")?;
+        let name = ctx.cell().name().to_owned();
         ctx.detach(async move {
             let mut last_line = String::new();
             let talk = async { tokio::try_join!(read(stdout, &lines), log(&name, stderr, &mut last_line)) };

@@ -126,7 +126,9 @@ struct Listing {
 
 /// Follows links. The files of a folder come before those in its subfolders.
 fn list(folder: &Folder) -> Listing {
-    let (mut listing, mut room, mut visited) = (Listing::default(), MAX_ENTRIES, HashSet::new());
+    let mut listing = Listing::default();
+    let mut room = MAX_ENTRIES;
+    let mut visited = HashSet::new();
     let mut pending = std::collections::VecDeque::from([(folder.path.clone(), String::new())]);
     while let Some((directory, prefix)) = pending.pop_front() {
         if !visited.insert(directory.canonicalize().unwrap_or_else(|_| directory.clone())) {

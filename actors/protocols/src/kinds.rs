@@ -40,7 +40,8 @@ struct Finder {
 #[async_trait]
 impl Kinds for Finder {
     async fn find(&self, root: &Agent) -> Result<Vec<Kind>, Fault> {
-        let (ctx, layout) = (root.ctx(), Layout::at_load(root));
+        let ctx = root.ctx();
+        let layout = Layout::at_load(root);
         let folders = Folder::in_claude(&layout, "agents", Category::Subagent);
         if folders.is_empty() {
             return Ok(Vec::new());

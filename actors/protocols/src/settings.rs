@@ -37,7 +37,8 @@ impl Plugin for ClaudeCodeSettings {
     const INJECT: &'static [&'static str] = &["host"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let (host, warnings) = (ctx.service::<Host>()?, Warnings::default());
+        let host = ctx.service::<Host>()?;
+        let warnings = Warnings::default();
         let own_path = host.claude_home().map(|home| home.join("settings.json")).filter(|file| file.exists());
         // Read once, as hooks are, so that no edit changes what a running process executes.
         let own = own_path.and_then(|path| File::parse(&path, project::read(&path, MAX_FILE_BYTES), &warnings));
@@ -154,7 +155,8 @@ impl Settings {
         }
         // Trust may be given or lost between turns.
         agent.ctx().around(move |step: PreStep, next: Next<PreStep>| {
-            let (settings, publisher) = (self.clone(), publisher.clone());
+            let settings = self.clone();
+            let publisher = publisher.clone();
             async move {
                 if step.at.step == 1 {
                     let mut files = settings.files(&Layout::at_load(&step.agent)).await;
@@ -173,7 +175,8 @@ impl Settings {
     /// What commands get. The user is told of what a project sets in vain.
     fn for_commands(&self, agent: &Agent, files: &[File]) -> Variables {
         for file in files.iter().filter(|file| !self.is_own(&file.path)) {
-            let (meant, admitted) = (self.meant_for_commands(file), self.admitted(file));
+            let meant = self.meant_for_commands(file);
+            let admitted = self.admitted(file);
             if meant.is_empty() {
                 continue;
             }

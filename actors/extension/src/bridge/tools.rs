@@ -68,7 +68,8 @@ impl JsonResult {
             base.content.retain(|block| !matches!(block, Block::Text { .. }));
             base.content.insert(0, Block::text(text));
         }
-        (base.error, base.meta) = (error, meta);
+        base.error = error;
+        base.meta = meta;
         Ok(base)
     }
 }

@@ -52,7 +52,8 @@ pub(super) struct Script {
 
 impl Script {
     pub(super) fn start(code: String, tools: Vec<String>, limits: Limits) -> std::io::Result<Self> {
-        let ((report, events), (answers, answered)) = (channel(EVENT_BACKLOG), mpsc::channel());
+        let (report, events) = channel(EVENT_BACKLOG);
+        let (answers, answered) = mpsc::channel();
         troupe_quickjs::thread("troupe-run-code").spawn(move || {
             let stopped = execute(&code, tools, limits, &report, &answered).err();
             // Nobody listens any more if the script has reported its own end.
@@ -84,7 +85,8 @@ fn execute(
 
     let unanswered = Rc::new(Cell::new(0_usize));
     let send = {
-        let (report, unanswered) = (report.clone(), unanswered.clone());
+        let report = report.clone();
+        let unanswered = unanswered.clone();
         move |ctx: rquickjs::Ctx<'_>, event: String| -> rquickjs::Result<()> {
             let event: Event =
                 serde_json::from_str(&event).map_err(|error| Exception::throw_type(&ctx, &error.to_string()))?;

@@ -48,8 +48,12 @@ pub(super) async fn run_code(arguments: Arguments, mut call: Call, limits: Limit
     let allowed = arguments.timeout_ms.map(|ms| Duration::from_millis(ms.get()).min(limits.longest_deadline));
     let mut deadline = pin!(tokio::time::sleep(allowed.unwrap_or(Duration::MAX)));
 
-    let (mut queue, mut running, mut alone) = (VecDeque::<Queued>::new(), FuturesUnordered::new(), false);
-    let (mut output, mut printed, mut ending) = (Output::default(), String::new(), None);
+    let mut queue = VecDeque::<Queued>::new();
+    let mut running = FuturesUnordered::new();
+    let mut alone = false;
+    let mut output = Output::default();
+    let mut printed = String::new();
+    let mut ending = None;
     loop {
         // As in a step: neighbours that may overlap do so, and any other call is a barrier.
         while let Some((inner, tool)) = queue.pop_front_if(|(_, tool)| {
@@ -126,7 +130,8 @@ fn out_of_time(limit: Duration) -> ToolError {
 
 async fn dispatch(outer: &Call, inner: InnerCall, tool: Option<Arc<Tool>>) -> Result<(u64, Arc<Output>), Fault> {
     let InnerCall { number, name, arguments } = inner;
-    let (id, arguments) = (format!("{}{INNER_CALL}{number}", outer.id), Arc::new(Value::from(arguments)));
+    let id = format!("{}{INNER_CALL}{number}", outer.id);
+    let arguments = Arc::new(Value::from(arguments));
     let mut record = json!({
         "rootCallId": outer.id, "parentCallId": outer.id, "subCallId": id, "name": name, "arguments": *arguments,
     });
@@ -143,7 +148,8 @@ async fn dispatch(outer: &Call, inner: InnerCall, tool: Option<Arc<Tool>>) -> Re
         }
         None => Arc::new(ToolError::new("UNKNOWN_TOOL", format!("there is no tool named `{name}`")).into()),
     };
-    (record["isError"], record["content"]) = (output.error.is_some().into(), json!(output.content));
+    record["isError"] = output.error.is_some().into();
+    record["content"] = json!(output.content);
     if let Some(meta) = &output.meta {
         record["meta"] = meta.clone();
     }

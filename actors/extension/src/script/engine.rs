@@ -69,7 +69,8 @@ impl Script {
 impl Engine {
     fn serve(self: &Rc<Self>, mut inbox: mpsc::UnboundedReceiver<String>) -> rquickjs::Result<()> {
         let runtime = troupe_quickjs::runtime(usize::from(self.script.memory_mb) << 20, STACK)?;
-        let (context, engine) = (Context::full(&runtime)?, self.clone());
+        let context = Context::full(&runtime)?;
+        let engine = self.clone();
         stop_when(&context, move || engine.must_stop());
         context.with(|js| {
             let mut run = || {

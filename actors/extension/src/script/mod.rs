@@ -59,7 +59,8 @@ impl Plugin for ScriptPlugin {
 
 impl ScriptPlugin {
     async fn read(&self) -> Result<String, Fault> {
-        let (path, mut source) = (self.cwd.join(&self.file), String::new());
+        let path = self.cwd.join(&self.file);
+        let mut source = String::new();
         let read =
             async { tokio::fs::File::open(&path).await?.take(MAX_SOURCE as u64 + 1).read_to_string(&mut source).await };
         match read.await {

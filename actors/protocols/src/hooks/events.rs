@@ -53,7 +53,8 @@ impl Listeners {
     }
 
     async fn before_step(self: Arc<Self>, mut step: PreStep, next: Next<PreStep>) -> Result<StepDecision, Fault> {
-        let (agent, first) = (step.agent.clone(), step.at.step == 1);
+        let agent = step.agent.clone();
+        let first = step.at.step == 1;
         if first && step.messages.is_empty() {
             return next.run(step).await;
         }
@@ -64,7 +65,8 @@ impl Listeners {
             }
         }
         let mut context = self.start(&agent).await;
-        let (mut admitted, offered) = (Vec::new(), step.messages.len());
+        let mut admitted = Vec::new();
+        let offered = step.messages.len();
         for message in std::mem::take(&mut step.messages) {
             if message.source.kind == "user" && agent.parent().is_none() {
                 let event = Event::new(Point::UserPromptSubmit, &[""]);
@@ -117,7 +119,8 @@ impl Listeners {
 
     async fn around_call(self: Arc<Self>, execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
         let call = execute.call.clone();
-        let (names, input) = (names(call.name()), tool_input(&call));
+        let names = names(call.name());
+        let input = tool_input(&call);
         let detail = input["file_path"].as_str().or(input["command"].as_str());
         let fields = |name: &str| json!({"tool_name": name, "tool_input": input, "tool_use_id": call.id});
 
@@ -162,7 +165,8 @@ impl Listeners {
     }
 
     async fn stopping(self: Arc<Self>, stopping: Arc<TurnStopping>) -> Result<Option<()>, Fault> {
-        let (agent, turn) = (&stopping.agent, stopping.turn);
+        let agent = &stopping.agent;
+        let turn = stopping.turn;
         if agent.session().state().open.as_ref().is_some_and(|open| open.concluded) {
             return Ok(None);
         }
@@ -194,7 +198,8 @@ impl Listeners {
 
 /// Copies of the injected messages among `admitted`, for a later turn, unless something there asks for a reply.
 fn only_context(agent: &Agent, admitted: &[Arc<Message>]) -> Option<Vec<Message>> {
-    let (session, ids) = (agent.session(), admitted.iter().map(|message| &message.id).collect::<HashSet<_>>());
+    let session = agent.session();
+    let ids = admitted.iter().map(|message| &message.id).collect::<HashSet<_>>();
     let state = session.state();
     let claimed = state.next_step.iter().chain(&state.next_turn).filter(|queued| ids.contains(&queued.message.id));
     // The inbox takes each id only once.

@@ -21,7 +21,8 @@ const DRAIN: Duration = Duration::from_millis(200);
 pub(super) async fn run(ctx: &Ctx, command: Command, input: String, limit: Duration) -> Result<Exit, Fault> {
     let Child { stdin, stdout, stderr, tree, .. } =
         ctx.await_service::<dyn Subprocess>().await?.spawn(command.interactive().local()).await?;
-    let (mut out, mut err) = (Vec::new(), Vec::new());
+    let mut out = Vec::new();
+    let mut err = Vec::new();
     let status = {
         let feed = async move {
             if let Some(mut stdin) = stdin {

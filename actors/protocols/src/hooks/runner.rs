@@ -58,7 +58,9 @@ impl Hooks {
 
     /// Runs the matching hooks side by side. `fields` gives the event's own input, from the name that matched.
     pub(super) async fn fire(&self, agent: &Agent, event: Event<'_>, fields: impl Fn(&str) -> Value) -> Answer {
-        let (mut answer, mut seen, mut running) = (Answer::default(), HashSet::new(), Vec::new());
+        let mut answer = Answer::default();
+        let mut seen = HashSet::new();
+        let mut running = Vec::new();
         for source in self.sources.iter().filter(|source| !event.matches(&source.settings()).is_empty()) {
             let settings = match source.refresh().await {
                 Ok(settings) => settings,
@@ -161,7 +163,8 @@ impl Run {
         drop(session.append(HookInvoked { dialect: "claude-code".into(), matcher: hook.matcher, run: run.clone() }));
         let began = Instant::now();
         let exit = async {
-            let (ctx, config) = (agent.ctx(), &shared.config);
+            let ctx = agent.ctx();
+            let config = &shared.config;
             if config.sandbox {
                 let limits = ctx.await_service::<dyn SandboxPolicy>().await?.limits(&agent).await;
                 command = command.confined(limits.map_err(|error| error.message)?);

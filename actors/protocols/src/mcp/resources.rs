@@ -37,7 +37,8 @@ impl Entry for ResourceTools {
 /// Gives the agent those of the tools that it lacks and may have.
 pub(super) fn offer(agent: &Agent) {
     let ctx = agent.ctx();
-    let (kits, present) = (ctx.entries::<ResourceTools>(), ctx.entries::<Tool>());
+    let kits = ctx.entries::<ResourceTools>();
+    let present = ctx.entries::<Tool>();
     for tool in kits.iter().flat_map(|kit| kit.0.get_or_init(tools)) {
         if present.named(tool.name()).is_none() && ctx.scope().admits(tool) {
             let _ = ctx.register(tool.clone());

@@ -110,7 +110,8 @@ fn root_cause(error: ClientInitializeError) -> Fault {
 
 fn http_config(url: &str, headers: &BTreeMap<String, String>) -> Result<StreamableHttpClientTransportConfig, Fault> {
     let mut config = StreamableHttpClientTransportConfig::with_uri(url).max_concurrent_requests(256);
-    (config.max_sse_event_size, config.max_json_response_size) = (MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES);
+    config.max_sse_event_size = MAX_MESSAGE_BYTES;
+    config.max_json_response_size = MAX_MESSAGE_BYTES;
     for (name, value) in headers {
         let invalid = || format!("the header `{name}` has a character that HTTP does not allow");
         let mut value = HeaderValue::from_str(value.trim()).map_err(|_| invalid())?;

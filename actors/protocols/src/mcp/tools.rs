@@ -58,7 +58,9 @@ async fn permit(call: &Call) -> Result<(), ToolError> {
 }
 
 async fn render(call: &Call, result: &Value) -> Result<Output, ToolError> {
-    let (mut texts, mut images, failed) = (Vec::new(), Vec::new(), result["isError"] == true);
+    let mut texts = Vec::new();
+    let mut images = Vec::new();
+    let failed = result["isError"] == true;
     for part in result["content"].as_array().into_iter().flatten() {
         if part["type"] != "image" || failed || images.len() == MAX_IMAGES {
             texts.push(block(part));

@@ -15,7 +15,8 @@ const WORD: &str = r#"'([^']*)'|“([^”]*)”|(?:"[^"]*"|\S)+"#;
 
 /// `template` with its placeholders filled in once. `names` stand for the first words.
 pub(super) fn fill_in(template: &str, names: &[String], typed: &str) -> Result<String, Fault> {
-    let (placeholder, words) = (Regex::new(PLACEHOLDER)?, words(typed)?);
+    let placeholder = Regex::new(PLACEHOLDER)?;
+    let words = words(typed)?;
     let template = escape_awk_fields(template)?;
     let first = first_number(&placeholder, &template, names);
     let word = |index: usize| words.get(index).map(String::as_str);
@@ -29,11 +30,13 @@ pub(super) fn fill_in(template: &str, names: &[String], typed: &str) -> Result<S
         None => names.iter().position(|name| name == key).map(|index| word(index).or(Some(""))),
     };
 
-    let (mut is_used, mut added) = (false, 0);
+    let mut is_used = false;
+    let mut added = 0;
     let filled = placeholder.replace_all(&template, |found: &Captures<'_>| match (&found[1], value(&found[2])) {
         ("\\", Some(_)) => found[0][1..].to_owned(),
         (backslashes, Some(Some(value))) if added <= MAX_ADDED_BYTES => {
-            (is_used, added) = (true, added + value.len());
+            is_used = true;
+            added = added + value.len();
             format!("{backslashes}{value}")
         }
         _ => found[0].to_owned(),

@@ -36,7 +36,9 @@ pub(super) async fn attach(agent: &Agent, skill: &Skill, text: &str) -> Result<S
     let root = if machine.is_local { &layout.root } else { &agent.header().cwd };
     let root = fs.resolve(&access, root).await?;
 
-    let (mut attached, mut seen, mut room) = (String::new(), HashSet::new(), MAX_BYTES);
+    let mut attached = String::new();
+    let mut seen = HashSet::new();
+    let mut room = MAX_BYTES;
     for reference in references.iter().take(MAX_REFERENCES) {
         let written = Path::new(&reference.path);
         let is_rooted = written.is_absolute() || written.starts_with("~");

@@ -35,7 +35,9 @@ pub(super) fn named<'a>(skills: &'a Skills, name: &str) -> Option<&'a Arc<Skill>
 /// The skills that a person has named as `/name`, each once. A command counts only as the first word,
 /// since many are named like folders: `/build`, `/test`.
 pub(super) async fn invoked(agent: &Agent, typed: &str, skills: &Skills) -> Vec<Message> {
-    let (mut messages, mut done, mut rest) = (Vec::new(), Vec::new(), typed);
+    let mut messages = Vec::new();
+    let mut done = Vec::new();
+    let mut rest = typed;
     for (position, word) in typed.split_whitespace().enumerate() {
         rest = rest.trim_start().strip_prefix(word).unwrap_or_default();
         let Some(skill) = word.strip_prefix('/').and_then(|name| named(skills, name)) else { continue };

@@ -40,7 +40,8 @@ impl Plugin for SkillFolders {
     const INJECT: &'static [&'static str] = &["host"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let (host, usual) = (ctx.service::<Host>()?, self.include_default_roots.unwrap_or(true));
+        let host = ctx.service::<Host>()?;
+        let usual = self.include_default_roots.unwrap_or(true);
         let mut folders = self.custom_skill_dirs;
         if usual {
             let homes = [

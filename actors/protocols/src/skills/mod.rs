@@ -101,7 +101,8 @@ async fn load(Arguments { name, args }: Arguments, call: Call) -> Result<String,
 }
 
 async fn before_step(step: PreStep, next: Next<PreStep>, width: Option<usize>) -> Result<StepDecision, Fault> {
-    let (agent, first) = (step.agent.clone(), step.at.step == 1);
+    let agent = step.agent.clone();
+    let first = step.at.step == 1;
     let mut decision = next.run(step).await?;
     // A catalogue alone must not open a turn.
     if let StepDecision::Enter(messages) = &mut decision

@@ -40,7 +40,8 @@ impl Plugin for FolderTrust {
         ctx.register(TrustRow)?;
         let description = "Let this project's hooks, MCP servers, plugins and settings apply; or `show`, `revoke`";
         Ok(ctx.register(Command::new("trust", description, move |agent, rest| {
-            let (store, workspace) = (store.clone(), project::workspace(agent.root()));
+            let store = store.clone();
+            let workspace = project::workspace(agent.root());
             let act = move || match &*rest.to_lowercase() {
                 "" => store.grant(&workspace),
                 "show" => store.show(&workspace),
@@ -139,7 +140,8 @@ impl TrustStore {
     }
 
     async fn verify(&self, folder: &Path, file: Option<&Path>) -> Result<Option<Vec<u8>>, Untrusted> {
-        let (store, given) = (self.clone(), folder.to_owned());
+        let store = self.clone();
+        let given = folder.to_owned();
         let wanted = file.map(|file| file.strip_prefix(folder).unwrap_or(file).to_owned());
         let verified = spawn_blocking(move || {
             let folder = given.canonicalize().map_err(|error| format!("cannot open the folder: {error}"))?;

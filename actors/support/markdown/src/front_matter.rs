@@ -22,7 +22,8 @@ impl Document {
             return Ok(Self { fields: Map::new(), body: lines.join("\n") });
         }
         let length = lines[1..].iter().position(is_fence).ok_or("its front matter has no closing `---`")?;
-        let (head, body) = (&lines[1..=length], &lines[length + 2..]);
+        let head = &lines[1..=length];
+        let body = &lines[length + 2..];
         // Text pasted from a web page has no-break spaces, which YAML does not take for spaces.
         let head = head.join("\n").replace('\u{a0}', " ");
         let mut fields = Map::new();

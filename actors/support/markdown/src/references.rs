@@ -42,7 +42,8 @@ pub fn outside_code_blocks(text: &str) -> impl Iterator<Item = &str> {
 }
 
 fn outside(text: &str, is_left_out: impl Fn(&Event<'_>, &str) -> bool) -> Vec<Range<usize>> {
-    let (mut parts, mut start) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
     for (event, range) in Parser::new(text).into_offset_iter() {
         if range.start >= start && is_left_out(&event, &text[range.clone()]) {
             parts.push(start..range.start);
@@ -60,7 +61,8 @@ fn reference(text: &str, at: usize) -> Option<Reference> {
     if !starts_word {
         return None;
     }
-    let (rest, mut escaped) = (&text[at + 1..text.floor_char_boundary(at + 1 + MAX_PATH_BYTES)], false);
+    let rest = &text[at + 1..text.floor_char_boundary(at + 1 + MAX_PATH_BYTES)];
+    let mut escaped = false;
     let ends = |letter: char| {
         let is_escaped_space = std::mem::replace(&mut escaped, letter == '\\') && letter == ' ';
         !is_escaped_space && (letter.is_whitespace() || ENDS_PATH.contains(letter))

@@ -11,7 +11,8 @@ use super::shape::{Others, Shape};
 /// The schema of a tool's arguments. OpenAI wants `properties` there, even if there are none.
 pub(super) fn parameters(mut shape: Shape) -> Value {
     shape.types = ["object".to_owned()].into();
-    (shape.choices, shape.default) = (Vec::new(), None);
+    shape.choices = Vec::new();
+    shape.default = None;
     let mut schema = schema(shape);
     if schema.get("properties").is_none() {
         schema["properties"] = json!({});
@@ -108,7 +109,8 @@ fn anything() -> Vec<Value> {
 
 fn bounds(shape: &Shape, is_integer: bool, schema: &mut Value) {
     let usable = |bound: &Option<Number>| bound.clone().filter(|bound| !is_integer || bound.is_i64());
-    let (minimum, maximum) = (usable(&shape.minimum), usable(&shape.maximum));
+    let minimum = usable(&shape.minimum);
+    let maximum = usable(&shape.maximum);
     if minimum.as_ref().zip(maximum.as_ref()).is_some_and(|(low, high)| low.as_f64() > high.as_f64()) {
         return;
     }
