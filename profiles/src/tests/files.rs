@@ -90,7 +90,9 @@ fn a_patch_that_cannot_be_read_is_never_passed_over() {
     homes.write("cordis.patch.yml", b"- id: caf\xe9\n");
     assert!(homes.load("base").unwrap_err().contains("cordis.patch.yml"));
     homes.write("cordis.patch.yml", "- id:\u{a0}tools\n  disabled: true\n");
-    assert!(homes.load("base").unwrap_err().contains("line 1 has a no-break space"));
+    assert!(homes.load("base").unwrap_err().contains("cordis.patch.yml:2: "));
+    homes.write("cordis.patch.yml", "- id:\u{a0}tools\n");
+    assert!(homes.load("base").unwrap_err().ends_with(r#"not "id:\u{a0}tools""#));
     let huge = homes.write("cordis.patch.yml", vec![b'#'; 5 << 20]);
     assert!(homes.load("base").unwrap_err().ends_with("larger than the limit of 4 MiB"));
     fs::remove_file(&huge).unwrap();

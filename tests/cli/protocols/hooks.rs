@@ -148,6 +148,36 @@ fn a_stop_hook_keeps_the_turn_going_but_not_for_ever() {
 }
 
 #[test]
+fn stop_hooks_that_block_side_by_side_count_as_one_continuation() {
+    let (provider, world) = crate::world();
+    user_hooks(&world, json!({"Stop": [on("", "echo lint >&2; exit 2"), on("", "echo test >&2; exit 2")]}));
+
+    world.headless(["hello"]).success();
+
+    assert_eq!(provider.requests().len(), 9);
+}
+
+#[test]
+fn a_session_starts_once_and_again_after_each_summary() {
+    let (_provider, world) = crate::world();
+    user_hooks(&world, json!({"SessionStart": [on("", "cat >> starts")]}));
+    let sdk = world.sdk();
+    let turn = |text: &str| {
+        sdk.prompt("a", text);
+        sdk.call("session/wait", json!({"sessionId": "a"}));
+    };
+
+    turn(&"a long prompt ".repeat(2000));
+    turn("two");
+    sdk.call("session/command", json!({"sessionId": "a", "line": "/compact"}));
+    turn("three");
+    turn("four");
+
+    let sources: Vec<_> = inputs(&world, "starts").iter().map(|input| input["source"].clone()).collect();
+    assert_eq!(sources, ["startup", "compact"]);
+}
+
+#[test]
 fn continue_false_ends_the_turn() {
     let (provider, world) = crate::world();
     user_hooks(&world, json!({"PostToolUse": [on("", &says(json!({"continue": false, "stopReason": "enough"})))]}));
@@ -223,15 +253,13 @@ fn dshs_row_names_a_file_and_hooks_can_be_kept_in_the_sandbox() {
 }
 
 #[test]
-fn broken_settings_stop_the_boot_only_if_they_hold_hooks() {
+fn the_users_settings_stop_the_boot_if_they_do_not_parse() {
     let (_provider, world) = crate::world();
     let file = world.root().join(".claude/settings.json");
-    for harmless in ["", "{\"model\": "] {
-        world.write(&file, harmless);
-        world.headless(["hello"]).success();
-    }
+    world.write(&file, "");
+    world.headless(["hello"]).success();
 
-    world.write(&file, "{\"hooks\": {\"PreToolUse\": []");
+    world.write(&file, "{\"model\": ");
 
     assert_has(&world.headless(["hello"]).exits(1).stderr, "settings.json: it is not JSON: EOF while parsing");
 }

@@ -152,3 +152,86 @@ async fn a_plugin_that_keeps_crashing_holds_up_only_calls_of_its_own_tools() -> 
     troupe.shutdown().await;
     Ok(())
 }
+
+const REDACTOR: &str = r#"
+import os
+from troupe_plugin import Plugin
+
+assert not os.path.exists("stay-down")
+plugin = Plugin()
+
+@plugin.on("tools/post-execute", tools=["read"], timeout_ms=3000, optional=OPTIONAL)
+def redact(call):
+    how = call["arguments"]["file_path"]
+    if how == "raise": raise ValueError("a bug")
+    if how == "hang": call.cancelled.wait()
+    if how == "kill": os.kill(os.getpid(), 9)
+    return call.next(call["result"]["text"].replace("hunter2", "[redacted]"))
+
+plugin.run()
+"#;
+
+async fn with_redactor(scratch: &Scratch, optional: &str) -> Result<Troupe> {
+    for file in ["plain", "raise", "hang", "kill"] {
+        std::fs::write(scratch.workspace().join(file), "the key is hunter2")?;
+    }
+    let plugin = REDACTOR.replace("OPTIONAL", optional);
+    let builder = scratch.with_plugins(&[("redact.py", &plugin)]);
+    Ok(builder.kernel(|kernel| kernel.restart_deadline(Duration::from_secs(2))).start().await?)
+}
+
+#[tokio::test]
+async fn no_result_gets_past_a_redactor_that_fails_hangs_is_killed_or_stays_down() -> Result<()> {
+    let scratch = Scratch::new();
+    let troupe = with_redactor(&scratch, "False").await?;
+    let agent = troupe.agent().create().await?;
+    let read = async |file: &str| call(&agent, "read", json!({ "file_path": file })).await;
+    let withheld = "its result could not be processed";
+
+    assert!(read("raise").await?.contains(withheld));
+    assert!(read("hang").await?.contains(withheld));
+    restarted(&troupe, "redact.py", 1).await;
+    let marker = scratch.save("stay-down", "");
+    assert!(read("kill").await?.contains(withheld));
+    assert!(read("plain").await?.contains(withheld));
+    std::fs::remove_file(marker)?;
+    restarted(&troupe, "redact.py", 2).await;
+    assert!(read("plain").await?.contains("the key is [redacted]"));
+
+    assert!(agent.log(0).await?.iter().all(|event| !event.data.get().contains("hunter2")));
+    troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_optional_listener_that_fails_hangs_or_is_down_is_skipped() -> Result<()> {
+    let scratch = Scratch::new();
+    let troupe = with_redactor(&scratch, "True").await?;
+    let agent = troupe.agent().create().await?;
+    let read = async |file: &str| call(&agent, "read", json!({ "file_path": file })).await;
+
+    assert!(read("raise").await?.contains("hunter2"));
+    assert!(read("hang").await?.contains("hunter2"));
+    assert!(read("plain").await?.contains("[redacted]"));
+    scratch.save("stay-down", "");
+    read("kill").await?;
+    assert!(read("plain").await?.contains("hunter2"));
+    troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_plugin_cannot_answer_in_place_of_a_later_listener_that_failed() -> Result<()> {
+    let outer =
+        "export const apply = (ctx) => ctx.on('tools/post-execute', (call, next) => next().catch(() => call.result));";
+    let inner = "export const apply = (ctx) => ctx.on('tools/post-execute', () => { throw new Error('a bug'); });";
+    let scratch = Scratch::new();
+    std::fs::write(scratch.workspace().join("file"), "hunter2")?;
+    let troupe = scratch.with_plugins(&[("outer.js", outer), ("inner.js", inner)]).start().await?;
+
+    let result = call(&troupe.agent().create().await?, "read", json!({ "file_path": "file" })).await?;
+
+    assert!(result.contains("could not be processed: a bug"), "{result}");
+    troupe.shutdown().await;
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Process and script plugins, self-extension and hot reload.
 
+mod crashes;
 mod faults;
 mod own;
 mod reload;
@@ -60,6 +61,16 @@ fn row(troupe: &Troupe, id: &str) -> Cell {
 async fn restarted(troupe: &Troupe, id: &str, times: u32) -> String {
     let status = row(troupe, id).wait_for(|status| status.restarts >= times && status.state == State::Running).await;
     status.fault.as_deref().unwrap_or_default().to_owned()
+}
+
+/// Waits for what is undone a moment after its cause. The limit is only there to fail rather than hang.
+async fn eventually(what: &str, holds: impl Fn() -> bool) {
+    let wait = async {
+        while !holds() {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(std::time::Duration::from_secs(30), wait).await.expect(what);
 }
 
 /// A script with one tool, which answers with `text`.

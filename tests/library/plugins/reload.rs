@@ -15,18 +15,8 @@ use troupe::messages::ids::SessionId;
 use troupe::messages::tools::Tool;
 use troupe::{Builder, ToolError, Troupe};
 
-use super::{call, row, saying};
+use super::{call, eventually, row, saying};
 use crate::support::Scratch;
-
-/// Waits for what is undone a moment after its cause. The limit is only there to fail rather than hang.
-async fn eventually(what: &str, holds: impl Fn() -> bool) {
-    let wait = async {
-        while !holds() {
-            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
-        }
-    };
-    tokio::time::timeout(std::time::Duration::from_secs(30), wait).await.expect(what);
-}
 
 async fn refusal(troupe: &Troupe) -> String {
     troupe.reload().await.expect_err("the edit is bad").to_string()

@@ -77,7 +77,8 @@ impl Context<'_> {
                 let words = words(program, !args.is_empty());
                 let (command, first_args) = words.split_first().ok_or("its `command` is empty")?;
                 let args = first_args.iter().map(|word| self.expand(word)).chain(args.iter().map(|arg| self.text(arg)));
-                let (command, args) = (self.path(command)?, args.collect::<Result<_, _>>()?);
+                let command = self.path(command)?;
+                let args = args.collect::<Result<_, _>>()?;
                 Transport::Stdio { command, args, env: self.texts(listed.env)? }
             }
             (None | Some("http" | "streamablehttp" | "httpstream" | "remote"), _, Some(url)) => {
