@@ -52,7 +52,9 @@ async fn unload_each_row_first(builder: Builder, presets: &[&str]) {
             row.unload().await;
         }
         let root = troupe.ctx();
-        assert_eq!((root.scope().registrations(), troupe.tree().children), (0, Vec::new()), "after `{id}` went first");
+        // The runtime itself has one entry, the local machine, and one actor.
+        let actors: Vec<_> = troupe.tree().children.into_iter().map(|actor| actor.name).collect();
+        assert_eq!((root.scope().registrations(), actors), (1, vec!["loader".to_owned()]), "after `{id}` went first");
         let services = [
             root.service::<dyn Sessions>().is_ok(),
             root.service::<dyn Llm>().is_ok(),
