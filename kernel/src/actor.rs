@@ -185,14 +185,15 @@ impl<A: Actor> Incarnations<A> {
     /// Runs one life. The mailbox waits until the state is built.
     pub(crate) async fn live(&mut self, ctx: &Ctx) -> Exit {
         let starting = actix::fut::wrap_future::<_, Host<A>>((self.start)(ctx.clone()));
-        self.future.ctx().wait(starting.map(|started, host, context| {
+        let ctx = ctx.clone();
+        self.future.ctx().wait(starting.map(move |started, host, context| {
             let life = &mut *host.0.borrow_mut();
             match started {
                 Ok(state) => life.state = state,
                 Err(fault) => life.fault = Some(fault),
             }
             match life.state {
-                Some(_) => life.cell.set_running(),
+                Some(_) => ctx.set_running(),
                 None => context.stop(),
             }
         }));

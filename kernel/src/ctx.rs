@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use futures::FutureExt;
 use tokio::sync::oneshot;
 
-use crate::cell::{Cell, Effect, Realm, Workers};
+use crate::cell::{Cell, Effect, Realm, State, Workers};
 use crate::error::panic_text;
 use crate::scope::Scope;
 use crate::spec::{Restart, Spec};
@@ -94,7 +94,8 @@ impl Ctx {
     }
 
     /// Stops this cell when the present life of `other` ends, as well as with its parent. An actor that a plugin
-    /// starts below an agent calls this, so that unloading the plugin leaves nothing behind.
+    /// starts below an agent calls this, so that unloading the plugin leaves nothing behind. Its listeners end
+    /// with it, so a guard belongs in the plugin's own cell or in the agent's scope.
     pub fn stop_with(&self, other: &Ctx) {
         let cell = self.cell.clone();
         let other = other.cell.clone();
@@ -127,6 +128,24 @@ impl Ctx {
                 () = reply.closed() => {}
             }
         });
+    }
+
+    /// A life has started, so whatever stood in for the last one goes.
+    pub(crate) fn set_running(&self) {
+        if let Some(slot) = self.cell.0.slot.get().cloned() {
+            self.cell.contain_now(|| drop(slot.take_own()));
+            if !slot.is_empty() {
+                let cell = self.cell.clone();
+                self.detach(async move {
+                    cell.all_started().await;
+                    // Children also stop when this life ends, and then the slot has been filled anew.
+                    if cell.status().state == State::Running {
+                        drop(slot.take());
+                    }
+                });
+            }
+        }
+        self.cell.set_state(State::Running);
     }
 
     pub(crate) fn workers(&self) -> &Workers {

@@ -45,7 +45,7 @@ pub enum Error {
         name: String,
     },
     /// A listener that could refuse is down, so the answer is no.
-    #[error("the policy `{row}` is not running, so nothing is allowed")]
+    #[error("`{row}` is not running, so nothing that it checks is allowed")]
     PolicyDown {
         /// The id of its row, or the name of its actor.
         row: String,

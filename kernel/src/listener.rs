@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
 use crate::actor::{Actor, Address, Reply};
-use crate::cell::{Cell, Gate, State};
+use crate::cell::{Cell, Gate};
 use crate::ctx::Ctx;
 use crate::error::{Error, Fault, panic_text};
 use crate::outage::Outage;
@@ -46,7 +46,8 @@ impl<H: Send + Sync + 'static> Cursor<H> {
             // The gate comes first, as a policy adds its listeners before it opens the gate.
             let gate = ctx.gate(policy);
             let listeners = ctx.entries::<Listener<H>>();
-            if gate.is_empty() && listeners.outages().is_empty() {
+            let is_whole = gate.is_empty() && listeners.outages().is_empty();
+            if is_whole || (!policy && ctx.is_row_starting()) {
                 return Ok(Self { listeners, position: 0, policy });
             }
             // A reload may have begun between the two reads.
@@ -145,7 +146,7 @@ impl Replicas {
     fn local(&self) -> &Address<Replica> {
         let worker = self.owner.workers().current().unwrap_or(0);
         self.cells[worker].get_or_init(|| {
-            let replica = self.owner.child_on(worker, Spec::new("listeners").on_limit(OnLimit::Persist));
+            let replica = self.owner.child_on(worker, Spec::new("listeners").on_limit(OnLimit::Persist).drain());
             replica.adopt(Box::new(|ctx| async move { Ok(Some(Replica(ctx.cell().clone()))) }.boxed_local()))
         })
     }
@@ -177,12 +178,10 @@ impl Ctx {
     /// The outages of policies that hold up an event, whoever listens to it.
     fn gate(&self, policy: bool) -> Vec<Arc<Outage>> {
         if policy {
-            return self.entries::<Gate<true>>().outages().to_vec();
+            self.entries::<Gate<true>>().outages().to_vec()
+        } else {
+            self.entries::<Gate<false>>().outages().to_vec()
         }
-        let gate = self.entries::<Gate<false>>();
-        // A row that is starting may be the very one that the policy waits for.
-        let is_starting_row = || self.cell().is_row() && self.cell().status().state == State::Starting;
-        if gate.outages().is_empty() || is_starting_row() { Vec::new() } else { gate.outages().to_vec() }
     }
 
     /// Waits until this cell's listeners have handled every event emitted so far.

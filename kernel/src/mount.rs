@@ -13,7 +13,7 @@ use crate::error::{Error, Fault};
 use crate::plugin::{Body, Row};
 use crate::scope::Scope;
 
-const BOOT_DEADLINE: Duration = Duration::from_secs(60);
+pub(crate) const BOOT_DEADLINE: Duration = Duration::from_secs(60);
 
 /// A row with the slots of its whole subtree, which are made before any of it starts.
 pub(crate) struct Plan {
@@ -23,23 +23,21 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// `earlier` is the row that this one replaces.
-    pub(crate) fn reserve(row: Row, ctx: &Ctx, earlier: Option<&Self>) -> Arc<Self> {
-        let member = |row: &Row| {
-            let earlier = earlier.and_then(|group| group.inner.iter().find(|plan| plan.row.id() == row.id()));
-            Self::reserve(row.clone(), ctx, earlier.map(|plan| &**plan))
-        };
-        let inner: Vec<_> = match &row.body {
-            Body::Group(rows) => rows.iter().map(member).collect(),
-            Body::Plugin(_) => Vec::new(),
-        };
+    /// It takes over the places of the `earlier` rows that have its id.
+    pub(crate) fn reserve(row: Row, ctx: &Ctx, earlier: &[Arc<Self>]) -> Arc<Self> {
         let slot = Arc::new(Slot::default());
         if row.policy {
-            slot.hold([Vacancy::for_all_events(row.id(), ctx.scope())]);
+            slot.hold([Vacancy::for_all_events(row.id(), Duration::ZERO, ctx.scope())]);
         }
-        if let Some(earlier) = earlier {
-            slot.hold(earlier.slot.take());
+        let mut earlier_members = Vec::new();
+        for plan in earlier.iter().filter(|plan| plan.row.id() == row.id()) {
+            slot.hold(plan.slot.take());
+            earlier_members.extend(plan.inner.iter().cloned());
         }
+        let inner = match &row.body {
+            Body::Group(rows) => rows.iter().map(|row| Self::reserve(row.clone(), ctx, &earlier_members)).collect(),
+            Body::Plugin(_) => Vec::new(),
+        };
         Arc::new(Self { row, slot, inner })
     }
 
@@ -125,7 +123,7 @@ impl Mounted {
 impl Ctx {
     /// Mounts rows as children of this cell, without waiting for them to start.
     pub fn mount(&self, rows: impl IntoIterator<Item = Row>) -> Vec<Mounted> {
-        let plans: Vec<_> = rows.into_iter().map(|row| Plan::reserve(row, self, None)).collect();
+        let plans: Vec<_> = rows.into_iter().map(|row| Plan::reserve(row, self, &[])).collect();
         let (reserved, owner) = (plans.clone(), self.cell().clone());
         let release_all = async move { reserved.iter().for_each(|plan| plan.release(&owner)) };
         let key = self.cell().own(Effect::Undo(release_all.boxed()));

@@ -1,5 +1,9 @@
 //! The one rule for an actor that is down: it keeps its place until it is unloaded, and a call that needs it
 //! waits to a deadline and then fails.
+//!
+//! As a life ends, its cell puts an [`Outage`] in each registry that it had added to, so a reader's snapshot
+//! says what is missing from it. Those marks make up a `Vacancy`, which waits in the cell's `Slot` and is dropped
+//! when the cell runs again. A child that only stops because its parent goes down leaves its vacancies to the parent.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -10,16 +14,22 @@ use tokio_util::sync::CancellationToken;
 pub(crate) struct Outage {
     /// The actor's name.
     pub(crate) actor: String,
-    began: Instant,
+    /// When the deadline starts to count.
+    due: Instant,
     over: AtomicBool,
     /// Cancelled once waiting is of no use: the outage is over, or the actor has been given up on.
     pub(crate) settled: CancellationToken,
 }
 
 impl Outage {
-    pub(crate) fn begin(actor: &str) -> Self {
-        let (over, settled) = Default::default();
-        Self { actor: actor.to_owned(), began: Instant::now(), over, settled }
+    /// `planned` is how long it may take before it counts as late at all.
+    pub(crate) fn begin(actor: &str, planned: Duration) -> Self {
+        Self {
+            actor: actor.to_owned(),
+            due: Instant::now() + planned,
+            over: AtomicBool::new(false),
+            settled: CancellationToken::new(),
+        }
     }
 
     /// The actor is running again, or has been unloaded.
@@ -38,6 +48,6 @@ impl Outage {
         if self.settled.is_cancelled() {
             return None;
         }
-        deadline.checked_sub(self.began.elapsed())
+        deadline.checked_sub(self.due.elapsed())
     }
 }

@@ -42,7 +42,8 @@ impl Ctx {
     pub async fn await_entries<T: Entry>(&self) -> Entries<T> {
         loop {
             let entries = self.entries();
-            if !self.outwait(entries.outages(), self.workers().deadlines.restart).await {
+            let is_final = entries.outages().is_empty() || self.is_row_starting();
+            if is_final || !self.outwait(entries.outages(), self.workers().deadlines.restart).await {
                 return entries;
             }
         }
@@ -56,10 +57,18 @@ impl Ctx {
         Ok(entries)
     }
 
+    /// Whether the caller is a plugin's `start`. As at a boot, it cannot count on the other rows: they may be
+    /// waiting for its service.
+    pub(crate) fn is_row_starting(&self) -> bool {
+        self.workers().caller().is_some_and(|cell| cell.is_row() && cell.status().state == State::Starting)
+    }
+
     /// Waits for one of the `outages` to end or to pass its `deadline`. False if none is worth waiting for.
     pub(crate) async fn outwait(&self, outages: &[Arc<Outage>], deadline: Duration) -> bool {
+        // A cleanup would wait for a restart that waits for that cleanup.
+        let may_wait = self.workers().caller().is_none_or(|cell| cell.status().state != State::Stopping);
         for outage in outages.iter().filter(|outage| !self.is_recovering_from(outage)) {
-            if let Some(left) = outage.time_left(deadline) {
+            if let Some(left) = outage.time_left(deadline).filter(|_| may_wait) {
                 Box::pin(self.workers().timeout(left, outage.settled.cancelled())).await;
                 return true;
             }
@@ -80,7 +89,7 @@ impl Ctx {
 
     /// Whether this is part of the start that will end `outage`, which must not wait for itself.
     fn is_recovering_from(&self, outage: &Arc<Outage>) -> bool {
-        let mut starting = self.cell().and_above().filter(|cell| cell.status().state == State::Starting);
-        starting.any(|cell| cell.0.slot.get().is_some_and(|slot| slot.holds(outage)))
+        let mut starting_and_above = self.cell().and_above().skip_while(|cell| cell.status().state != State::Starting);
+        starting_and_above.any(|cell| cell.0.slot.get().is_some_and(|slot| slot.holds(outage)))
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::cell::{Cell, Vacancy};
 use crate::ctx::Ctx;
 use crate::error::Error;
-use crate::mount::{Mounted, Plan, audit, rows_below};
+use crate::mount::{BOOT_DEADLINE, Mounted, Plan, audit, rows_below};
 use crate::plugin::{Body, Row};
 use crate::spec::Restart;
 
@@ -20,8 +20,8 @@ pub struct Roster {
     turn: tokio::sync::Mutex<()>,
 }
 
-/// A row to start, where its listeners stand, and the row that it takes over from.
-type Successor = (Row, String, Option<Mounted>);
+/// A row to start, and where its listeners stand.
+type Successor = (Row, String);
 
 /// What separates the running rows from the wanted ones.
 #[derive(Default)]
@@ -79,17 +79,19 @@ impl Roster {
         }
         join_all(incoming.iter().map(|(row, ..)| self.rehearse(row))).await.into_iter().collect::<Result<(), _>>()?;
 
-        let gate = Vacancy::for_all_events("reload", self.owner.scope());
+        // The change and its undoing may each take as long as a boot.
+        let gate = Vacancy::for_all_events("reload", 2 * BOOT_DEADLINE, self.owner.scope());
         let bystanders = rows_below(kept.iter().map(|row| row.cell().clone()));
-        let (mut started, outcome) = self.swap(&outgoing, incoming, &bystanders).await;
-        let mut ended = outgoing.clone();
+        let earlier: Vec<_> = outgoing.iter().map(|old| (old.plan.row.clone(), old.position.clone())).collect();
+        let mut ended = outgoing;
+        let (mut started, outcome) = self.swap(&ended, incoming, &bystanders).await;
         if outcome.is_err() {
-            let earlier = outgoing.into_iter().map(|old| (old.plan.row.clone(), old.position.clone(), Some(old)));
-            let (restored, outcome) = self.swap(&started, earlier.collect(), &bystanders).await;
+            ended.append(&mut started);
+            let (restored, outcome) = self.swap(&ended, earlier, &bystanders).await;
             if let Err(error) = outcome {
                 tracing::error!("an earlier row did not start again: {error}");
             }
-            ended.extend(std::mem::replace(&mut started, restored));
+            started = restored;
         }
         kept.append(&mut started);
         kept.sort_by(|a, b| a.position.cmp(&b.position));
@@ -110,8 +112,8 @@ impl Roster {
             match in_order.filter(|old| old.plan.row.version() == row.version()) {
                 Some(same) => difference.kept.push(same.clone()),
                 None => {
-                    difference.outgoing.extend(old.clone());
-                    difference.incoming.push((row, previous.clone(), old));
+                    difference.outgoing.extend(old);
+                    difference.incoming.push((row, previous.clone()));
                 }
             }
         }
@@ -151,12 +153,11 @@ impl Roster {
         for old in from.iter().rev() {
             old.cell().stop().await;
         }
-        let succeed = |(row, position, old): Successor| {
-            (Plan::reserve(row, &self.owner, old.as_ref().map(|old| &*old.plan)), position)
-        };
+        let earlier: Vec<_> = from.iter().map(|old| old.plan.clone()).collect();
+        let succeed = |(row, position)| (Plan::reserve(row, &self.owner, &earlier), position);
         let plans: Vec<_> = to.into_iter().map(succeed).collect();
         // What is left has no successor to wait for.
-        from.iter().for_each(|old| old.plan.give_up());
+        earlier.iter().for_each(|plan| plan.give_up());
         let started: Vec<_> = plans.into_iter().map(|(plan, position)| plan.start(&self.owner, position)).collect();
         let disturbed = bystanders.iter().zip(&before).filter(|(cell, before)| {
             let now = cell.status();

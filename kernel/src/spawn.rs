@@ -83,7 +83,7 @@ impl Ctx {
         F: Future<Output = Result<(), Fault>> + 'static,
     {
         let start: Start<()> = Box::new(move |ctx| {
-            ctx.cell().set_running();
+            ctx.set_running();
             work(ctx).map(|done| done.map(|()| None)).boxed_local()
         });
         self.child(spec.into()).adopt(start).cell().clone()

@@ -50,8 +50,10 @@ pub(crate) async fn supervise<A: Actor>(ctx: Ctx, key_in_parent: u64, mut actor:
             status.state = State::Stopping;
             status.fault = cause.clone().or(status.fault.take());
         });
-        if was_running && (restarts || cell.is_row() || cell.parent().is_some_and(|parent| parent.heir().is_some())) {
-            cell.vacate();
+        // Only a child that is stopped on purpose, or finishes, gives up its place.
+        let goes_with_parent = || cell.parent().is_none_or(|parent| parent.heir().is_some());
+        if restarts || cause.is_some() || cell.is_row() || goes_with_parent() {
+            cell.vacate(was_running);
         }
         let state = actor.halt(cell);
         cell.unwind().await;
@@ -104,9 +106,12 @@ async fn live<A: Actor>(ctx: &Ctx, actor: &mut Incarnations<A>) -> Exit {
         exit = cell.worker().watch(cell, life.as_mut()) => return exit.unwrap_or_else(crashed),
     };
     if matches!(exit, Exit::Stop) && cell.0.spec.drain && cell.status().state == State::Running {
-        // Handlers do not wait, so one more poll empties the mailbox.
-        if let Some(Err(panic)) = life.now_or_never() {
-            return crashed(panic);
+        // Handlers do not wait, so each poll gets through some of the mailbox.
+        let queued = || cell.0.mailbox.load(Ordering::Relaxed);
+        for _ in (0..queued()).take_while(|_| queued() > 0) {
+            if let Some(ended) = life.as_mut().now_or_never() {
+                return ended.unwrap_or_else(crashed);
+            }
         }
     }
     exit

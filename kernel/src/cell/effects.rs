@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -109,18 +111,19 @@ impl Cell {
         effects.positions
     }
 
-    /// Keeps the place of the life that is ending. Call it before anything is undone.
-    pub(crate) fn vacate(&self) {
+    /// Keeps the place of the life that is ending. Call it before anything is undone. A life that never ran
+    /// adds no outage to the one that it failed to end, so a crash loop does not pile them up.
+    pub(crate) fn vacate(&self, was_running: bool) {
         let slot = self.0.slot.get_or_init(Arc::default);
-        let mut vacancy = Vacancy::new(self.name());
+        let mut vacancy = Vacancy::new(self.name(), Duration::ZERO);
         let mut missed = Vec::new();
         {
             let mut effects = self.0.effects.lock();
-            effects.heir = Some(slot.clone());
+            effects.heir = was_running.then(|| slot.clone());
             let kept = effects.stack.extract_if(.., |_, it| matches!(it, Effect::Missed(..) | Effect::Lasting(_)));
             for (_, effect) in kept {
                 match effect {
-                    Effect::Missed(scope, add_outage) => missed.push((scope, add_outage)),
+                    Effect::Missed(scope, add_outage) if was_running => missed.push((scope, add_outage)),
                     Effect::Lasting(registration) => vacancy.registrations.push(registration),
                     _ => {}
                 }
@@ -139,9 +142,10 @@ impl Cell {
 
     /// Empties the slot of a child that has ended. Its place is still kept if it only went down with this cell.
     pub(crate) fn release(&self, child: &Slot) {
-        let vacancies = child.take();
+        let mut vacancies = child.take();
         if let Some(heir) = self.heir() {
-            heir.hold(vacancies.into_iter().filter(|vacancy| !vacancy.registrations.is_empty()));
+            vacancies.iter_mut().for_each(|vacancy| vacancy.inherited = true);
+            heir.hold(vacancies);
         }
     }
 
@@ -186,7 +190,8 @@ impl Cell {
     /// Runs one step of a cleanup so that neither a panic nor a hang keeps the rest from running.
     pub(crate) async fn contain(&self, step: impl Future<Output = ()>) {
         let limit = self.0.workers.deadlines.undo;
-        match tokio::time::timeout(limit, AssertUnwindSafe(step).catch_unwind()).await {
+        let step = pin!(AssertUnwindSafe(step).catch_unwind());
+        match tokio::time::timeout(limit, self.worker().watch(self, step)).await {
             Ok(Ok(())) => {}
             Ok(Err(panic)) => self.report("a cleanup", panic_text(panic)),
             Err(_) => self.report("a cleanup", format!("was abandoned after {limit:?}")),

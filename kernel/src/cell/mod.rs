@@ -272,12 +272,13 @@ impl Cell {
         self.0.status.send_modify(|status| status.state = state);
     }
 
-    /// A life has started, so whatever stood in for the last one goes.
-    pub(crate) fn set_running(&self) {
-        if let Some(slot) = self.0.slot.get() {
-            self.contain_now(|| drop(slot.take()));
+    /// Waits until this cell and all below it have started.
+    pub(crate) async fn all_started(&self) {
+        let mut cells = vec![self.clone()];
+        while let Some(cell) = cells.pop() {
+            cell.wait_for(|status| status.state == State::Running).await;
+            cells.extend(cell.children());
         }
-        self.set_state(State::Running);
     }
 
     pub(crate) fn worker(&self) -> &Worker {

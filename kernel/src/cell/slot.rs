@@ -2,6 +2,7 @@
 //! read as consent.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -21,16 +22,18 @@ impl<const POLICY: bool> Entry for Gate<POLICY> {
 pub(crate) struct Vacancy {
     pub(crate) outage: Arc<Outage>,
     pub(crate) registrations: Vec<Registration>,
+    /// Whether a child left it, so that it lasts until the next life's children run.
+    pub(crate) inherited: bool,
 }
 
 impl Vacancy {
-    pub(crate) fn new(actor: &str) -> Self {
-        Self { outage: Arc::new(Outage::begin(actor)), registrations: Vec::new() }
+    pub(crate) fn new(actor: &str, planned: Duration) -> Self {
+        Self { outage: Arc::new(Outage::begin(actor, planned)), registrations: Vec::new(), inherited: false }
     }
 
-    /// For a policy whose listeners are not known yet. It holds up every event in `scope`.
-    pub(crate) fn for_all_events(actor: &str, scope: &Scope) -> Self {
-        let mut vacancy = Self::new(actor);
+    /// For while the listeners are not known yet. It holds up every event in `scope`.
+    pub(crate) fn for_all_events(actor: &str, planned: Duration, scope: &Scope) -> Self {
+        let mut vacancy = Self::new(actor, planned);
         vacancy.registrations.push(scope.add_outage::<Gate<true>>(&vacancy.outage));
         vacancy.registrations.push(scope.add_outage::<Gate<false>>(&vacancy.outage));
         vacancy
@@ -51,15 +54,20 @@ pub(crate) struct Slot(Mutex<Vec<Vacancy>>);
 
 impl Slot {
     pub(crate) fn hold(&self, vacancies: impl IntoIterator<Item = Vacancy>) {
-        self.0.lock().extend(vacancies);
+        self.0.lock().extend(vacancies.into_iter().filter(|vacancy| !vacancy.registrations.is_empty()));
     }
 
     pub(crate) fn take(&self) -> Vec<Vacancy> {
         std::mem::take(&mut self.0.lock())
     }
 
+    /// Takes those that are the cell's own, and leaves the inherited ones.
+    pub(crate) fn take_own(&self) -> Vec<Vacancy> {
+        self.0.lock().extract_if(.., |vacancy| !vacancy.inherited).collect()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.lock().iter().all(|vacancy| vacancy.registrations.is_empty())
+        self.0.lock().is_empty()
     }
 
     pub(crate) fn holds(&self, outage: &Arc<Outage>) -> bool {

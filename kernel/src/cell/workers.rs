@@ -74,6 +74,11 @@ impl Workers {
         self.all.iter().position(|worker| worker.thread == id)
     }
 
+    /// The cell whose code is calling, if any.
+    pub(crate) fn caller(&self) -> Option<Cell> {
+        self.get(self.current()?).polling.lock().1.clone()
+    }
+
     /// Gives up on `work` after `limit`. Unlike tokio's own, it works under an embedder's executor too.
     pub(crate) async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {

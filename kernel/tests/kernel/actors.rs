@@ -124,12 +124,13 @@ async fn an_actor_that_drains_handles_what_is_queued_when_it_stops() -> Outcome 
         let address = clerk.clone();
         // On the actor's own thread, so that it sees both at once.
         kernel.root().detach(async move {
-            address.tell(Message::Note(if address.cell().name() == "drains" { "drained" } else { "dropped" }));
+            let note = if address.cell().name() == "drains" { "drained" } else { "dropped" };
+            (0..1000).for_each(|_| address.tell(Message::Note(note)));
             address.cell().request_stop();
         });
         clerk.cell().finished().await;
     }
-    assert_eq!(journal.take(), ["drained"]);
+    assert_eq!(journal.take(), ["drained"; 1000]);
     Ok(())
 }
 

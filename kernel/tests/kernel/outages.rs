@@ -11,7 +11,7 @@ use troupe_kernel::{
     Waterfall,
 };
 
-use crate::support::{Outcome, kernel, policy_row, row};
+use crate::support::{Journal, Outcome, kernel, policy_row, row, running};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -297,4 +297,56 @@ fn a_listener_that_hangs_is_named_and_holds_up_no_shutdown_under_any_executor() 
         kernel.shutdown().await;
         Ok(())
     })
+}
+
+#[tokio::test]
+async fn a_childs_listener_is_missed_until_the_child_itself_is_back() -> Outcome {
+    let (kernel, lives) = (impatient()?, Arc::new(AtomicUsize::new(0)));
+    let parent = row("parent", move |ctx| {
+        let is_first = lives.fetch_add(1, Ordering::SeqCst) == 0;
+        ctx.supervisor("child", move |ctx| async move {
+            if is_first { redact(&ctx) } else { std::future::pending().await }
+        });
+        Ok(())
+    });
+    let parent = kernel.root().mount_all([parent]).await?.remove(0);
+    running(&parent.cell().children()[0], 0).await;
+    parent.cell().crash("test");
+    running(parent.cell(), 1).await;
+    assert_eq!(publish(kernel.root()).await, down("child"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn neither_a_start_nor_a_cleanup_waits_for_a_row_that_waits_for_it() -> Outcome {
+    let (kernel, journal) = (Kernel::builder().restart_deadline(HOUR).undo_deadline(HOUR).start()?, Journal::default());
+    let notes = journal.clone();
+    let provider = policy_row("provider", move |ctx| {
+        let (notes, own) = (notes.clone(), ctx.clone());
+        async move {
+            publish(&ctx).await?;
+            ctx.defer(async move { notes.note(format!("{:?}", publish(&own).await)) });
+            Ok(ctx.provide(Arc::new(Clock))?)
+        }
+    });
+    let rows = kernel.root().mount_all([provider, row("redactor", redact).inject("clock")]).await?;
+    rows[0].cell().crash("test");
+    running(rows[0].cell(), 1).await;
+    assert_eq!(journal.take(), [format!("{:?}", down("redactor"))]);
+    assert_eq!(publish(kernel.root()).await?, "***");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_lasting_entry_outlasts_a_start_that_replaces_it_and_then_fails() -> Outcome {
+    let (kernel, lives) = (kernel()?, AtomicUsize::new(0));
+    let failing = row("failing", move |ctx| {
+        ctx.register_lasting(Word("a"))?;
+        if lives.fetch_add(1, Ordering::SeqCst) == 0 { Ok(()) } else { Err("no".into()) }
+    });
+    let rows = kernel.root().mount_all([failing.supervise(|spec| spec.limit(1, HOUR).on_limit(OnLimit::Fail))]).await?;
+    rows[0].cell().crash("test");
+    rows[0].cell().finished().await;
+    assert_eq!(words(kernel.root()).await, ["a"]);
+    Ok(())
 }

@@ -54,7 +54,10 @@ async fn nothing_gets_past_a_guard_that_keeps_crashing() -> Outcome {
             assert!(!matches!(kernel.root().serial(MayRun).await, Ok(None)));
         }
     }
-    assert!(!guard.cell().status().state.is_final(), "its supervisor gave up");
+    guard.cell().wait_for(|status| status.state == State::Running).await;
+    // The last crash may still be on its way.
+    let answers = [kernel.root().serial(MayRun).await.ok(), kernel.root().serial(MayRun).await.ok()];
+    assert!(answers.contains(&Some(Some("denied"))), "its supervisor gave up");
     Ok(())
 }
 

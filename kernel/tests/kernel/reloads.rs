@@ -1,6 +1,7 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use troupe_kernel::{Ctx, Error, Fault, Next, Roster, Row, Service, Waterfall};
+use troupe_kernel::{Ctx, Error, Fault, Kernel, Next, Roster, Row, Service, Waterfall};
 
 use crate::support::{Journal, Outcome, kernel, policy_row, row};
 
@@ -89,7 +90,11 @@ async fn a_policy_is_never_absent_even_as_it_moves_to_another_row() -> Outcome {
     };
     let votes = async {
         loop {
-            assert_ne!(vote(kernel.root()).await.ok().as_deref(), Some(""));
+            match vote(kernel.root()).await {
+                Ok(votes) => assert_ne!(votes, ""),
+                // Only a vote that a listener has in hand as it stops may be lost.
+                Err(fault) => assert!(matches!(fault.downcast_ref(), Some(Error::Gone { .. })), "{fault}"),
+            }
             tokio::task::yield_now().await;
         }
     };
@@ -99,5 +104,24 @@ async fn a_policy_is_never_absent_even_as_it_moves_to_another_row() -> Outcome {
     }
     assert_eq!(kernel.root().scope().registrations(), registrations);
     assert_eq!(kernel.root().cell().children().len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_guard_that_cannot_be_put_back_still_denies() -> Outcome {
+    let kernel = Kernel::builder().policy_deadline(std::time::Duration::from_millis(30)).start()?;
+    let has_run = AtomicBool::new(false);
+    let guard = row("guard", move |ctx| {
+        if has_run.swap(true, Ordering::SeqCst) {
+            return Err("its files have changed".into());
+        }
+        ctx.around(|_, _: Next<Vote>| async { Ok("no".into()) });
+        Ok(())
+    });
+    let guard = guard.supervise(|spec| spec.on_limit(troupe_kernel::OnLimit::Persist));
+    let roster = Arc::new(Roster::mount(kernel.root(), vec![guard.clone()]).await?);
+    assert!(roster.replace(vec![guard.with_version(2)], &[]).await.is_err());
+    let refusal = vote(kernel.root()).await.unwrap_err();
+    assert_eq!(refusal.downcast_ref(), Some(&Error::PolicyDown { row: "guard".into() }));
     Ok(())
 }
