@@ -94,7 +94,8 @@ impl HttpClient for OtlpClient {
         let request = request.try_into()?;
         let send = async move { client.execute(request).await?.error_for_status() };
         let sent = self.runtime.spawn(send).await?.map_err(reqwest::Error::without_url);
-        if let (false, Err(error)) = (self.failing.swap(sent.is_err(), Ordering::Relaxed), &sent) {
+        let was_failing = self.failing.swap(sent.is_err(), Ordering::Relaxed);
+        if !was_failing && let Err(error) = &sent {
             tracing::warn!("traces are being dropped, since the collector did not take them: {}", describe(error));
         }
         Ok(Response::builder().status(sent?.status()).body(Bytes::new())?)

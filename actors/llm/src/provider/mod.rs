@@ -144,7 +144,8 @@ impl HttpProvider {
     fn model<'a>(&'a self, name: &'a str) -> Model<'a> {
         let known = self.known();
         let info = known.models.get(name).copied().unwrap_or_default();
-        Model { endpoint: &self.endpoint, name, info, lacks_ollama_api: known.lacks_ollama_api }
+        let endpoint = &*self.endpoint;
+        Model { endpoint, settings: &endpoint.settings, name, info, lacks_ollama_api: known.lacks_ollama_api }
     }
 
     async fn key(&self) -> Result<Option<Arc<Key>>, Failure> {

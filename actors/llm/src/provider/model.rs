@@ -5,7 +5,7 @@ use troupe_messages::llm::{CallConfig, EFFORTS, Failure, ModelInfo, code};
 use super::discovery::{OLLAMA_WINDOW, Server, ServerInfo};
 use super::endpoint::Endpoint;
 use super::preset::Preset;
-use super::settings::{Thinking, Timeouts};
+use super::settings::{Settings, Thinking, Timeouts};
 use super::table::Facts;
 use crate::wire::{CacheRetention, Dialect, Vendor, Wire};
 
@@ -16,8 +16,10 @@ const DEFAULT_CAP: u64 = 32_000;
 /// To keep a prompt for an hour costs twice the input rate.
 const LONG_CACHE_PREMIUM: f64 = 2.0;
 
+/// A model as it is known at one moment.
 pub(super) struct Model<'a> {
     pub(super) endpoint: &'a Endpoint,
+    pub(super) settings: &'a Settings,
     pub(super) name: &'a str,
     pub(super) info: ServerInfo,
     pub(super) lacks_ollama_api: bool,
@@ -56,7 +58,7 @@ impl Model<'_> {
         if Preset::shipped().any(|other| other.name == model) {
             return Err(format!("name a model, as in {model}/<model>"));
         }
-        if self.endpoint.is_hosted() && self.endpoint.settings.model(model).is_none() {
+        if self.endpoint.is_hosted() && self.settings.model(model).is_none() {
             return Err(format!(
                 "DeepSeek has no model `{model}`; write provider/model, as `troupe models` lists them"
             ));
@@ -65,25 +67,24 @@ impl Model<'_> {
     }
 
     fn wanted_effort(&self, asked: Option<&str>) -> Result<Option<&'static str>, String> {
-        let (efforts, default) = match (self.endpoint.settings.thinking, self.endpoint.preset.vendor) {
+        let (efforts, default) = match (self.settings.thinking, self.endpoint.preset.vendor) {
             (Some(Thinking::Disabled), _) => (&["off"][..], Some("off")),
             (_, Vendor::DeepSeek) => (DEEPSEEK_EFFORTS, Some("high")),
             _ => (&EFFORTS[..], None),
         };
-        let Some(wanted) = asked.or(self.endpoint.settings.reasoning_effort.as_deref()).or(default) else {
+        let Some(wanted) = asked.or(self.settings.reasoning_effort.as_deref()).or(default) else {
             return Ok(None);
         };
+        let provider = &self.endpoint.name;
         match efforts.iter().find(|effort| **effort == wanted) {
             Some(effort) => Ok(Some(effort)),
-            None => {
-                Err(format!("{} has no reasoning effort `{wanted}`; use {}", self.endpoint.name, efforts.join(", ")))
-            }
+            None => Err(format!("{provider} has no reasoning effort `{wanted}`; use {}", efforts.join(", "))),
         }
     }
 
     fn default_cap(&self, facts: Facts) -> Option<u64> {
-        let configured = self.endpoint.settings.model(self.name).and_then(|model| model.max_tokens);
-        if let Some(cap) = configured.or(self.endpoint.settings.max_tokens) {
+        let configured = self.settings.model(self.name).and_then(|model| model.max_tokens);
+        if let Some(cap) = configured.or(self.settings.max_tokens) {
             return Some(cap.get());
         }
         let service = self.endpoint.service();
@@ -99,7 +100,7 @@ impl Model<'_> {
     }
 
     pub(super) fn facts(&self) -> Facts {
-        let configured = self.endpoint.settings.model(self.name);
+        let configured = self.settings.model(self.name);
         let is_ollama = self.wire() == Wire::Ollama;
         let window = self.endpoint.given_window(self.name, is_ollama);
         let given = Facts { window, price: configured.and_then(|model| model.price), ..Facts::default() };
@@ -122,8 +123,7 @@ impl Model<'_> {
                 if service.resells { makers } else { Facts { efforts: makers.efforts, ..Facts::default() } }
             }
         };
-        let cached_long =
-            self.endpoint.settings.cache_retention == CacheRetention::Long && self.name.contains("claude");
+        let cached_long = self.settings.cache_retention == CacheRetention::Long && self.name.contains("claude");
         if let Some(price) = facts.price.as_mut().filter(|_| cached_long) {
             price.cache_write = Some(price.input * LONG_CACHE_PREMIUM);
             if let Some(tier) = &mut price.long_prompt {
@@ -143,7 +143,7 @@ impl Model<'_> {
     }
 
     pub(super) fn timeouts(&self) -> Timeouts {
-        self.endpoint.settings.timeouts(self.endpoint.preset.is_local() || self.info.server != Server::Other)
+        self.settings.timeouts(self.endpoint.preset.is_local() || self.info.server != Server::Other)
     }
 
     pub(super) fn dialect(&self) -> Dialect {
@@ -153,13 +153,13 @@ impl Model<'_> {
         Dialect {
             wire,
             vendor: if wire == Wire::Ollama { Vendor::Ollama } else { vendor },
-            cache: self.endpoint.settings.cache_retention,
+            cache: self.settings.cache_retention,
             compat: self
                 .endpoint
                 .settings
                 .model(self.name)
                 .and_then(|model| model.compat)
-                .unwrap_or(self.endpoint.settings.compat),
+                .unwrap_or(self.settings.compat),
             window: if wire == Wire::Ollama { self.facts().window } else { None },
             reads_tags: !(separates_reasoning && self.endpoint.is_hosted()),
         }

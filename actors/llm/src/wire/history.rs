@@ -117,10 +117,9 @@ fn answer(reply: &Message, mut rest: &[Node], visit: &mut impl FnMut(Part<'_>)) 
             }
         }
     }
-    rest.iter()
-        .enumerate()
-        .filter(|(at, _)| !used.contains(at))
-        .for_each(|(_, node)| visit(Part::Input(&node.message)));
+    for at in (0..rest.len()).filter(|at| !used.contains(at)) {
+        visit(Part::Input(&rest[at].message));
+    }
 }
 
 /// The text blocks that say something.

@@ -187,7 +187,9 @@ impl Dialect {
             Wire::Responses => responses::encode::settings(config, &mut set),
             Wire::Ollama => chat::ollama::settings(self, config, &mut set),
         }
-        extra.into_iter().for_each(|fields| body::merge(&mut settings, fields));
+        for fields in extra {
+            body::merge(&mut settings, fields);
+        }
         let head = body::json(&settings);
         let segments = [head.slice(..head.len() - 1)].into_iter().chain(prompt.segments.iter().cloned());
         Body { segments: segments.chain(["}".into()]).collect() }

@@ -179,7 +179,9 @@ impl Reply {
             _ if self.blocks.iter().any(|block| block.kind == BlockType::ToolCall) => FinishKind::ToolCalls,
             Stop::Done => FinishKind::Stop,
         };
-        (self.closed..self.blocks.len()).for_each(|index| self.complete(index));
+        for index in self.closed..self.blocks.len() {
+            self.complete(index);
+        }
         let replay_state = self.replay_state();
         self.end(Ok(Chunk::Finish { reason: Finish::new(kind), replay_state }));
         Ok(())
