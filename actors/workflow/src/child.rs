@@ -25,7 +25,7 @@ const LABEL_CHARS: usize = 48;
 const INTERRUPT_AGAIN: Duration = Duration::from_millis(200);
 
 /// What the calls of one run share.
-pub(crate) struct Cast {
+pub(crate) struct RunContext {
     pub(crate) ctx: Ctx,
     pub(crate) parent: Agent,
     pub(crate) run: RunId,
@@ -34,7 +34,7 @@ pub(crate) struct Cast {
     /// Closed when no more children may start.
     pub(crate) slots: Semaphore,
     /// Fires when the run has no more use for its children.
-    pub(crate) dismissed: CancellationToken,
+    pub(crate) stopping: CancellationToken,
 }
 
 pub(crate) struct AgentCall {
@@ -54,43 +54,46 @@ pub(crate) enum Progress {
 }
 
 impl AgentCall {
-    pub(crate) async fn run(self, cast: Arc<Cast>) -> Result<Progress, Fault> {
-        let slot = cast.slots.acquire().await;
+    pub(crate) async fn run(self, context: Arc<RunContext>) -> Result<Progress, Fault> {
+        let slot = context.slots.acquire().await;
         // A child from an earlier life must still be found and stopped.
-        if slot.is_err() && !(self.attempts > 0 && cast.dismissed.is_cancelled()) {
+        if slot.is_err() && !(self.attempts > 0 && context.stopping.is_cancelled()) {
             return Ok(Progress::Skipped);
         }
-        let session = cast.parent.session();
+        let session = context.parent.session();
         let mut attempt = self.attempts.max(1);
         if self.attempts == 0 {
             // The journal is on disk before the child runs, as `Subagents::run` promises. Else a replay
             // after a power cut could take another path, and give this call's child to another prompt.
-            let (phase, id) = (self.options.phase.clone(), child_id(&cast.run, self.seq, attempt));
-            session.append(AgentStart::new(cast.run.clone(), self.seq, self.label(), phase, id)).await?;
+            let phase = self.options.phase.clone();
+            let id = child_id(&context.run, self.seq, attempt);
+            session.append(AgentStart::new(context.run.clone(), self.seq, self.label(), phase, id)).await?;
         }
         loop {
-            let id = child_id(&cast.run, self.seq, attempt);
-            let mut end = AgentEnd::new(cast.run.clone(), self.seq, AgentOutcome::Failed, id.clone(), attempt);
-            match self.attempt(&cast, id).await? {
+            let id = child_id(&context.run, self.seq, attempt);
+            let mut end = AgentEnd::new(context.run.clone(), self.seq, AgentOutcome::Failed, id.clone(), attempt);
+            match self.attempt(&context, id).await? {
                 Ok(Outcome { ending: Ending::Budget { error }, .. }) if error.code == TREE_BUDGET_EXHAUSTED => {
                     return Ok(Progress::OutOfBudget(error));
                 }
-                Ok(outcome) => self.judge(outcome, &mut end),
+                Ok(outcome) => self.record(outcome, &mut end),
                 Err(refusal) => {
-                    (end.outcome, end.error) =
-                        (AgentOutcome::Refused, Some(Failure::new(refusal.code, refusal.message)));
+                    end.outcome = AgentOutcome::Refused;
+                    end.error = Some(Failure::new(refusal.code, refusal.message));
                 }
             }
-            if cast.dismissed.is_cancelled() && end.outcome != AgentOutcome::Completed {
+            if context.stopping.is_cancelled() && end.outcome != AgentOutcome::Completed {
                 end.outcome = AgentOutcome::Cancelled;
             }
             match end.error.clone() {
                 Some(error)
-                    if end.outcome == AgentOutcome::Failed && attempt <= self.options.retries && may_pass(&error) =>
+                    if end.outcome == AgentOutcome::Failed
+                        && attempt <= self.options.retries
+                        && is_retryable(&error) =>
                 {
                     attempt += 1;
-                    let next = child_id(&cast.run, self.seq, attempt);
-                    session.append(AgentRetry::new(cast.run.clone(), self.seq, error, next)).await?;
+                    let next = child_id(&context.run, self.seq, attempt);
+                    session.append(AgentRetry::new(context.run.clone(), self.seq, error, next)).await?;
                 }
                 _ => return Ok(Progress::Ended(end.into())),
             }
@@ -102,49 +105,50 @@ impl AgentCall {
         self.options.label.as_deref().unwrap_or_else(from_prompt).chars().take(LABEL_CHARS).collect()
     }
 
-    async fn attempt(&self, cast: &Cast, id: SessionId) -> Result<Result<Outcome, ToolError>, Fault> {
+    async fn attempt(&self, context: &RunContext, id: SessionId) -> Result<Result<Outcome, ToolError>, Fault> {
         let mut child = NewChild::new(id.clone(), self.label(), &self.prompt);
-        child.provider.clone_from(&cast.provider);
-        child.model = self.model(cast).await?;
+        child.provider.clone_from(&context.provider);
+        child.model = self.model(context).await?;
         child.preset.clone_from(&self.options.preset);
         child.schema.clone_from(&self.options.schema);
         child.budget.clone_from(&self.options.budget);
         child.timeout = self.options.timeout.map(|ms| Duration::from_millis(ms.get()));
         child.worktree = self.options.worktree;
 
-        let subagents = cast.ctx.await_service::<dyn Subagents>().await?;
-        let mut running = pin!(subagents.run(&cast.parent, child));
+        let subagents = context.ctx.await_service::<dyn Subagents>().await?;
+        let mut running = pin!(subagents.run(&context.parent, child));
         tokio::select! {
             biased;
             outcome = &mut running => return Ok(outcome),
-            () = cast.dismissed.cancelled() => {}
+            () = context.stopping.cancelled() => {}
         }
         loop {
-            subagents.interrupt(&cast.parent, &id, Cause::parent());
+            subagents.interrupt(&context.parent, &id, Cause::parent());
             if let Ok(outcome) = tokio::time::timeout(INTERRUPT_AGAIN, &mut running).await {
                 return Ok(outcome);
             }
         }
     }
 
-    async fn model(&self, cast: &Cast) -> Result<Option<CallConfig>, Fault> {
+    async fn model(&self, context: &RunContext) -> Result<Option<CallConfig>, Fault> {
         let AgentOptions { provider, model, .. } = &self.options;
         if provider.is_none() && model.is_none() {
             return Ok(None);
         }
-        let current = match cast.parent.options().model {
+        let current = match context.parent.options().model {
             Some(config) => config,
-            None => cast.ctx.await_service::<DefaultModel>().await?.config.clone(),
+            None => context.ctx.await_service::<DefaultModel>().await?.config.clone(),
         };
         let model = model.as_ref().unwrap_or(&current.model);
         Ok(Some(match provider {
             Some(provider) => CallConfig::new(provider, model),
-            None => cast.ctx.await_service::<dyn Llm>().await?.parse_model(&cast.ctx, model, &current),
+            None => context.ctx.await_service::<dyn Llm>().await?.parse_model(&context.ctx, model, &current),
         }))
     }
 
-    fn judge(&self, outcome: Outcome, end: &mut AgentEnd) {
-        (end.value, end.worktree) = (text_of(&outcome.content).into(), outcome.worktree);
+    fn record(&self, outcome: Outcome, end: &mut AgentEnd) {
+        end.value = text_of(&outcome.content).into();
+        end.worktree = outcome.worktree;
         let failure = |code: &str, message: &str| Some(Failure::new(code, message));
         end.error = match (outcome.ending, outcome.structured) {
             (Ending::Completed, Some(value)) => match crate::journal::check_depth(&value) {
@@ -173,14 +177,14 @@ impl AgentCall {
 
 /// Stops the children of earlier lives that no call will come back for, so that they do not stay
 /// unfinished for ever. `attempts` is as in [`crate::journal::Journal`].
-pub(crate) fn dismiss(parent: &Agent, run: &RunId, attempts: &HashMap<u64, u32>) {
-    let Ok(subagents) = parent.ctx().service::<dyn Subagents>() else { return };
+pub(crate) async fn stop_abandoned(parent: &Agent, run: &RunId, attempts: &HashMap<u64, u32>) {
     for (seq, attempt) in attempts {
+        let Ok(subagents) = parent.ctx().await_service::<dyn Subagents>().await else { return };
         subagents.interrupt(parent, &child_id(run, *seq, *attempt), Cause::parent());
     }
 }
 
 /// Whether a fresh child could do better. A bad key stays bad, and a cancel was meant.
-fn may_pass(error: &Failure) -> bool {
+fn is_retryable(error: &Failure) -> bool {
     ![code::AUTH, code::QUOTA, "ABORTED"].contains(&error.code.as_str())
 }

@@ -9,14 +9,17 @@ mod journal;
 mod options;
 mod run;
 mod service;
+mod settings;
 mod tool;
 
 use troupe_kernel::Definition;
 use troupe_messages::workflow::{Report, StopReason};
 
+const DEFAULT_RESULT_CHARS: usize = 50_000;
+
 /// The plugins of this family.
 pub fn plugins() -> Vec<Definition> {
-    vec![Definition::of::<service::Settings>(), Definition::of::<tool::WorkflowTool>()]
+    vec![Definition::of::<settings::Settings>(), Definition::of::<tool::WorkflowTool>()]
 }
 
 /// A report as the model reads it, with at most `limit` characters of the script's value.

@@ -4,8 +4,8 @@ use std::num::NonZeroU64;
 
 use serde::Deserialize;
 use serde_json::Value;
+use troupe_messages::budget::Budget;
 use troupe_messages::llm::Failure;
-use troupe_messages::subagent::Budget;
 
 const MAX_RETRIES: u32 = 10;
 

@@ -15,82 +15,88 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::Agent;
+use troupe_messages::budget::Budgets;
 use troupe_messages::llm::Failure;
 use troupe_messages::log::{Draft, now};
 use troupe_messages::session::{Durability, Session};
-use troupe_messages::subagent::Budgets;
 use troupe_messages::workflow::{
-    AgentEnd, AgentOutcome, Report, Request, RunEnd, RunPause, RunStart, ScriptCall, SleepEnd, StopReason,
+    AgentEnd, AgentOutcome, Report, Request, RunEnd, RunPause, RunStart, ScriptCall, StopReason,
 };
 
-use crate::child::{AgentCall, Cast, Progress, dismiss};
+use crate::child::{AgentCall, Progress, RunContext, stop_abandoned};
 use crate::engine::Engine;
-use crate::journal::{Journal, Settled};
+use crate::journal::{Journal, Settled, SleepEnd};
 use crate::options::AgentOptions;
-use crate::service::Settings;
+use crate::settings::Settings;
 
 const PROBLEMS_SHOWN: usize = 5;
 const PROBLEM_CHARS: usize = 300;
 
-/// Runs `start` until it ends or pauses. `ctx` is an actor that lives no longer than this call.
-/// A fault means that the machinery broke, and leaves the run open for another life.
-pub(crate) async fn live(
-    ctx: &Ctx,
-    agent: &Agent,
-    start: RunStart,
-    settings: &Settings,
-    cancel: &CancellationToken,
-) -> Result<Report, Fault> {
-    let session = agent.session();
-    // A barrier: an earlier life may have queued events that the state does not show yet.
-    session.append_all(Durability::Buffered, Vec::new()).await?;
-    let journal = {
-        let state = session.state();
-        match Report::of(&state, &start.run_id) {
-            Some(report) if report.stop_reason != StopReason::Budget => return Ok(report),
-            _ => Journal::read(&state, &start.run_id),
-        }
-    };
-    let mut run = Run {
-        cast: Arc::new(Cast {
-            ctx: ctx.clone(),
-            parent: agent.clone(),
-            run: start.run_id.clone(),
-            provider: settings.provider.clone(),
-            slots: Semaphore::new(settings.concurrency()),
-            dismissed: CancellationToken::new(),
-        }),
-        session,
-        journal,
-        report: Report::new(start.run_id.clone(), start.workflow.name.clone(), StopReason::Completed),
-        clock: start.time,
-        labels: HashMap::new(),
-        unstarted: BTreeMap::new(),
-        agents: FuturesUnordered::new(),
-        sleeps: HashMap::new(),
-        alarms: BTreeSet::new(),
-        out_of_budget: None,
-    };
-    let (engine, thread) = Engine::start(start, settings.limits())?;
-    ctx.defer(thread.join());
-    let cancelled = async {
-        cancel.cancelled().await;
-        // A tool call is also cancelled when time runs out. The run then pauses, and is not lost.
-        if time_up(ctx, agent).now_or_never().is_some() {
-            std::future::pending().await
-        }
-    };
-    let stop = tokio::select! {
-        biased;
-        () = cancelled => Err((StopReason::Cancelled, Failure::new("CANCELLED", "the run was cancelled"))),
-        stop = run.play(engine) => stop?,
-    };
-    run.finish(stop).await
+/// All that a life of a run needs besides its journal.
+#[derive(Clone)]
+pub(crate) struct Run {
+    pub(crate) agent: Agent,
+    pub(crate) start: RunStart,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) cancel: CancellationToken,
+}
+
+impl Run {
+    /// Runs until it ends or pauses. `ctx` is an actor that lives no longer than this call.
+    /// A fault means that the machinery broke, and leaves the run open for another life.
+    pub(crate) async fn execute(self, ctx: Ctx) -> Result<Report, Fault> {
+        let Self { agent, start, settings, cancel } = self;
+        let session = agent.session();
+        // A barrier: an earlier life may have queued events that the state does not show yet.
+        session.append_all(Durability::Buffered, Vec::new()).await?;
+        let journal = {
+            let state = session.state();
+            match Report::of(&state, &start.run_id) {
+                Some(report) if report.stop_reason != StopReason::Budget => return Ok(report),
+                _ => Journal::read(&state, &start.run_id),
+            }
+        };
+        let mut driver = Driver {
+            context: Arc::new(RunContext {
+                ctx: ctx.clone(),
+                parent: agent.clone(),
+                run: start.run_id.clone(),
+                provider: settings.provider.clone(),
+                slots: Semaphore::new(settings.concurrency()),
+                stopping: CancellationToken::new(),
+            }),
+            session,
+            journal,
+            report: Report::new(start.run_id.clone(), start.workflow.name.clone(), StopReason::Completed),
+            clock: start.time,
+            labels: HashMap::new(),
+            unstarted: BTreeMap::new(),
+            agents: FuturesUnordered::new(),
+            sleeps: HashMap::new(),
+            timers: BTreeSet::new(),
+            out_of_budget: None,
+        };
+        let (engine, thread) = Engine::start(start, settings.limits())?;
+        ctx.defer(thread.join());
+        let cancelled = async {
+            cancel.cancelled().await;
+            // A tool call is also cancelled when time runs out. The run then pauses, and is not lost.
+            if time_up(&ctx, &agent).now_or_never().is_some() {
+                std::future::pending().await
+            }
+        };
+        let stop = tokio::select! {
+            biased;
+            () = cancelled => Err((StopReason::Cancelled, Failure::new("CANCELLED", "the run was cancelled"))),
+            stop = driver.drive(engine) => stop?,
+        };
+        driver.finish(stop).await
+    }
 }
 
 /// Resolves when the tree's time runs out, which may be never.
 async fn time_up(ctx: &Ctx, agent: &Agent) -> Failure {
-    match ctx.service::<dyn Budgets>().ok().and_then(|budgets| budgets.time_up(agent)) {
+    match ctx.await_service::<dyn Budgets>().await.ok().and_then(|budgets| budgets.time_up(agent)) {
         Some(deadline) => deadline.await,
         None => std::future::pending().await,
     }
@@ -99,8 +105,8 @@ async fn time_up(ctx: &Ctx, agent: &Agent) -> Failure {
 /// The script's value, or why there is none.
 type Stop = Result<Value, (StopReason, Failure)>;
 
-struct Run {
-    cast: Arc<Cast>,
+struct Driver {
+    context: Arc<RunContext>,
     session: Session,
     journal: Journal,
     report: Report,
@@ -113,20 +119,20 @@ struct Run {
     /// When each sleep ends, by the number of its call.
     sleeps: HashMap<u64, u64>,
     /// The same as pairs of time and number, soonest first.
-    alarms: BTreeSet<(u64, u64)>,
+    timers: BTreeSet<(u64, u64)>,
     out_of_budget: Option<Failure>,
 }
 
-impl Run {
-    async fn play(&mut self, mut engine: Engine) -> Result<Stop, Fault> {
+impl Driver {
+    async fn drive(&mut self, mut engine: Engine) -> Result<Stop, Fault> {
         loop {
             let step = engine.step().await;
             let mut fresh = Vec::new();
-            let noted = step.calls.into_iter().try_for_each(|(seq, request)| self.note(seq, request, &mut fresh));
+            let accepted = step.calls.into_iter().try_for_each(|(seq, request)| self.accept(seq, request, &mut fresh));
             if !fresh.is_empty() {
                 self.session.append_all(Durability::Buffered, fresh).await?;
             }
-            if let Some(end) = noted.err().map(Err).or(step.end) {
+            if let Some(end) = accepted.err().map(Err).or(step.end) {
                 return Ok(end.map_err(|failure| (StopReason::Error, failure)));
             }
             let replayed = self.journal.results.pop_front();
@@ -141,7 +147,7 @@ impl Run {
             if is_fresh {
                 *result.time() = now().max(self.clock);
             }
-            self.take(&mut result);
+            self.close_call(&mut result);
             let draft = result.into_draft();
             engine.settle(draft.data.as_ref().map_err(ToString::to_string)?.get().to_owned());
             if is_fresh {
@@ -151,9 +157,9 @@ impl Run {
     }
 
     /// Takes on one call of the script, and adds it to `fresh` unless the journal has it.
-    fn note(&mut self, seq: u64, request: Request, fresh: &mut Vec<Draft>) -> Result<(), Failure> {
+    fn accept(&mut self, seq: u64, request: Request, fresh: &mut Vec<Draft>) -> Result<(), Failure> {
         match self.journal.calls.remove(&seq) {
-            None => fresh.push(ScriptCall::new(self.cast.run.clone(), seq, request.clone()).into()),
+            None => fresh.push(ScriptCall::new(self.context.run.clone(), seq, request.clone()).into()),
             Some(logged) if logged == request => {}
             Some(_) => {
                 let message = format!("call {seq} differs from the journal's, so the run cannot be continued");
@@ -170,7 +176,7 @@ impl Run {
             }
             Request::Sleep { ms } => {
                 self.sleeps.insert(seq, self.clock + ms);
-                self.alarms.insert((self.clock + ms, seq));
+                self.timers.insert((self.clock + ms, seq));
             }
             Request::Thrown { text } => {
                 self.report.thrown += 1;
@@ -187,33 +193,33 @@ impl Run {
             if let Some(failure) = self.out_of_budget.take_if(|_| self.agents.is_empty()) {
                 return Ok(Err((StopReason::Budget, failure)));
             }
-            let alarm = self.alarms.first().copied();
-            let (time, seq) = alarm.unwrap_or_default();
-            let nap = async {
+            let timer = self.timers.first().copied();
+            let (time, seq) = timer.unwrap_or_default();
+            let sleep = async {
                 // Even a timer of zero waits for the next tick, which adds up over many sleeps.
                 if let left @ 1.. = time.saturating_sub(now()) {
                     tokio::time::sleep(Duration::from_millis(left)).await;
                 }
             };
-            let only_sleeps = alarm.is_some() && self.agents.is_empty();
+            let only_sleeps = timer.is_some() && self.agents.is_empty();
             tokio::select! {
                 biased;
                 Some(progress) = self.agents.next() => match progress? {
                     Progress::Ended(end) => return Ok(Ok(Settled::Agent(end))),
                     // Children that are running may still finish with what they have reserved.
                     Progress::OutOfBudget(failure) => {
-                        self.cast.slots.close();
+                        self.context.slots.close();
                         self.out_of_budget.get_or_insert(failure);
                     }
                     Progress::Skipped => {}
                 },
                 // Children find that out by themselves, but a sleep would not.
-                failure = time_up(&self.cast.ctx, &self.cast.parent), if only_sleeps => {
+                failure = time_up(&self.context.ctx, &self.context.parent), if only_sleeps => {
                     self.out_of_budget = Some(failure);
                 }
-                () = nap, if alarm.is_some() => {
+                () = sleep, if timer.is_some() => {
                     self.clock = self.clock.max(time);
-                    return Ok(Ok(Settled::Sleep(SleepEnd::new(self.cast.run.clone(), seq, time))));
+                    return Ok(Ok(Settled::Sleep(SleepEnd { run_id: self.context.run.clone(), seq, time })));
                 }
                 else => {
                     let message = "the script awaits a promise that nothing can settle: no agent or sleep is pending";
@@ -225,14 +231,14 @@ impl Run {
 
     fn start_calls(&mut self) {
         let calls = std::mem::take(&mut self.unstarted).into_values();
-        self.agents.extend(calls.map(|call| call.run(self.cast.clone()).boxed()));
+        self.agents.extend(calls.map(|call| call.run(self.context.clone()).boxed()));
     }
 
     /// Closes the call that `result` answers.
-    fn take(&mut self, result: &mut Settled) {
+    fn close_call(&mut self, result: &mut Settled) {
         self.clock = *result.time();
         if let Some(time) = self.sleeps.remove(&result.seq()) {
-            self.alarms.remove(&(time, result.seq()));
+            self.timers.remove(&(time, result.seq()));
         }
         if let Settled::Agent(end) = result {
             self.count(end);
@@ -259,11 +265,11 @@ impl Run {
     /// Stops the children that are left, so that none outlives the run, and logs the report.
     async fn finish(mut self, stop: Stop) -> Result<Report, Fault> {
         while let Some(mut result) = self.journal.results.pop_front() {
-            self.take(&mut result);
+            self.close_call(&mut result);
         }
-        self.cast.slots.close();
-        self.cast.dismissed.cancel();
-        dismiss(&self.cast.parent, &self.cast.run, &self.journal.attempts);
+        self.context.slots.close();
+        self.context.stopping.cancel();
+        stop_abandoned(&self.context.parent, &self.context.run, &self.journal.attempts).await;
         self.start_calls();
         let mut last: Vec<Draft> = Vec::new();
         while let Some(progress) = self.agents.next().await {
@@ -276,7 +282,10 @@ impl Run {
         let mut report = self.report;
         match stop {
             Ok(value) => report.value = value,
-            Err((reason, failure)) => (report.stop_reason, report.error) = (reason, Some(failure)),
+            Err((reason, failure)) => {
+                report.stop_reason = reason;
+                report.error = Some(failure);
+            }
         }
         last.push(match report.stop_reason {
             StopReason::Budget => RunPause(report.clone()).into(),

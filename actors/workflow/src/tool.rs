@@ -14,10 +14,9 @@ use troupe_messages::session::Durability;
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError, schema_of};
 use troupe_messages::workflow::{Report, RunStart, StopReason, Workflow};
 
+use crate::run::Run;
 use crate::service::{Runner, admit, conclude};
-use crate::{render, run};
-
-pub(crate) const DEFAULT_RESULT_CHARS: usize = 50_000;
+use crate::{DEFAULT_RESULT_CHARS, render};
 
 const DESCRIPTION: &str = "\
 Run a JavaScript program that coordinates many subagents. Use it when the user asks for a workflow or \
@@ -112,7 +111,8 @@ impl WorkflowTool {
                 start
             }
         };
-        let report = match run::live(&call.ctx, &call.agent, start.clone(), &runner.0, &call.cancel).await {
+        let run = Run { agent: call.agent.clone(), start: start.clone(), settings: runner.0, cancel: call.cancel };
+        let report = match run.execute(call.ctx).await {
             Ok(report) => report,
             Err(fault) => {
                 conclude(&call.agent, &start, Some(Failure::new("WORKFLOW_CRASHED", describe(&*fault)))).await?;
@@ -136,7 +136,8 @@ impl WorkflowTool {
         let mut workflow = Workflow::new(meta.name, script);
         workflow.args = args.into();
         let mut start = admit(&call.agent, workflow).map_err(|reason| ToolError::new("INVALID_ARGS", reason))?;
-        (start.call_id, start.background) = (Some(call.id.clone()), background);
+        start.call_id = Some(call.id.clone());
+        start.background = background;
         Ok(start)
     }
 }
@@ -146,7 +147,8 @@ impl WorkflowTool {
 async fn follow(runner: &Runner, call: &Call, start: &RunStart, limit: usize) -> Option<String> {
     let cancel = CancellationToken::new();
     let actor = runner.launch(&call.agent, start.clone(), cancel.clone());
-    let (session, run) = (call.agent.session(), start.run_id.clone());
+    let session = call.agent.session();
+    let run = start.run_id.clone();
     let work: Work = Box::new(move |killed| {
         async move {
             if killed.run_until_cancelled(actor.finished()).await.is_none() {

@@ -1,6 +1,6 @@
 //! The QuickJS side of the engine. Everything here runs on the script's thread.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -33,7 +33,8 @@ type Intrinsics = (
 /// What the script's native functions and its interrupt handler share.
 struct Machine {
     limits: Limits,
-    calls: RefCell<Calls>,
+    #[expect(clippy::disallowed_types, reason = "QuickJS calls back through shared closures, on one thread")]
+    calls: std::cell::RefCell<Calls>,
     step_began: Cell<Duration>,
     stop: Arc<AtomicBool>,
     interrupted: Cell<bool>,
@@ -47,12 +48,12 @@ pub(super) fn run(
     mut results: mpsc::UnboundedReceiver<String>,
     steps: &mpsc::UnboundedSender<Step>,
 ) {
-    let calls = RefCell::new(Calls::new(limits));
+    let calls = Calls::new(limits).into();
     let machine = Rc::new(Machine { limits, calls, step_began: Cell::default(), stop, interrupted: Cell::new(false) });
     match machine.context() {
         Ok(context) => context.with(|ctx| {
-            let played = machine.play(&ctx, run, |step| steps.send(step).ok().and_then(|()| results.blocking_recv()));
-            if let Err(error) = played {
+            let driven = machine.drive(&ctx, run, |step| steps.send(step).ok().and_then(|()| results.blocking_recv()));
+            if let Err(error) = driven {
                 machine.fail(machine.explain(&ctx, "SCRIPT_ERROR", &error));
             }
         }),
@@ -64,13 +65,14 @@ pub(super) fn run(
 impl Machine {
     fn context(self: &Rc<Self>) -> rquickjs::Result<Context> {
         let runtime = troupe_quickjs::runtime(self.limits.memory_mb.saturating_mul(1 << 20), STACK)?;
-        let (context, machine) = (Context::custom::<Intrinsics>(&runtime)?, self.clone());
+        let context = Context::custom::<Intrinsics>(&runtime)?;
+        let machine = self.clone();
         stop_when(&context, move || machine.must_stop());
         Ok(context)
     }
 
     /// Trades each step but the last for the next result.
-    fn play(
+    fn drive(
         self: &Rc<Self>,
         ctx: &Ctx<'_>,
         run: &RunStart,
@@ -175,6 +177,7 @@ impl Machine {
 
 fn evaluate<'js>(ctx: &Ctx<'js>, name: &str, source: String) -> rquickjs::Result<Function<'js>> {
     let mut options = EvalOptions::default();
-    (options.strict, options.filename) = (false, Some(name.to_owned()));
+    options.strict = false;
+    options.filename = Some(name.to_owned());
     ctx.eval_with_options(source, options)
 }

@@ -40,7 +40,7 @@ pub(crate) struct Engine {
     results: mpsc::UnboundedSender<String>,
     steps: mpsc::UnboundedReceiver<Step>,
     stop: Arc<AtomicBool>,
-    patience: Duration,
+    step_deadline: Duration,
 }
 
 /// The engine's thread, which ends soon after the [`Engine`] is dropped.
@@ -61,8 +61,8 @@ impl Engine {
             let _alive = alive;
             machine::run(&run, limits, stopped, inputs, &outputs);
         })?;
-        let patience = limits.step_cpu.saturating_mul(12).max(Duration::from_secs(60));
-        Ok((Self { results, steps, stop, patience }, Thread { handle, ended }))
+        let step_deadline = limits.step_cpu.saturating_mul(12).max(Duration::from_secs(60));
+        Ok((Self { results, steps, stop, step_deadline }, Thread { handle, ended }))
     }
 
     /// Gives the script one result: a journal record with its `seq` and `time`, as JSON.
@@ -73,10 +73,10 @@ impl Engine {
 
     pub(crate) async fn step(&mut self) -> Step {
         // A few built-in functions never check for an interrupt, hence a deadline from outside too.
-        let failure = match tokio::time::timeout(self.patience, self.steps.recv()).await {
+        let failure = match tokio::time::timeout(self.step_deadline, self.steps.recv()).await {
             Ok(Some(step)) => return step,
             Ok(None) => Failure::new("SCRIPT_ERROR", "the script engine crashed"),
-            Err(_) => Failure::new("SCRIPT_CPU_LIMIT", format!("the script was stuck for {:?}", self.patience)),
+            Err(_) => Failure::new("SCRIPT_CPU_LIMIT", format!("the script was stuck for {:?}", self.step_deadline)),
         };
         Step { calls: Vec::new(), end: Some(Err(failure)) }
     }
