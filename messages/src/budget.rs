@@ -1,7 +1,9 @@
 //! Budgets: the limits of an agent and all below it, and what they have spent.
 
 use std::ops::Add;
+use std::sync::Arc;
 
+use async_trait::async_trait;
 use derive_new::new;
 use futures::future::BoxFuture;
 use schemars::JsonSchema;
@@ -51,6 +53,8 @@ impl Budget {
 pub const BUDGET_EXHAUSTED: &str = "BUDGET_EXHAUSTED";
 /// The code of an [`Ending::Budget`] when the budget of an agent above it ran out.
 pub const TREE_BUDGET_EXHAUSTED: &str = "TREE_BUDGET_EXHAUSTED";
+/// The code of a failure to find out whether a request fits.
+pub const BUDGET_UNAVAILABLE: &str = "BUDGET_UNAVAILABLE";
 
 /// What enforces budgets. Without this service a [`Budget`] has no effect, so refuse to set one.
 pub trait Budgets: Send + Sync {
@@ -100,4 +104,37 @@ pub struct Spent {
 
 impl Record for Spent {
     const TYPE: &'static str = "budget/spent";
+}
+
+/// Keeps the reservations of open requests. Unless a plugin provides one, each budget has an actor for that.
+#[async_trait]
+pub trait BudgetStore: Send + Sync {
+    /// Sets part of `holder`'s budget aside for a request of `spender`, once `admit` finds room.
+    async fn reserve(&self, holder: &Agent, spender: &Agent, admit: Admit) -> Result<Box<dyn Hold>, Failure>;
+}
+
+impl Service for dyn BudgetStore {
+    const KEY: &'static str = "budgetStore";
+}
+
+/// Gives what to reserve for a request, nothing if it must wait for others to end, or its refusal.
+pub type Admit = Arc<dyn Fn(Balance) -> Result<Option<Amount>, Failure> + Send + Sync>;
+
+/// How much of a budget is taken at one moment.
+#[derive(Debug, Clone, Copy, PartialEq, new)]
+#[non_exhaustive]
+pub struct Balance {
+    /// By the requests that have ended.
+    pub spent: Amount,
+    /// By those that are open, if any is.
+    pub reserved: Option<Amount>,
+}
+
+/// Part of one budget, set aside for a request until this is dropped.
+pub trait Hold: Send + Sync {
+    /// How much it is.
+    fn amount(&self) -> Amount;
+
+    /// Adds what the request really took to the holder's [`Spent`]. It is called at most once.
+    fn charge(&mut self, used: Amount);
 }

@@ -10,8 +10,6 @@ pub mod command;
 pub mod compaction;
 pub mod content;
 pub mod credentials;
-#[doc(hidden)]
-pub mod fleet;
 pub mod frontend;
 pub mod fs;
 pub mod goal;
@@ -24,6 +22,10 @@ pub mod lsp;
 pub mod machine;
 pub mod mcp;
 mod model;
+#[doc(hidden)]
+pub mod notes;
+#[doc(hidden)]
+pub mod placement;
 pub mod plan;
 pub mod policy;
 pub mod prompt;

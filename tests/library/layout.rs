@@ -11,6 +11,7 @@ const RULES: &[(&str, &[&str], &[&str])] = &[
     ("kernel", &[], &["reqwest"]),
     ("messages", &["kernel", "actors/support/text"], &["reqwest"]),
     ("profiles", &["actors/support"], &["actix", "tokio"]),
+    ("actors/support/permits", &["kernel"], &[]),
     ("actors/support", &["actors/support"], &["actix"]),
     ("actors/acp", FRONT_END, &[]),
     ("actors/cluster", FRONT_END, &[]),

@@ -14,7 +14,6 @@ use tokio::sync::OwnedMutexGuard;
 use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restarted, Spec, State, Stopping, Strategy};
 use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, ExternalParent, NewAgent, Resume};
 use troupe_messages::content::Message;
-use troupe_messages::fleet::Fleet;
 use troupe_messages::host::Reloaded;
 use troupe_messages::ids::{MessageId, SessionId};
 use troupe_messages::log::{Draft, Header};
@@ -219,10 +218,7 @@ impl Registry {
     /// What takes the place of a parent that is on another worker, and so must not be loaded here.
     pub(crate) fn stand_in(&self, child: &Header) -> Option<Agent> {
         child.owner()?;
-        if let Some(external) = self.ctx.entries::<ExternalParent>().named(child.id.as_str()) {
-            return Some(external.parent.clone());
-        }
-        self.ctx.service::<dyn Fleet>().ok()?.stand_in(&child.id)
+        self.ctx.entries::<ExternalParent>().named(child.id.as_str()).map(|external| external.parent.clone())
     }
 
     /// Logs a restart in the agent whose actor it was, or for a shared actor in all that are at work.

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use temporalio_client::RetryPolicy;
+use temporalio_common::ActivityDefinition;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_sdk::{
     ActivityCancellationType, ActivityOptions, ContinueAsNewOptions, SyncWorkflowContext, WorkflowContext,
@@ -18,8 +19,6 @@ use temporalio_sdk::{
 use troupe_messages::ids::SessionId;
 use troupe_messages::policy::Verdict;
 use troupe_messages::records::Cause;
-
-use crate::worker::Intake;
 
 /// Temporal wants a limit on an activity. Heartbeats are what notices a dead worker.
 const LONGEST_ATTEMPT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -36,27 +35,27 @@ pub struct Task {
     /// How long a silent worker keeps the session.
     pub failover_ms: u64,
     /// What the run before this one left unread.
-    #[serde(default)]
-    pub letters: Vec<Letter>,
+    #[serde(default, rename = "letters")]
+    pub signals: Vec<Signal>,
 }
 
-/// A signal. An activity cannot be signalled, so it reads these from its workflow's history.
+/// An order to a session. An activity cannot be signalled, so it reads these from its workflow's history.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Letter {
-    /// The session's log has the ids that were acted on, and a note by this name has any text.
+pub struct Signal {
+    /// The session's log has the ids that were acted on, and a shared value by this name has any payload.
     pub id: String,
     #[serde(flatten)]
-    pub kind: Kind,
+    pub kind: SignalKind,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
-pub enum Kind {
-    /// The note is a message, for a turn of its own.
+pub enum SignalKind {
+    /// The payload is a message, for a turn of its own.
     Prompt,
-    /// The note is a message, for the next step.
+    /// The payload is a message, for the next step.
     Steer,
-    /// Go on with what a budget or an error cut short. A note, if there is one, is the new budget.
+    /// Go on with what a budget or an error cut short. A payload, if there is one, is the new budget.
     Continue,
     Cancel {
         cause: Cause,
@@ -73,8 +72,8 @@ pub enum Kind {
 /// The result of both the activity and the workflow. What the agent said is in its log.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Ran {
-    /// How many of the run's letters were acted on.
+pub struct RunResult {
+    /// How many of the run's signals were acted on.
     pub read: usize,
     /// The worker gave the session up with work left.
     pub moved: bool,
@@ -82,16 +81,28 @@ pub struct Ran {
     pub stopped: Option<Cause>,
 }
 
+/// The one activity, which a worker's poller serves.
+pub struct Attend;
+
+impl ActivityDefinition for Attend {
+    type Input = Task;
+    type Output = RunResult;
+
+    fn name(&self) -> &str {
+        "troupe.attend"
+    }
+}
+
 #[workflow]
 #[derive(Default)]
 pub struct TaskWorkflow {
-    signalled: Vec<Letter>,
+    signalled: Vec<Signal>,
 }
 
 #[workflow_methods]
 impl TaskWorkflow {
     #[run(name = "troupe.task")]
-    pub async fn run(ctx: &mut WorkflowContext<Self>, mut task: Task) -> WorkflowResult<Ran> {
+    pub async fn run(ctx: &mut WorkflowContext<Self>, mut task: Task) -> WorkflowResult<RunResult> {
         let retries = RetryPolicy::builder()
             .initial_interval(FIRST_RETRY)
             .maximum_interval(LONGEST_RETRY)
@@ -103,18 +114,18 @@ impl TaskWorkflow {
             .cancellation_type(ActivityCancellationType::WaitCancellationCompleted)
             .do_not_eagerly_execute(true)
             .build();
-        let ran: Ran = ctx.execute_activity(Intake::attend, task.clone(), options).await?;
-        task.letters.extend(ctx.state(|workflow| workflow.signalled.clone()));
-        task.letters.drain(..ran.read.min(task.letters.len()));
-        if ran.moved || !task.letters.is_empty() {
+        let result: RunResult = ctx.execute_activity(Attend, task.clone(), options).await?;
+        task.signals.extend(ctx.state(|workflow| workflow.signalled.clone()));
+        task.signals.drain(..result.read.min(task.signals.len()));
+        if result.moved || !task.signals.is_empty() {
             ctx.continue_as_new(task, ContinueAsNewOptions::default())?;
         }
-        Ok(ran)
+        Ok(result)
     }
 
-    #[signal]
-    pub fn letter(&mut self, _: &mut SyncWorkflowContext<Self>, letter: Letter) {
-        self.signalled.push(letter);
+    #[signal(name = "letter")]
+    pub fn signal(&mut self, _: &mut SyncWorkflowContext<Self>, signal: Signal) {
+        self.signalled.push(signal);
     }
 }
 
@@ -126,7 +137,7 @@ mod tests {
 
     #[test]
     fn what_running_workflows_hold_is_read_and_written_unchanged() {
-        let letters = json!([
+        let signals = json!([
             {"id": "1", "kind": "prompt"},
             {"id": "2", "kind": "steer"},
             {"id": "3", "kind": "continue"},
@@ -135,12 +146,12 @@ mod tests {
             {"id": "6", "kind": "answer", "ask": "a", "verdict": "allowed-always"},
             {"id": "7", "kind": "pause", "for": 5},
         ]);
-        let stored = json!({"session": "s", "failoverMs": 15_000, "letters": letters});
+        let stored = json!({"session": "s", "failoverMs": 15_000, "letters": signals});
 
         let task: Task = serde_json::from_value(stored.clone()).unwrap();
 
-        let unknown = task.letters.iter().filter(|letter| matches!(letter.kind, Kind::Unknown(_)));
-        assert_eq!(unknown.map(|letter| letter.id.as_str()).collect::<Vec<_>>(), ["6", "7"]);
+        let unknown = task.signals.iter().filter(|signal| matches!(signal.kind, SignalKind::Unknown(_)));
+        assert_eq!(unknown.map(|signal| signal.id.as_str()).collect::<Vec<_>>(), ["6", "7"]);
         assert_eq!(json!(task), stored);
     }
 }

@@ -2,10 +2,11 @@
 
 mod budget;
 mod goal;
-mod local;
+mod log;
 mod ralph;
 mod subagents;
 mod text;
+mod tree;
 
 use troupe_kernel::Definition;
 

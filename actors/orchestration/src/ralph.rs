@@ -85,12 +85,15 @@ impl Plugin for Ralph {
 
 impl Ralph {
     async fn run(self: Arc<Self>, arguments: Arguments, call: Call) -> Result<Output, ToolError> {
-        let (objective, limit) = (arguments.objective.trim(), arguments.max_rounds.unwrap_or(self.max_rounds));
+        let objective = arguments.objective.trim();
+        let limit = arguments.max_rounds.unwrap_or(self.max_rounds);
         if objective.is_empty() || limit > self.max_rounds {
             let reason = format!("ralph needs an objective, and at most {} rounds", self.max_rounds);
             return Err(ToolError::new("INVALID_ARGS", reason));
         }
-        let (mut handoff, mut status, mut rounds) = ("none".to_owned(), Status::Continue, 0);
+        let mut handoff = "none".to_owned();
+        let mut status = Status::Continue;
+        let mut rounds = 0;
         while status == Status::Continue && rounds < limit.get() {
             rounds += 1;
             let prompt = format!(

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use sqlx::query;
-use troupe_messages::fleet::{Note, NoteKey, Notes};
+use troupe_messages::notes::{Note, NoteKey, Notes};
 use troupe_messages::session::SessionError;
 use troupe_messages::store::WriteError;
 

@@ -20,11 +20,11 @@ use troupe::{AgentRef, Error, Troupe};
 use crate::support::Scratch;
 
 /// What the model knows when it is asked.
-struct Cue<'a> {
+pub(crate) struct Cue<'a> {
     /// The agent's label; `root` for one without.
-    who: &'a str,
+    pub(crate) who: &'a str,
     /// How many replies its conversation holds.
-    step: usize,
+    pub(crate) step: usize,
     request: &'a Request,
 }
 
@@ -43,13 +43,13 @@ impl Cue<'_> {
 
 /// A model that answers by cue, and counts the requests of each label.
 #[derive(Clone)]
-struct Cast {
-    model: ScriptedModel,
+pub(crate) struct Cast {
+    pub(crate) model: ScriptedModel,
     asked: Arc<Mutex<HashMap<String, usize>>>,
 }
 
 impl Cast {
-    fn new(respond: impl Fn(&Cue) -> Reply + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(respond: impl Fn(&Cue) -> Reply + Send + Sync + 'static) -> Self {
         let asked = Arc::<Mutex<HashMap<String, usize>>>::default();
         let counts = asked.clone();
         let model = ScriptedModel::from_fn(move |request| {
@@ -61,15 +61,15 @@ impl Cast {
         Self { model, asked }
     }
 
-    fn asked(&self, who: &str) -> usize {
+    pub(crate) fn asked(&self, who: &str) -> usize {
         self.asked.lock().expect("no panic under the lock").get(who).copied().unwrap_or(0)
     }
 
-    fn total(&self) -> usize {
+    pub(crate) fn total(&self) -> usize {
         self.asked.lock().expect("no panic under the lock").values().sum()
     }
 
-    async fn start(&self, scratch: &Scratch, patch: &str) -> troupe::Result<Troupe> {
+    pub(crate) async fn start(&self, scratch: &Scratch, patch: &str) -> troupe::Result<Troupe> {
         self.start_on(scratch, patch, MemoryStore::new()).await
     }
 
@@ -79,7 +79,7 @@ impl Cast {
 }
 
 /// Starts `count` children that are all labelled `label`.
-fn spawn(label: &str, count: usize) -> Reply {
+pub(crate) fn spawn(label: &str, count: usize) -> Reply {
     let one =
         |reply: Reply, n| reply.and_call("subagent", json!({"description": label, "prompt": format!("part {n}")}));
     (0..count).fold(Reply::default(), one)
@@ -95,11 +95,11 @@ fn wait() -> Reply {
     Reply::call("wait_agents", json!({}))
 }
 
-fn slots(count: usize) -> String {
+pub(crate) fn slots(count: usize) -> String {
     format!("- {{id: subagent, config: {{maxActiveSubagents: {count}}}}}")
 }
 
-async fn data(agent: &AgentRef, kind: &str) -> troupe::Result<Vec<Value>> {
+pub(crate) async fn data(agent: &AgentRef, kind: &str) -> troupe::Result<Vec<Value>> {
     let events = agent.log(0).await?.into_iter().filter(|event| event.kind == kind);
     Ok(events.map(|event| serde_json::from_str(event.data.get()).expect("a log holds JSON")).collect())
 }
@@ -112,7 +112,7 @@ async fn received(agent: &AgentRef, source: &str) -> troupe::Result<Vec<String>>
     Ok(wanted.filter_map(|message| message["content"][0]["text"].as_str().map(String::from)).collect())
 }
 
-async fn notices(agent: &AgentRef) -> troupe::Result<Vec<String>> {
+pub(crate) async fn notices(agent: &AgentRef) -> troupe::Result<Vec<String>> {
     received(agent, "subagent-settled").await
 }
 
@@ -137,7 +137,7 @@ fn cells(troupe: &Troupe) -> Vec<Cell> {
 }
 
 #[track_caller]
-fn ending(result: troupe::Result<String>) -> Ending {
+pub(crate) fn ending(result: troupe::Result<String>) -> Ending {
     match result {
         Err(Error::Unfinished { ending, .. }) => ending,
         other => panic!("the turn should not have completed: {other:?}"),

@@ -156,7 +156,11 @@ const OF_AN_AGENT: [&str; 7] = ["agent", "children", "session", "scope", "driver
 
 #[tokio::test]
 async fn the_work_outlives_each_actor_of_the_root() -> Result<()> {
-    crash_each(|kind| kind.1 == 1, &[&OF_AN_AGENT[..], &["tool:workflow", "workflow", "run"]].concat()).await
+    crash_each(
+        |kind| kind.1 == 1,
+        &[&OF_AN_AGENT[..], &["tool:workflow", "workflow", "run", "subagents", "subagent-permits"]].concat(),
+    )
+    .await
 }
 
 #[tokio::test]

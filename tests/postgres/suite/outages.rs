@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use troupe_conformance::*;
-use troupe_messages::fleet::{NoteKey, Notes};
+use troupe_messages::notes::{NoteKey, Notes};
 use troupe_messages::session::{Durability, Query, SessionError};
 use troupe_messages::store::Paused;
 

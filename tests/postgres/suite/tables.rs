@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use troupe_conformance::*;
-use troupe_messages::fleet::{Note, NoteKey, Notes};
+use troupe_messages::notes::{Note, NoteKey, Notes};
 use troupe_messages::session::{Query, SessionError};
 use troupe_messages::store::WriteError;
 

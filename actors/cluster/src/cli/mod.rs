@@ -1,25 +1,23 @@
 //! `troupe cluster`: running a worker, and giving the fleet tasks.
 
-mod client;
+mod fleet;
+mod input;
 mod outcome;
 mod submit;
 mod watch;
 
 use std::io::Write;
 use std::num::NonZeroU16;
-use std::time::Duration;
 
 use futures::future::BoxFuture;
 use serde_json::json;
+use troupe_client::{complain, run_app, signalled};
 use troupe_kernel::{Ctx, Fault, Plugin};
-use troupe_messages::fleet::Notes;
-use troupe_messages::frontend::complain;
 use troupe_messages::policy::Verdict;
-use troupe_messages::session::Query;
-use troupe_messages::store::Store;
 
-use self::client::Client;
-use self::submit::{Limits, Submit};
+use self::fleet::Fleet;
+use self::input::{Limits, milliseconds};
+use self::submit::Submit;
 use crate::worker::{Settings, Worker};
 
 /// The commands of `troupe cluster` that concern a fleet.
@@ -105,14 +103,6 @@ pub struct WorkerFlags {
     approval_timeout: Option<u64>,
 }
 
-/// A time above zero, such as `90s` or `1h 30m`. A bare number is seconds.
-fn milliseconds(text: &str) -> Result<u64, &'static str> {
-    let bare = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
-    let time = bare().or_else(|| humantime::parse_duration(text).ok());
-    let count = time.and_then(|time| u64::try_from(time.as_millis()).ok());
-    count.filter(|count| *count > 0).ok_or("give a time above zero, such as 90s, 10m or 2h")
-}
-
 impl Command {
     /// The patch that the profile needs for this command, if any.
     pub fn patch(&self) -> Option<String> {
@@ -132,59 +122,50 @@ impl Command {
 
     /// Runs it in a booted profile, and gives the exit code. `signal` completes at a SIGINT or SIGTERM.
     pub async fn run(self, ctx: &Ctx, signal: BoxFuture<'static, i32>) -> u8 {
-        troupe_messages::frontend::run_app(ctx, signal, move |ctx, stop| async move {
+        run_app(ctx, signal, move |ctx, stop| async move {
             if let Self::Worker(_) = self {
-                return work(&*ctx.service::<Worker>()?, stop).await;
+                return work(&ctx, stop).await;
             }
             tokio::select! {
                 done = self.ask_the_fleet(ctx) => done,
-                signal = stop => Ok(troupe_messages::frontend::signalled(signal)),
+                signal = stop => Ok(signalled(signal)),
             }
         })
         .await
     }
 
     async fn ask_the_fleet(self, ctx: Ctx) -> Result<u8, Fault> {
-        let client = Client::connect(ctx).await?;
+        let fleet = Fleet::connect(ctx).await?;
         match self {
             Self::Worker(_) => {}
-            Self::Submit(submit) => return client.submit(*submit).await,
-            Self::Watch { id, json } => return client.watch(&client.task(&id).await?, json).await,
-            Self::Status { id: Some(id), json } => client.status(&client.task(&id).await?, json).await?,
-            Self::Status { id: None, json } => client.list(json).await?,
-            Self::Cancel { id } => client.cancel(&client.task(&id).await?).await?,
-            Self::Send { id, prompt, steer } => client.send(&client.task(&id).await?, prompt, steer).await?,
+            Self::Submit(submit) => return fleet.submit(*submit).await,
+            Self::Watch { id, json } => return fleet.watch(&fleet.task(&id).await?, json).await,
+            Self::Status { id: Some(id), json } => fleet.status(&fleet.task(&id).await?, json).await?,
+            Self::Status { id: None, json } => fleet.list(json).await?,
+            Self::Cancel { id } => fleet.cancel(&fleet.task(&id).await?).await?,
+            Self::Send { id, prompt, steer } => fleet.send(&fleet.task(&id).await?, prompt, steer).await?,
             Self::Approve(Answer { id, ask }) => {
-                client.answer(&client.task(&id).await?, &ask, Verdict::AllowedOnce).await?
+                fleet.answer(&fleet.task(&id).await?, &ask, Verdict::AllowedOnce).await?
             }
-            Self::Reject(Answer { id, ask }) => {
-                client.answer(&client.task(&id).await?, &ask, Verdict::Rejected).await?
-            }
-            Self::Resume { id, limits } => client.resume(&client.task(&id).await?, &limits).await?,
+            Self::Reject(Answer { id, ask }) => fleet.answer(&fleet.task(&id).await?, &ask, Verdict::Rejected).await?,
+            Self::Resume { id, limits } => fleet.resume(&fleet.task(&id).await?, &limits).await?,
         }
         Ok(0)
     }
 }
 
-async fn work(worker: &Worker, stop: impl Future<Output = i32>) -> Result<u8, Fault> {
-    let Worker { name, settings, link, .. } = worker;
-    complain(&format!("worker {name} has {} slots for the queue {} at {}", settings.slots, settings.queue, link.place));
-    worker.failed.run_until_cancelled(stop).await;
+async fn work(ctx: &Ctx, stop: impl Future<Output = i32>) -> Result<u8, Fault> {
+    let first = ctx.service::<Worker>()?;
+    let Worker { name, settings, temporal, failed, .. } = &*first;
+    complain(&format!(
+        "worker {name} has {} slots for the queue {} at {}",
+        settings.slots, settings.queue, temporal.place
+    ));
+    failed.run_until_cancelled(stop).await;
     complain("draining: agents move to other workers as their steps end");
-    worker.drain().await;
-    Ok(worker.failed.is_cancelled().into())
-}
-
-/// Refuses a store that other machines cannot use, or that cannot be reached.
-pub(crate) async fn check_store(ctx: &Ctx) -> Result<(), Fault> {
-    let store = ctx.await_service::<dyn Store>().await?;
-    if !store.is_shared() {
-        return Err("a fleet keeps its logs in PostgreSQL; enable the row `session-persistence-postgres`".into());
-    }
-    let mut nothing = Query::default();
-    nothing.limit = Some(0);
-    store.list(nothing).await?;
-    Ok(ctx.await_service::<dyn Notes>().await.map(drop)?)
+    // Its row may have restarted since.
+    ctx.await_service::<Worker>().await?.drain().await;
+    Ok(failed.is_cancelled().into())
 }
 
 /// A line on standard output. A reader that has had enough, such as `head`, is no error.

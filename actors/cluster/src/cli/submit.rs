@@ -1,30 +1,29 @@
 //! `troupe cluster submit`: a task is a stored session with work in it, and a workflow that names it.
 
-use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use clap::builder::NonEmptyStringValueParser;
+use troupe_client::complain;
 use troupe_kernel::Fault;
 use troupe_messages::agent::Options;
+use troupe_messages::budget::Budget;
 use troupe_messages::content::Message;
-use troupe_messages::frontend::complain;
 use troupe_messages::host::{Host, Loader};
 use troupe_messages::ids::{RunId, SessionId};
 use troupe_messages::llm::DefaultModel;
 use troupe_messages::log::{Draft, Header, now};
 use troupe_messages::records::{InboxSpliced, Queue};
 use troupe_messages::session::Durability;
-use troupe_messages::subagent::Budget;
 use troupe_messages::workflow::{RunStart, Workflow, Workflows};
 use troupe_text::saved;
 
-use super::client::Client;
-use super::{milliseconds, print};
-use crate::brief::{Brief, DEFAULT_FAILOVER_MS, DEFAULT_QUEUE};
-use crate::git::{self, Source};
-use crate::link::Address;
+use super::fleet::Fleet;
+use super::input::{Limits, milliseconds, read, read_prompt};
+use super::print;
+use crate::git;
+use crate::records::{DEFAULT_FAILOVER_MS, DEFAULT_QUEUE, Source, TaskSpec};
+use crate::temporal::WorkflowId;
 
-const MAX_PROMPT_MIB: u64 = 32;
 const MAX_SCRIPT_MIB: u64 = 4;
 const MAX_ARGS_MIB: u64 = 16;
 /// Below this, a worker that is merely busy would lose its sessions.
@@ -71,40 +70,6 @@ pub struct Submit {
     limits: Limits,
 }
 
-/// A budget for a task and all of its agents, on whichever workers they run.
-#[derive(clap::Args)]
-pub struct Limits {
-    /// The most that the task and its agents may cost, in US dollars
-    #[arg(long, value_name = "USD", value_parser = cost)]
-    max_cost: Option<f64>,
-    /// The most tokens that they may use, input and output together
-    #[arg(long, value_name = "N")]
-    max_tokens_total: Option<std::num::NonZeroU64>,
-    /// The most model requests that they may make
-    #[arg(long, value_name = "N")]
-    max_steps: Option<std::num::NonZeroU64>,
-    /// The longest that they may work, such as `90s` or `1h 30m`
-    #[arg(long, value_name = "TIME", value_parser = milliseconds)]
-    max_time: Option<u64>,
-}
-
-impl Limits {
-    /// `stored` with these limits in the place of its own, unless that changes nothing.
-    pub(super) fn over(&self, stored: Budget) -> Option<Budget> {
-        let mut given = Budget::default();
-        (given.max_cost, given.max_time_ms) = (self.max_cost, self.max_time);
-        (given.max_tokens, given.max_steps) = (self.max_tokens_total.map(u64::from), self.max_steps.map(u64::from));
-        Some(given.or(&stored)).filter(|budget| *budget != stored)
-    }
-}
-
-fn cost(text: &str) -> Result<f64, &'static str> {
-    match text.trim_start_matches('$').parse::<f64>() {
-        Ok(dollars) if dollars.is_normal() && dollars > 0.0 => Ok(dollars),
-        _ => Err("give an amount above zero, such as 2.50"),
-    }
-}
-
 fn failover(text: &str) -> Result<u64, &'static str> {
     let within = |time: &u64| (SHORTEST_FAILOVER_MS..=LONGEST_FAILOVER_MS).contains(time);
     Some(milliseconds(text)?).filter(within).ok_or("give a time from 2s to 1h")
@@ -120,28 +85,35 @@ fn revision(text: &str) -> Result<String, &'static str> {
     repository(text).ok().filter(is_plain).ok_or("give the name of a branch or tag, or a whole commit id")
 }
 
-impl Client {
+impl Fleet {
     pub(super) async fn submit(&self, submit: Submit) -> Result<u8, Fault> {
-        let (host, id) = (self.ctx.service::<Host>()?, SessionId::from(format!("task-{}", SessionId::random())));
+        let host = self.ctx.service::<Host>()?;
+        let id = SessionId::from(format!("task-{}", SessionId::random()));
         let failover_ms = submit.failover_after.unwrap_or(DEFAULT_FAILOVER_MS);
-        let brief =
-            Brief { queue: submit.queue.clone(), failover_ms, git: submit.source(&host, &id)?, ..Brief::default() };
-        let workspace = match (&brief.git, &submit.checkouts, &submit.workspace) {
+        let spec = TaskSpec {
+            queue: submit.queue.clone(),
+            failover_ms,
+            git: submit.source(&host, &id)?,
+            ..TaskSpec::default()
+        };
+        let workspace = match (&spec.git, &submit.checkouts, &submit.workspace) {
             (Some(_), Some(checkouts), _) => git::workspace(&host.cwd.join(checkouts), &id),
             (Some(_), None, _) => git::workspace(Path::new("/var/tmp/troupe-checkouts"), &id),
             // The workers need it, and this machine need not have it.
             (None, _, Some(given)) => host.cwd.join(given).canonicalize().unwrap_or_else(|_| host.cwd.join(given)),
             (None, _, None) => host.cwd.clone(),
         };
-        let (header, records) = (Header::new(id.clone(), workspace), self.opening(&host, &submit).await?);
+        let header = Header::new(id.clone(), workspace);
+        let records = self.first_records(&host, &submit).await?;
 
         // Stored without an agent, so that the workers' policy binds it and nothing of it runs here.
-        let (sessions, stored) = (self.sessions.clone(), header.clone());
+        let sessions = self.sessions.clone();
+        let stored = header.clone();
         let store = async move |ctx| sessions.create(&ctx, stored).await?.append_all(Durability::Synced, records).await;
         self.ctx.run("submit", store).await??;
-        self.desk.write(Brief::key(&id), &brief).await?;
+        self.values.write(TaskSpec::key(&id), &spec).await?;
         let unsent = |error| format!("{error}; the task is stored, and `troupe cluster resume {id}` starts it");
-        self.link.post(&Address::of(&header), &brief, None).await.map_err(unsent)?;
+        self.temporal.start(&WorkflowId::of(&header), &spec, None).await.map_err(unsent)?;
         if !submit.watch {
             return print(id).map(|()| 0);
         }
@@ -149,9 +121,9 @@ impl Client {
         self.watch(&header, false).await
     }
 
-    /// The first events of the task's log.
-    async fn opening(&self, host: &Host, submit: &Submit) -> Result<Vec<Draft>, Fault> {
-        let (mut records, mut options) = (Vec::new(), Options::default());
+    async fn first_records(&self, host: &Host, submit: &Submit) -> Result<Vec<Draft>, Fault> {
+        let mut records = Vec::new();
+        let mut options = Options::default();
         if let Some(preset) = &submit.preset {
             self.ctx.service::<dyn Loader>()?.preset(preset)?;
             options.preset = Some(preset.clone());
@@ -177,7 +149,8 @@ impl Client {
     async fn run_of(&self, host: &Host, file: &Path, args: Option<&str>) -> Result<RunStart, Fault> {
         let engine =
             self.ctx.service::<dyn Workflows>().map_err(|_| "workflows are off; enable the row `workflow-ptc`")?;
-        let (path, name) = (host.cwd.join(file), file.file_stem().unwrap_or_default().to_string_lossy());
+        let path = host.cwd.join(file);
+        let name = file.file_stem().unwrap_or_default().to_string_lossy();
         let mut workflow = match engine.shipped().into_iter().find(|shipped| Path::new(&shipped.name) == file) {
             Some(shipped) if !path.is_file() => shipped,
             _ => Workflow::new(name, read(Some(path), MAX_SCRIPT_MIB).await?),
@@ -212,38 +185,5 @@ impl Submit {
         let url = host.cwd.join(given).canonicalize().map_or_else(|_| given.clone(), |path| path.display().to_string());
         let from = self.start.clone().unwrap_or_else(|| "HEAD".to_owned());
         Ok(Some(Source { url, from, base: None, branch: format!("troupe/{id}") }))
-    }
-}
-
-/// The words, or else standard input.
-pub(super) async fn read_prompt(words: Vec<String>) -> Result<String, Fault> {
-    if words == ["-"] || (words.is_empty() && !std::io::stdin().is_terminal()) {
-        return read(None, MAX_PROMPT_MIB).await;
-    }
-    let prompt = Some(words.join(" ")).filter(|prompt| !prompt.trim().is_empty());
-    Ok(prompt.ok_or("no prompt was given; pass one as an argument, or on stdin")?)
-}
-
-/// The text of a file or of standard input, which must hold something.
-async fn read(file: Option<PathBuf>, limit_mib: u64) -> Result<String, Fault> {
-    let name = file.as_ref().map_or_else(|| "the prompt on stdin".to_owned(), |file| file.display().to_string());
-    // A thread of its own, since a pooled one that waits for input would hold up the exit after a signal.
-    let (done, input) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().name("troupe-input".into()).spawn(move || {
-        let source: std::io::Result<Box<dyn Read>> = match file {
-            Some(file) => std::fs::File::open(file).map(|file| Box::new(file) as _),
-            None => Ok(Box::new(std::io::stdin())),
-        };
-        let mut bytes = Vec::new();
-        let read = source.and_then(|source| source.take((limit_mib << 20) + 1).read_to_end(&mut bytes));
-        let _ = done.send(read.map(|_| bytes));
-    })?;
-    let bytes = input.await?.map_err(|error| format!("cannot read {name}: {error}"))?;
-    if bytes.len() as u64 > limit_mib << 20 {
-        return Err(format!("{name} is over {limit_mib} MiB; let agents read large data from files").into());
-    }
-    match saved::text(&bytes).map_err(|reason| format!("{name}: {reason}"))? {
-        text if text.trim().is_empty() => Err(format!("{name} is empty").into()),
-        text => Ok(text.to_owned()),
     }
 }

@@ -6,20 +6,22 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use troupe_client::complain;
+use troupe_client::transcript::{Call, Note, Topic};
 use troupe_kernel::{Fault, describe};
-use troupe_messages::frontend::{self, complain};
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::{Event, Header};
 use troupe_messages::records::ToolCalled;
 use troupe_messages::session::SessionError;
+use troupe_messages::subagent::{ChildQueued, ChildSettled};
 use troupe_messages::workflow::{AgentEnd, AgentStart};
 use troupe_text::{glimpse, plain, quoted};
 
-use super::client::Client;
-use super::outcome::{Outcome, Phase};
+use super::fleet::Fleet;
+use super::outcome::{Phase, TaskState};
 use super::print;
-use crate::brief::{Ask, Taken};
-use crate::link::Address;
+use crate::records::{Approval, Taken};
+use crate::temporal::WorkflowId;
 
 pub(super) const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed or cancelled, 3 a budget ran out";
 const TICK: Duration = Duration::from_millis(250);
@@ -40,7 +42,7 @@ pub(super) struct Status {
     agents_started: usize,
     agents_ended: usize,
     branch: Option<String>,
-    asks: Vec<Ask>,
+    asks: Vec<Approval>,
     answer: Option<String>,
 }
 
@@ -49,40 +51,41 @@ pub(super) struct Status {
 struct Tail {
     next: Seq,
     taken: bool,
-    agents: (usize, usize),
+    agents_started: usize,
+    agents_ended: usize,
     asks: HashSet<String>,
 }
 
-impl Client {
-    pub(super) async fn look_at(&self, task: &Header) -> Result<Status, Fault> {
-        let (at, brief) = (Address::of(task), self.brief(&task.id).await?);
-        let progress = self.link.progress(&at).await?;
+impl Fleet {
+    pub(super) async fn inspect(&self, task: &Header) -> Result<Status, Fault> {
+        let workflow = WorkflowId::of(task);
+        let spec = self.spec(&task.id).await?;
+        let progress = self.temporal.progress(&workflow).await?;
         let state = self.sessions.inspect(&task.id, None).await?;
         let outcome = match &progress {
             Some(progress) => {
                 let phase = if progress.worker.is_some() { Phase::Running } else { Phase::Queued };
-                Outcome { phase, answer: None, remark: progress.last_failure.clone() }
+                TaskState { phase, answer: None, remark: progress.last_failure.clone() }
             }
-            None => with_failure(Outcome::of(&state), self.link.result(&at).await.err()),
+            None => TaskState::of_ended(&state, self.temporal.result(&workflow).await.err()),
         };
-        let count = |kind: &str| state.records.get(kind).map_or(0, Vec::len);
         Ok(Status {
             id: task.id.clone(),
             state: outcome.phase,
-            queue: brief.queue,
+            queue: spec.queue,
             attempt: progress.as_ref().map(|progress| progress.attempt),
             worker: progress.and_then(|progress| progress.worker),
             remark: outcome.remark,
-            agents_started: count("subagent/queued"),
-            agents_ended: count("subagent/settled"),
-            branch: brief.git.map(|source| source.branch),
-            asks: self.asks(task).await?,
+            agents_started: state.events::<ChildQueued>().len(),
+            agents_ended: state.events::<ChildSettled>().len(),
+            branch: spec.git.map(|source| source.branch),
+            asks: self.approvals(task).await?,
             answer: outcome.answer,
         })
     }
 
     pub(super) async fn status(&self, task: &Header, json: bool) -> Result<(), Fault> {
-        let status = self.look_at(task).await?;
+        let status = self.inspect(task).await?;
         if json {
             return print(serde_json::to_string(&status)?);
         }
@@ -107,14 +110,14 @@ impl Client {
     }
 
     pub(super) async fn list(&self, json: bool) -> Result<(), Fault> {
-        let running = self.link.running_tasks(MAX_LISTED + 1).await?;
+        let running = self.temporal.running_tasks(MAX_LISTED + 1).await?;
         for id in running.iter().take(MAX_LISTED) {
             let task = match self.sessions.header(id).await {
                 // Another fleet, with a store of its own, may share the namespace.
                 Err(SessionError::NotFound(_)) => continue,
                 task => task?,
             };
-            let status = self.look_at(&task).await?;
+            let status = self.inspect(&task).await?;
             let asking = if status.asks.is_empty() { "" } else { "  waits for approval" };
             let worker = status.worker.as_deref().unwrap_or("-");
             let line = plain(&format!("{id}  {:9}  {}  {worker}{asking}", word(status.state), status.queue));
@@ -131,8 +134,11 @@ impl Client {
     }
 
     pub(super) async fn watch(&self, task: &Header, json: bool) -> Result<u8, Fault> {
-        let (at, brief) = (Address::of(task), self.brief(&task.id).await?);
-        let (mut ended, mut tail, mut reminded) = (pin!(self.link.result(&at)), Tail::default(), Instant::now());
+        let workflow = WorkflowId::of(task);
+        let spec = self.spec(&task.id).await?;
+        let mut ended = pin!(self.temporal.result(&workflow));
+        let mut tail = Tail::default();
+        let mut reminded = Instant::now();
         let mut said = String::new();
         let failure = loop {
             let ended = tokio::time::timeout(TICK, &mut ended).await;
@@ -147,22 +153,25 @@ impl Client {
             if let Ok(ended) = ended {
                 break ended.err();
             }
-            let news = match tail.agents {
-                _ if !tail.taken => format!("waiting for a worker of the queue {}", brief.queue),
+            let news = match (tail.agents_started, tail.agents_ended) {
+                _ if !tail.taken => format!("waiting for a worker of the queue {}", spec.queue),
                 (0, _) => continue,
                 (started, ended) => format!("{ended} of the {started} agents so far have ended"),
             };
             if reminded.elapsed() >= REMINDER && news != said {
                 complain(&news);
-                (reminded, said) = (Instant::now(), news);
+                reminded = Instant::now();
+                said = news;
             }
         };
-        let outcome = with_failure(Outcome::of(&self.sessions.inspect(&task.id, None).await?), failure);
+        let outcome = TaskState::of_ended(&self.sessions.inspect(&task.id, None).await?, failure);
         if let Some(answer) = outcome.answer.filter(|_| !json) {
             print(if std::io::stdout().is_terminal() { plain(&answer) } else { answer })?;
         }
-        outcome.remark.inspect(|remark| complain(remark));
-        if let Some(source) = brief.git.filter(|_| tail.taken) {
+        if let Some(remark) = &outcome.remark {
+            complain(remark);
+        }
+        if let Some(source) = spec.git.filter(|_| tail.taken) {
             complain(&format!("the work is on the branch {} of {}", source.branch, source.url));
         }
         let resume = format!("troupe cluster resume {}", quoted(task.id.as_str()));
@@ -185,24 +194,19 @@ impl Client {
         for event in self.sessions.read(&task.id, tail.next).await? {
             tail.next = event.seq + 1;
             tail.taken |= event.is::<Taken>();
-            tail.agents.0 += usize::from(event.is::<AgentStart>());
-            tail.agents.1 += usize::from(event.is::<AgentEnd>());
-            match json {
-                true => print(serde_json::to_string(&event)?)?,
-                false => progress(&event).iter().for_each(|line| complain(line)),
+            tail.agents_started += usize::from(event.is::<AgentStart>());
+            tail.agents_ended += usize::from(event.is::<AgentEnd>());
+            if json {
+                print(serde_json::to_string(&event)?)?;
+            } else if let Some(line) = progress(&event) {
+                complain(&line);
             }
         }
-        for ask in self.asks(task).await?.iter().filter(|ask| tail.asks.insert(ask.id.clone())) {
+        for ask in self.approvals(task).await?.iter().filter(|ask| tail.asks.insert(ask.id.clone())) {
             complain(&question(task, ask));
         }
         Ok(())
     }
-}
-
-/// A workflow that Temporal gave up has left its log in mid-work, or as an earlier run ended it.
-fn with_failure(outcome: Outcome, failure: Option<Fault>) -> Outcome {
-    let halted = |failure: Fault| Outcome { phase: Phase::Halted, answer: None, remark: Some(describe(&*failure)) };
-    failure.map_or(outcome, halted)
 }
 
 fn word(phase: Phase) -> String {
@@ -213,14 +217,14 @@ fn progress(event: &Event) -> Option<String> {
     if let Some(Taken { worker, attempt }) = event.parse() {
         return Some(format!("{} worker {worker}", if attempt > 1 { "taken over by" } else { "on" }));
     }
-    if let Some(ToolCalled { name, arguments, .. }) = event.parse() {
-        return Some(frontend::headline(&name, &serde_json::from_str(&arguments).unwrap_or_default()));
+    if let Some(called) = event.parse::<ToolCalled>() {
+        return Some(Call::from(called).headline());
     }
-    frontend::workflow_remark(event).or_else(|| frontend::retry(event)).or_else(|| frontend::remark(event))
+    Note::of(event).filter(|note| note.topic != Topic::History).map(|note| note.text)
 }
 
 /// The model wrote the reason, so it is kept to one line and cannot pass for the command.
-fn question(task: &Header, Ask { id, tool, arguments, reason, .. }: &Ask) -> String {
+fn question(task: &Header, Approval { id, tool, arguments, reason, .. }: &Approval) -> String {
     let words = format!("{} {}", quoted(task.id.as_str()), quoted(id));
     format!("{tool} {arguments}\nneeds approval: {reason:?}\ntroupe cluster approve {words}   # or reject")
 }

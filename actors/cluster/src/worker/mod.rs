@@ -1,37 +1,52 @@
-//! A worker: it takes sessions from a task queue, and is the [`Fleet`] of the agents that it runs.
+//! A worker: it takes sessions from a task queue, places their children, and keeps their budgets.
+//!
+//! ```text
+//! cluster-worker      if `slots` or `shared-values` crashes, it restarts, and its sessions are handed out anew
+//! ├─ slots            which agents may work now
+//! ├─ shared-values    the changes on their way to PostgreSQL
+//! └─ hosted:<id>      one attempt at a session
+//!    ├─ checkout      its commits and pushes, under `--git`
+//!    └─ proxy:<id>    each agent above it
+//! ```
 
-mod asks;
-mod fleet;
-mod intake;
-mod pause;
-mod slots;
-mod stand_in;
-mod stay;
-mod tenancy;
+mod approvals;
+mod budgets;
+mod hosted;
+mod lease;
+mod placement;
+mod poller;
+mod proxy;
+mod rate_limits;
+mod run;
+mod takeover;
+#[cfg(test)]
+pub(crate) mod tests;
 
-use std::collections::HashMap;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
-use troupe_messages::agent::{Agent, Agents, ChooseModel, Idle};
-use troupe_messages::fleet::Fleet;
+use troupe_messages::agent::{Agents, ChooseModel, Idle, Reason, Setup};
+use troupe_messages::budget::BudgetStore;
+use troupe_messages::content::Message;
 use troupe_messages::host::Host;
-use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, Chunks, Purpose, Request};
+use troupe_messages::placement::ChildPlacement;
 use troupe_messages::tools::{Effects, Execute, Output, ToolError};
+use troupe_permits::Permits;
 
-pub(crate) use self::intake::Intake;
-use self::tenancy::Tenancy;
-use crate::brief::DEFAULT_QUEUE;
-use crate::desk::Desk;
-use crate::link::Link;
+use self::budgets::SharedBudgets;
+use self::hosted::{HostedSession, SlotHolder};
+use crate::escalating;
+use crate::records::{DEFAULT_QUEUE, TaskSpec, payload_key};
+use crate::shared::{SharedValues, check_store};
+use crate::task::Signal;
+use crate::temporal::{Temporal, WorkflowId, retry_outages};
 
 /// How long, past the deadline of a drain, sessions have to close and Temporal to hear of it.
 const HANDOVER_DEADLINE: Duration = Duration::from_secs(8);
@@ -65,14 +80,14 @@ impl Default for Settings {
     }
 }
 
+/// What the parts of a worker share. It holds addresses and tokens, and no state of its own.
 pub(crate) struct Worker {
     ctx: Ctx,
     pub(crate) settings: Settings,
     pub(crate) name: String,
-    pub(crate) link: Link,
-    desk: Arc<Desk>,
-    slots: Arc<Semaphore>,
-    hosted: Mutex<HashMap<SessionId, Arc<Tenancy>>>,
+    pub(crate) temporal: Temporal,
+    values: SharedValues,
+    slots: Permits<SlotHolder>,
     /// It takes no more work, and gives each session up when its step has ended.
     draining: CancellationToken,
     /// It gives them up as they stand.
@@ -93,37 +108,46 @@ impl Plugin for Settings {
     const INJECT: &'static [&'static str] = &[Host::KEY, <dyn Agents>::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        crate::cli::check_store(&ctx).await?;
+        check_store(&ctx).await?;
         let name = self.name.clone().unwrap_or_else(process_name);
-        let (link, poller) = intake::connect(&ctx, name.clone()).await?;
+        let (temporal, poller) = poller::connect(&ctx, name.clone()).await?;
         let worker = Arc::new(Worker {
-            desk: Desk::new(ctx.clone()),
-            slots: Arc::new(Semaphore::new(self.slots.get().into())),
+            slots: Permits::of(&ctx, escalating("slots"), self.slots.get().into()),
+            values: SharedValues::spawn(&ctx, escalating("shared-values")),
             ctx: ctx.clone(),
             settings: self,
             name,
-            link,
-            hosted: Mutex::default(),
+            temporal,
             draining: CancellationToken::new(),
             overdue: CancellationToken::new(),
             attempts: watch::Sender::default(),
             failed: CancellationToken::new(),
         });
+        ctx.around(before_step);
+        ctx.around(before_request);
+        let values = worker.values.clone();
+        ctx.around(move |request, next| rate_limits::share(values.clone(), request, next));
+        ctx.first().around(around_call);
         let this = worker.clone();
-        ctx.around(move |choice, next| this.clone().before_step(choice, next));
-        let this = worker.clone();
-        ctx.around(move |request, next| this.clone().around_request(request, next));
-        let this = worker.clone();
-        ctx.first().around(move |execute, next| this.clone().around_call(execute, next));
-        let this = worker.clone();
-        ctx.on_serial(move |request| this.clone().ask(request));
+        ctx.on_serial(move |request| approvals::ask(this.clone(), request));
         ctx.on_parallel(|idle: Arc<Idle>| async move {
-            slots::Seat::of(&idle.agent).inspect(|seat| seat.leave());
+            if let Some(session) = HostedSession::of(&idle.agent) {
+                session.release_slot(&idle.agent);
+            }
             Ok(())
         });
-        ctx.provide::<dyn Fleet>(Arc::new(fleet::Member(worker.clone())))?;
+        let budgets = SharedBudgets(worker.values.clone());
+        ctx.provide::<dyn BudgetStore>(Arc::new(budgets.clone()))?;
+        ctx.on_parallel(move |setup: Arc<Setup>| {
+            // It may have had requests open when its last worker died.
+            if setup.reason != Reason::Created && setup.agent.is_local() {
+                budgets.write_off(&setup.agent, setup.agent.id());
+            }
+            async { Ok(()) }
+        });
+        ctx.provide::<dyn ChildPlacement>(Arc::new(placement::AnyWorker(worker.clone())))?;
         ctx.provide(worker.clone())?;
-        poller.start(worker);
+        let _ = poller.send(worker);
         Ok(())
     }
 }
@@ -144,51 +168,57 @@ impl Worker {
         }
     }
 
-    /// The session that Temporal gave this worker and that `agent` is, or runs below.
-    fn tenancy_of(&self, agent: &Agent) -> Option<Arc<Tenancy>> {
-        let hosted = self.hosted.lock();
-        std::iter::successors(Some(agent), |agent| agent.parent()).find_map(|agent| hosted.get(agent.id()).cloned())
-    }
-
-    /// Between steps nothing is under way or reserved, so this is where a drain stops an agent.
-    async fn before_step(self: Arc<Self>, choice: ChooseModel, next: Next<ChooseModel>) -> Result<CallConfig, Fault> {
-        if let Some(tenancy) = self.tenancy_of(&choice.agent) {
-            let seat = tenancy.seat(&choice.agent).await;
-            if tenancy.leaving.run_until_cancelled(seat.take()).await.is_none() {
-                seat.leave();
-                return std::future::pending().await;
-            }
+    /// Sends a signal to a session, wherever it runs, through any outage.
+    async fn signal(
+        &self,
+        to: &WorkflowId,
+        spec: &TaskSpec,
+        signal: Signal,
+        payload: Option<&Message>,
+    ) -> Result<(), Fault> {
+        if let Some(message) = payload {
+            self.values.write(payload_key(to.session(), &signal.id), message).await?;
         }
-        next.run(choice).await
+        Ok(retry_outages(|| self.temporal.start(to, spec, Some(signal.clone()))).await?)
     }
+}
 
-    async fn around_request(self: Arc<Self>, request: Request, next: Next<Request>) -> Result<Chunks, Fault> {
-        let stepping = request.agent.as_ref().filter(|_| request.purpose == Purpose::Step);
-        // It may have stepped aside since, to wait for room in a budget.
-        if let Some(seat) = stepping.and_then(slots::Seat::of) {
-            seat.take().await;
-        }
-        self.share_pauses(request, next).await
-    }
-
-    async fn around_call(self: Arc<Self>, execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
-        let call = execute.call.clone();
-        let Some(tenancy) = self.tenancy_of(&call.agent) else { return next.run(execute).await };
-        let seated = async { tenancy.seat(&call.agent).await.take().await };
-        if call.cancel.run_until_cancelled(seated).await.is_none() {
-            return Ok(
-                ToolError::new("ABORTED_BEFORE_DISPATCH", "the turn was cancelled before this call started").into()
-            );
-        }
-        // The store's guard has checked the epoch. This covers a session that nobody has taken over yet.
-        if tenancy.evicted.is_cancelled() {
+/// Between steps nothing is under way or reserved, so this is where a drain stops an agent.
+async fn before_step(choice: ChooseModel, next: Next<ChooseModel>) -> Result<CallConfig, Fault> {
+    if let Some(session) = HostedSession::of(&choice.agent) {
+        let Some(taken) = session.leaving.run_until_cancelled(session.take_slot(&choice.agent)).await else {
+            session.release_slot(&choice.agent);
             return std::future::pending().await;
-        }
-        let output = next.run(execute).await?;
-        // Before the result is logged, so that the log never tells of a change that the branch lacks.
-        if let Some(checkout) = tenancy.checkout().filter(|_| call.tool.effects != Effects::None) {
-            call.cancel.run_until_cancelled(checkout.save(&call.agent, call.name())).await.transpose()?;
-        }
-        Ok(output)
+        };
+        taken?;
     }
+    next.run(choice).await
+}
+
+/// The agent may have given its slot up since, to wait for room in a budget.
+async fn before_request(request: Request, next: Next<Request>) -> Result<Chunks, Fault> {
+    if let Some(agent) = request.agent.as_ref().filter(|_| request.purpose == Purpose::Step)
+        && let Some(session) = HostedSession::of(agent)
+    {
+        session.take_slot(agent).await?;
+    }
+    next.run(request).await
+}
+
+async fn around_call(execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
+    let call = execute.call.clone();
+    let Some(session) = HostedSession::of(&call.agent) else { return next.run(execute).await };
+    if call.cancel.run_until_cancelled(session.take_slot(&call.agent)).await.transpose()?.is_none() {
+        return Ok(ToolError::new("ABORTED_BEFORE_DISPATCH", "the turn was cancelled before this call started").into());
+    }
+    // The store's guard has checked the epoch. This covers a session that nobody has taken over yet.
+    if session.evicted.is_cancelled() {
+        return std::future::pending().await;
+    }
+    let output = next.run(execute).await?;
+    // Before the result is logged, so that the log never tells of a change that the branch lacks.
+    if let Some(checkout) = session.checkout.as_ref().filter(|_| call.tool.effects != Effects::None) {
+        call.cancel.run_until_cancelled(checkout.save(&call.agent, call.name())).await.transpose()?;
+    }
+    Ok(output)
 }

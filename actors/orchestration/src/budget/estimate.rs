@@ -1,8 +1,10 @@
 //! A bound on the input tokens of a request that has not been sent. It errs on the high side.
 
+use troupe_messages::agent::Agent;
 use troupe_messages::content::{Block, Message, Node};
 use troupe_messages::ids::Seq;
 use troupe_messages::llm::{ToolSpec, Usage};
+use troupe_messages::tools::Tool;
 
 /// For the role and delimiters that a provider puts around a message or a tool.
 const FRAME: u64 = 16;
@@ -10,6 +12,18 @@ const FRAME: u64 = 16;
 const SLACK: u64 = 512;
 /// Providers charge for an image by its area, commonly a token for 750 to 1,000 pixels.
 const PIXELS_PER_TOKEN: usize = 400;
+
+/// The input of the step that the agent is about to take.
+pub(super) fn next_step(agent: &Agent) -> u64 {
+    let tools = agent.ctx().entries::<Tool>();
+    let session = agent.session();
+    let state = session.state();
+    let counted = state.last_usage.and_then(|counted| input_since(counted, state.system.as_ref(), &state.history));
+    counted.unwrap_or_else(|| {
+        let system = state.system.as_ref().map(|node| &*node.message);
+        input(system, tools.iter().map(|tool| &*tool.spec), &state.history)
+    })
+}
 
 /// A request's input. Messages can hold anything, and no tokeniser makes more than a token of a byte.
 /// Tools are prose and JSON, which take three bytes a token or more.
@@ -20,7 +34,7 @@ pub(super) fn input<'a>(system: Option<&Message>, tools: impl Iterator<Item = &'
 }
 
 /// The same from what the provider counted for the reply at `seq`, if the history has only grown since.
-pub(super) fn input_since((seq, usage): (Seq, Usage), system: Option<&Node>, history: &[Node]) -> Option<u64> {
+fn input_since((seq, usage): (Seq, Usage), system: Option<&Node>, history: &[Node]) -> Option<u64> {
     let (before, after) = history.split_at(history.iter().rposition(|node| node.seq == seq)? + 1);
     let unchanged = usage.total_tokens > 0 && system.into_iter().chain(before).all(|node| node.seq <= seq);
     let added = after.iter().map(|node| bytes(&node.message)).sum::<u64>();

@@ -1,63 +1,49 @@
 //! Budgets. A request reserves the most that it can take from every budget above its agent, and
 //! settles on what it did take. So however many run at once, their sum stays within each limit.
 
-mod account;
-mod book;
+mod balance;
+mod clock;
 mod estimate;
-mod ledger;
+mod next_step;
+mod reference;
 mod reservation;
+mod store;
+mod totals;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use futures::StreamExt;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
-use troupe_messages::agent::{Agent, ChooseModel, Idle, Reason, Recovery, RequestError, Setup};
+use troupe_messages::agent::{Agent, ChooseModel, Idle, Recovery, RequestError};
+use troupe_messages::budget::{BUDGET_EXHAUSTED, Budget, Budgets, TREE_BUDGET_EXHAUSTED};
 use troupe_messages::llm::{CallConfig, Chunks, Failure, Llm, ModelInfo, Purpose, Request};
 use troupe_messages::records::Ending;
-use troupe_messages::subagent::{BUDGET_EXHAUSTED, Budget, Budgets, TREE_BUDGET_EXHAUSTED};
-use troupe_messages::tools::{Execute, Output, Tool, ToolError};
+use troupe_messages::tools::{Execute, Output, ToolError};
 
-use self::account::{Bank, Payer};
-pub(crate) use self::account::{catch_up, write_off};
-use self::book::Need;
-use self::reservation::{Reservation, deadline};
-use crate::local;
+use self::balance::Need;
+use self::reference::{BudgetRef, deadline};
+use self::reservation::Reservation;
 
 const PRICE_UNKNOWN: &str = "PRICE_UNKNOWN";
 /// The cap for a model whose own limit is not known, which a larger one might exceed.
 const UNKNOWN_MODEL_OUTPUT: u64 = 8_192;
 
 /// Enforces the budgets that agents have. It sets none itself.
-#[derive(Clone, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct Enforcer {
     /// The longest reply under a limit on tokens or money. Each request reserves this much, so a
     /// lower value lets more of them run at once.
     max_output_tokens: NonZeroU64,
-    /// Shared by this plugin's lives.
-    #[serde(skip)]
-    bank: Arc<Bank>,
 }
 
 impl Default for Enforcer {
     fn default() -> Self {
-        Self { max_output_tokens: const { NonZeroU64::new(32_768).unwrap() }, bank: Arc::default() }
-    }
-}
-
-/// A step reserves as its model is chosen, because the cap on its reply has to be in the log before
-/// the request is. The reservation, or the refusal, waits here in between.
-#[derive(Default)]
-struct Booked(Mutex<Option<Result<Reservation, Failure>>>);
-
-impl Booked {
-    fn take(agent: &Agent) -> Option<Result<Reservation, Failure>> {
-        local::get::<Self>(agent)?.0.lock().take()
+        Self { max_output_tokens: const { NonZeroU64::new(32_768).unwrap() } }
     }
 }
 
@@ -67,90 +53,74 @@ impl Plugin for Enforcer {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         // Outermost, so that it sees the model that the others have chosen, and no retry outlasts it.
-        let (enforcer, outermost) = (Arc::new(self), ctx.first());
-        let this = enforcer.clone();
-        outermost.around(move |choice, next| this.clone().choose(choice, next));
-        let this = enforcer.clone();
-        outermost.around(move |error, next| this.clone().recover(error, next));
-        let this = enforcer.clone();
-        outermost.around(move |execute, next| this.clone().execute(execute, next));
+        let outermost = ctx.first();
+        outermost.around(move |choice, next| self.choose(choice, next));
+        outermost.around(recover);
+        outermost.around(execute);
         // Innermost, so that a listener which repeats a request pays for each.
-        let this = enforcer.clone();
-        ctx.last().around(move |request, next| this.clone().stream(request, next));
+        ctx.last().around(move |request, next| self.stream(request, next));
         ctx.on_parallel(|idle: Arc<Idle>| async move {
-            drop(Booked::take(&idle.agent));
+            drop(next_step::take(&idle.agent).await);
             Ok(())
         });
-        ctx.on_parallel(|setup: Arc<Setup>| async move {
-            if setup.reason != Reason::Created {
-                write_off(&setup.agent, setup.agent.id());
-            }
-            Ok(())
-        });
-        Ok(ctx.provide::<dyn Budgets>(enforcer)?)
+        Ok(ctx.provide::<dyn Budgets>(Arc::new(self))?)
     }
 }
 
 impl Enforcer {
-    async fn choose(self: Arc<Self>, choice: ChooseModel, next: Next<ChooseModel>) -> Result<CallConfig, Fault> {
-        let (agent, payers) = (choice.agent.clone(), self.bank.payers(&choice.agent));
-        if payers.is_empty() {
+    async fn choose(self, choice: ChooseModel, next: Next<ChooseModel>) -> Result<CallConfig, Fault> {
+        let budgets = BudgetRef::all(&choice.agent);
+        if budgets.is_empty() {
             return next.run(choice).await;
         }
-        drop(Booked::take(&agent));
+        let agent = choice.agent.clone();
+        drop(next_step::take(&agent).await);
         let mut config = next.run(choice).await?;
-        let input = {
-            let (session, tools) = (agent.session(), agent.ctx().entries::<Tool>());
-            let state = session.state();
-            let since = |counted| estimate::input_since(counted, state.system.as_ref(), &state.history);
-            state.last_usage.and_then(since).unwrap_or_else(|| {
-                let system = state.system.as_ref().map(|node| &*node.message);
-                estimate::input(system, tools.iter().map(|tool| &*tool.spec), &state.history)
-            })
-        };
-        let booked = Box::pin(self.reserve(&agent, &payers, &mut config, input, Purpose::Step)).await?;
-        *local::get_or::<Booked>(&agent, Arc::default).0.lock() = Some(booked);
+        let input = estimate::next_step(&agent);
+        next_step::put(&agent, Box::pin(self.reserve(&agent, &budgets, &mut config, input, Purpose::Step)).await?);
         Ok(config)
     }
 
-    async fn stream(self: Arc<Self>, mut request: Request, next: Next<Request>) -> Result<Chunks, Fault> {
-        let payers = request.agent.as_ref().map(|agent| self.bank.payers(agent)).unwrap_or_default();
-        let Some(agent) = request.agent.clone().filter(|_| !payers.is_empty()) else { return next.run(request).await };
-        let booked = match Booked::take(&agent).filter(|_| request.purpose == Purpose::Step) {
-            Some(booked) => booked,
+    async fn stream(self, mut request: Request, next: Next<Request>) -> Result<Chunks, Fault> {
+        let budgets = request.agent.as_ref().map(BudgetRef::all).unwrap_or_default();
+        let Some(agent) = request.agent.clone().filter(|_| !budgets.is_empty()) else { return next.run(request).await };
+        let prepared = next_step::take(&agent).await.filter(|_| request.purpose == Purpose::Step);
+        let reservation = match prepared {
+            Some(reservation) => reservation,
             None => {
                 let tools = request.tools.specs.iter().map(|spec| &**spec);
                 let input = estimate::input(request.system.as_deref(), tools, &request.history);
                 let mut config = request.config.clone();
-                let booked = Box::pin(self.reserve(&agent, &payers, &mut config, input, request.purpose)).await?;
+                let reservation = Box::pin(self.reserve(&agent, &budgets, &mut config, input, request.purpose)).await?;
                 // A step's settings are in the log by now, and have to stay as they are.
                 if request.purpose != Purpose::Step {
                     request.config = config;
                 }
-                booked
+                reservation
             }
         };
-        Ok(match booked {
-            Ok(reservation) => reservation.meter(next.run(request).await?, deadline(payers)),
+        Ok(match reservation {
+            Ok(reservation) => reservation.meter(next.run(request).await?, deadline(budgets)),
             Err(refusal) => futures::stream::iter([Err(refusal)]).boxed(),
         })
     }
 
     /// Reserves for a request, and lowers its cap on the reply to what was reserved.
     async fn reserve(
-        &self,
+        self,
         agent: &Agent,
-        payers: &[Payer],
+        budgets: &[BudgetRef],
         config: &mut CallConfig,
         input: u64,
         purpose: Purpose,
     ) -> Result<Result<Reservation, Failure>, Fault> {
-        let (ctx, mut resolved) = (agent.ctx(), config.clone());
+        let ctx = agent.ctx();
+        let mut resolved = config.clone();
         let info = match ctx.await_service::<dyn Llm>().await?.await_resolve(&ctx, &mut resolved).await {
             Ok(info) => info,
             Err(failure) => return Ok(Err(failure)),
         };
-        let limits: Vec<_> = payers.iter().map(Payer::limit).collect();
+        let limits: Vec<_> = budgets.iter().map(BudgetRef::limit).collect();
         if let Err(refusal) = limits.iter().try_for_each(|limit| check_price(limit, config, &info)) {
             return Ok(Err(refusal));
         }
@@ -165,44 +135,44 @@ impl Enforcer {
             unpriced: price.is_none() && limits.iter().any(|limit| limit.max_cost.is_some()),
             steps: u64::from(purpose == Purpose::Step),
         };
-        let reservation = Reservation::make(payers, need, info.price).await;
+        let reservation = Reservation::make(budgets, need, info.price).await;
         if let Some(reservation) = reservation.as_ref().ok().filter(|_| caps_reply) {
             config.max_tokens = Some(reservation.output());
         }
         Ok(reservation)
     }
+}
 
-    async fn recover(self: Arc<Self>, error: RequestError, next: Next<RequestError>) -> Result<Recovery, Fault> {
-        let out = |error| Ok(Recovery::End(Ending::Budget { error }));
-        match (error.failure.code.as_str(), deadline(self.bank.payers(&error.agent))) {
-            (BUDGET_EXHAUSTED | TREE_BUDGET_EXHAUSTED, _) => out(error.failure),
-            (PRICE_UNKNOWN, _) => Ok(Recovery::End(Ending::Error { error: error.failure })),
-            (_, None) => next.run(error).await,
-            (_, Some(deadline)) => tokio::select! {
-                recovery = next.run(error) => recovery,
-                failure = deadline => out(failure),
-            },
-        }
+async fn recover(error: RequestError, next: Next<RequestError>) -> Result<Recovery, Fault> {
+    let out = |error| Ok(Recovery::End(Ending::Budget { error }));
+    match (error.failure.code.as_str(), deadline(BudgetRef::all(&error.agent))) {
+        (BUDGET_EXHAUSTED | TREE_BUDGET_EXHAUSTED, _) => out(error.failure),
+        (PRICE_UNKNOWN, _) => Ok(Recovery::End(Ending::Error { error: error.failure })),
+        (_, None) => next.run(error).await,
+        (_, Some(deadline)) => tokio::select! {
+            recovery = next.run(error) => recovery,
+            failure = deadline => out(failure),
+        },
     }
+}
 
-    /// Cancels a call when the time is up. The turn then ends at its next request.
-    async fn execute(self: Arc<Self>, mut execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
-        let Some(deadline) = deadline(self.bank.payers(&execute.call.agent)) else { return next.run(execute).await };
-        let cancel = execute.call.cancel.child_token();
-        execute.call.cancel = cancel.clone();
-        let mut running = Box::pin(next.run(execute));
-        let failure = tokio::select! {
-            output = &mut running => return output,
-            failure = deadline => failure,
-        };
-        cancel.cancel();
-        let output = running.await?;
-        if output.error.is_none() {
-            return Ok(output);
-        }
-        Ok(ToolError::new(failure.code, format!("{}, so this call was stopped.\n{}", failure.message, output.text()))
-            .into())
+/// Cancels a call when the time is up. The turn then ends at its next request.
+async fn execute(mut execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
+    let Some(deadline) = deadline(BudgetRef::all(&execute.call.agent)) else { return next.run(execute).await };
+    let cancel = execute.call.cancel.child_token();
+    execute.call.cancel = cancel.clone();
+    let mut running = Box::pin(next.run(execute));
+    let failure = tokio::select! {
+        output = &mut running => return output,
+        failure = deadline => failure,
+    };
+    cancel.cancel();
+    let output = running.await?;
+    if output.error.is_none() {
+        return Ok(output);
     }
+    let message = format!("{}, so this call was stopped.\n{}", failure.message, output.text());
+    Ok(ToolError::new(failure.code, message).into())
 }
 
 impl Budgets for Enforcer {
@@ -218,7 +188,7 @@ impl Budgets for Enforcer {
     }
 
     fn time_up(&self, agent: &Agent) -> Option<BoxFuture<'static, Failure>> {
-        deadline(self.bank.payers(agent))
+        deadline(BudgetRef::all(agent))
     }
 }
 

@@ -2,23 +2,24 @@
 
 use std::task::Poll;
 
-use futures::future::{BoxFuture, select_all};
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
+use troupe_messages::budget::{Amount, Hold};
 use troupe_messages::llm::{Chunk, Chunks, Failure, FinishKind, Price, Usage};
 
 use super::PRICE_UNKNOWN;
-use super::account::{Hold, Payer};
-use super::book::{Amount, Need};
+use super::balance::Need;
+use super::reference::BudgetRef;
 
-/// For a reply whose provider never counted it.
-const BYTES_PER_TOKEN: u64 = 3;
+/// For a reply whose provider never counted it. It errs on the side of more tokens.
+const FEWEST_BYTES_PER_TOKEN: u64 = 3;
 
 pub(super) struct Reservation {
-    holds: Vec<Hold>,
+    holds: Vec<Box<dyn Hold>>,
     need: Need,
     price: Option<Price>,
     /// The budget that could not afford a reply of full length, if one could not.
-    capped_by: Option<Payer>,
+    capped_by: Option<BudgetRef>,
     reported: Usage,
     /// The bytes of the reply, once any of it has come.
     streamed: Option<u64>,
@@ -27,14 +28,23 @@ pub(super) struct Reservation {
 
 impl Reservation {
     /// Every request reserves from the nearest budget up, so none can wait for another in a circle.
-    pub(super) async fn make(payers: &[Payer], need: Need, price: Option<Price>) -> Result<Self, Failure> {
-        let (reported, holds) = (Usage::default(), Vec::new());
-        let mut made = Self { holds, need, price, capped_by: None, reported, streamed: None, finished: false };
-        for payer in payers {
-            let (hold, output) = payer.reserve(made.need).await?;
+    pub(super) async fn make(budgets: &[BudgetRef], need: Need, price: Option<Price>) -> Result<Self, Failure> {
+        let mut made = Self {
+            holds: Vec::new(),
+            need,
+            price,
+            capped_by: None,
+            reported: Usage::default(),
+            streamed: None,
+            finished: false,
+        };
+        for budget in budgets {
+            let hold = budget.reserve(made.need).await?;
+            let output = hold.amount().tokens.saturating_sub(need.input);
             made.holds.push(hold);
             if output < made.need.output {
-                (made.need.output, made.capped_by) = (output, Some(payer.clone()));
+                made.need.output = output;
+                made.capped_by = Some(budget.clone());
             }
         }
         Ok(made)
@@ -78,8 +88,8 @@ impl Reservation {
                     return Err(Failure::new(PRICE_UNKNOWN, reason));
                 }
                 // Half an answer is no answer; with a larger budget the request is made again.
-                if let Some(payer) = self.capped_by.as_ref().filter(|_| reason.kind == FinishKind::MaxTokens) {
-                    return Err(payer.exhausted(&format!("the reply was cut off at {} tokens", self.need.output)));
+                if let Some(budget) = self.capped_by.as_ref().filter(|_| reason.kind == FinishKind::MaxTokens) {
+                    return Err(budget.exhausted(&format!("the reply was cut off at {} tokens", self.need.output)));
                 }
             }
             _ => {}
@@ -89,32 +99,27 @@ impl Reservation {
 
     /// What the provider counted, or our own count where it gave none. A request that it turned
     /// away unanswered costs nothing.
-    fn used(&self) -> Amount {
-        let Some(streamed) = self.streamed else { return Amount::default() };
+    fn used(&self) -> Option<Amount> {
+        let streamed = self.streamed?;
         let mut usage = self.reported;
         let counted = usage.total_tokens > 0;
         if !(counted && self.finished) {
-            let guess = streamed / BYTES_PER_TOKEN;
+            let guess = streamed / FEWEST_BYTES_PER_TOKEN;
             let output = usage.output_tokens.max(if self.output() > 0 { guess.min(self.output()) } else { guess });
             let input = if counted { usage.input_tokens } else { self.need.input };
             usage = Usage::new(input, output, usage.cache_read_tokens, usage.cache_write_tokens);
         }
         let price = self.price.map(|price| price.for_prompt(usage.prompt_tokens()));
         let cost = usage.cost(price).unwrap_or(0.0).max(self.reported.cost(None).unwrap_or(0.0));
-        Amount { tokens: usage.total_tokens, cost, steps: self.need.steps }
+        Some(Amount::new(usage.total_tokens, cost, self.need.steps))
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let used = self.used();
-        self.holds.iter_mut().for_each(|hold| hold.used = used);
+        let Some(used) = self.used() else { return };
+        for hold in &mut self.holds {
+            hold.charge(used);
+        }
     }
-}
-
-/// Resolves when the first of these budgets runs out of time, if any limits it.
-pub(super) fn deadline(payers: Vec<Payer>) -> Option<BoxFuture<'static, Failure>> {
-    let timed = payers.into_iter().filter(|payer| payer.time_left().is_some());
-    let expiries: Vec<_> = timed.map(|payer| async move { payer.expired().await }.boxed()).collect();
-    (!expiries.is_empty()).then(|| select_all(expiries).map(|(failure, ..)| failure).boxed())
 }

@@ -8,9 +8,10 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::Agent;
 use troupe_messages::command::Command;
+use troupe_messages::goal::Phase;
 
-use super::state::{Change, Phase, Standing};
-use super::{Armed, Goals, change, standing};
+use super::status::{Change, GoalStatus, phase_name};
+use super::{Armed, Goals, change, status_of};
 
 const USAGE: &str = "/goal [OBJECTIVE | edit OBJECTIVE | pause | resume | clear]";
 
@@ -33,10 +34,10 @@ impl Plugin for GoalCommand {
 async fn run(agent: Agent, line: String, rounds: NonZeroU32) -> Result<String, Fault> {
     let line = line.trim();
     let (word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
-    let complete = standing(&agent).is_some_and(|standing| standing.goal.phase == Phase::Complete);
+    let complete = status_of(&agent).is_some_and(|status| status.goal.phase == Phase::Complete);
     // A control word with more after it, such as `pause the cron job`, is an objective.
     let wanted = match (word.to_lowercase().as_str(), rest) {
-        ("", _) => return Ok(describe(standing(&agent))),
+        ("", _) => return Ok(describe(status_of(&agent))),
         ("pause", "") => Change::Pause,
         ("resume", "") => Change::Resume,
         ("clear", "") => Change::Clear,
@@ -47,13 +48,13 @@ async fn run(agent: Agent, line: String, rounds: NonZeroU32) -> Result<String, F
     };
     let busy = Arc::new(agent.busy());
     change(&agent, |_| Some(wanted)).await.map_err(|error| error.message)?;
-    let shown = describe(standing(&agent));
+    let shown = describe(status_of(&agent));
     agent.ctx().emit(Armed { agent, busy });
     Ok(shown)
 }
 
-fn describe(standing: Option<Standing>) -> String {
-    let Some(Standing { goal, rounds, armed_after, .. }) = standing else {
+fn describe(status: Option<GoalStatus>) -> String {
+    let Some(GoalStatus { goal, rounds, armed_after, .. }) = status else {
         return format!("There is no goal. Usage: {USAGE}");
     };
     let note = match (goal.phase, goal.blocked_reason) {
@@ -64,7 +65,7 @@ fn describe(standing: Option<Standing>) -> String {
     format!(
         "Goal: {}\nIt is {}{note}, after {rounds} of {} rounds.",
         goal.objective,
-        goal.phase.word(),
+        phase_name(goal.phase),
         goal.max_goal_rounds
     )
 }

@@ -2,7 +2,7 @@
 
 mod command;
 mod rounds;
-mod state;
+mod status;
 mod tools;
 
 use std::num::NonZeroU32;
@@ -11,16 +11,17 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Emit, Fault, Plugin, Service};
-use troupe_messages::agent::Agent;
+use troupe_messages::agent::{Agent, Guard};
 use troupe_messages::compaction::Restore;
+use troupe_messages::goal::Phase;
 use troupe_messages::session::{Durability, State};
 use troupe_messages::tools::ToolError;
 
 pub(crate) use self::command::GoalCommand;
 pub(crate) use self::rounds::RoundDriver;
-use self::state::{Phase, Standing};
+use self::status::{Change, GoalStatus};
 pub(crate) use self::tools::GoalTools;
-use crate::local::decide;
+use crate::log::decide;
 
 /// The defaults of new goals.
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -43,7 +44,7 @@ impl Service for Goals {
 /// A person has armed a goal, whose agent may be idle. The guard keeps it busy until a round is sent.
 struct Armed {
     agent: Agent,
-    busy: Arc<troupe_messages::agent::Guard>,
+    busy: Arc<Guard>,
 }
 
 impl Emit for Armed {
@@ -55,21 +56,21 @@ impl Plugin for Goals {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         ctx.register(Restore::text("live-goal", |agent| {
-            let standing = standing(agent).filter(|standing| standing.goal.phase != Phase::Complete)?;
-            agent.parent().is_none().then(|| format!("This session's goal: {}", tools::view(Some(standing))))
+            let status = status_of(agent).filter(|status| status.goal.phase != Phase::Complete)?;
+            agent.parent().is_none().then(|| format!("This session's goal: {}", tools::view(Some(status))))
         }))?;
         Ok(ctx.provide(Arc::new(self))?)
     }
 }
 
-fn standing(agent: &Agent) -> Option<Standing> {
-    Standing::of(&agent.session().state())
+fn status_of(agent: &Agent) -> Option<GoalStatus> {
+    GoalStatus::of(&agent.session().state())
 }
 
 /// Logs the change that `choose` picks from the state at that moment, if any.
 async fn change(
     agent: &Agent,
-    choose: impl FnOnce(&State) -> Option<state::Change> + Send + 'static,
+    choose: impl FnOnce(&State) -> Option<Change> + Send + 'static,
 ) -> Result<(), ToolError> {
     let events = |state: &State| choose(state).map_or(Ok(Vec::new()), |change| change.events(state, None));
     decide(&agent.session(), Durability::Synced, events).await

@@ -7,13 +7,14 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::{Agent, AgentError, Agents, Cancelled, Idle, Reason, Setup};
 use troupe_messages::content::{Message, Source};
+use troupe_messages::goal::{Blocker, GoalActivation};
 use troupe_messages::records::Ending;
-use troupe_messages::session::State;
+use troupe_messages::session::{Durability, State};
 
-use super::state::{Activation, Blocker, Change, Standing};
+use super::status::{Change, GoalStatus, round_id};
 use super::{Armed, Goals, change};
-use crate::local::{self, closed_turns};
-use crate::subagents::Roster;
+use crate::log::closed_turns;
+use crate::subagents::{Children, Delegation};
 
 /// Drives armed goals. Without it a goal is only state.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -30,7 +31,7 @@ impl Plugin for RoundDriver {
                 Reason::Continued => drive(&setup.agent, ()),
                 // Logged, because the agent may unload and wake before anyone has asked for more.
                 Reason::Repaired if armed(&setup.agent.session().state()).is_some() => {
-                    setup.agent.session().append(Activation { armed: false, turns: 0 }).await?;
+                    setup.agent.session().append(GoalActivation::new(false, 0)).await?;
                 }
                 _ => {}
             }
@@ -46,24 +47,26 @@ impl Plugin for RoundDriver {
             let pause = |state: &State| armed(state).and_then(|_| Change::Pause.events(state, None).ok());
             if armed(&cancelled.agent.session().state()).is_some() {
                 let update = Box::new(move |state: &State| pause(state).unwrap_or_default());
-                drop(cancelled.agent.session().update(troupe_messages::session::Durability::Synced, update));
+                drop(cancelled.agent.session().update(Durability::Synced, update));
             }
         });
         // After a restart of this plugin, make up for the events that it missed.
-        ctx.service::<dyn Agents>().iter().flat_map(|agents| agents.loaded()).for_each(|agent| drive(&agent, ()));
+        for agent in ctx.service::<dyn Agents>().map(|agents| agents.loaded()).unwrap_or_default() {
+            drive(&agent, ());
+        }
         Ok(())
     }
 }
 
-fn armed(state: &State) -> Option<Standing> {
-    Standing::of(state).filter(|standing| standing.armed_after.is_some())
+fn armed(state: &State) -> Option<GoalStatus> {
+    GoalStatus::of(state).filter(|status| status.armed_after.is_some())
 }
 
-/// The goal, if it is owed a round now. After a failed turn it waits for a resume or a prompt.
-fn due(state: &State) -> Option<Standing> {
-    let standing = armed(state)?;
+/// The goal, if it is due a round now. After a failed turn it waits for a resume or a prompt.
+fn due(state: &State) -> Option<GoalStatus> {
+    let status = armed(state)?;
     let sound = matches!(state.ending, None | Some(Ending::Completed | Ending::MaxTokens));
-    (!state.has_work() && (sound || standing.armed_after == Some(closed_turns(state)))).then_some(standing)
+    (!state.has_work() && (sound || status.armed_after == Some(closed_turns(state)))).then_some(status)
 }
 
 /// Sends the next round if one is due. The agent stays busy meanwhile, so whoever waits for it to be
@@ -72,12 +75,13 @@ fn drive(agent: &Agent, held: impl Send + 'static) {
     if due(&agent.session().state()).is_none() {
         return;
     }
-    let (agent, busy) = (agent.clone(), (agent.busy(), held));
+    let busy = agent.busy();
+    let agent = agent.clone();
     agent.ctx().detach(async move {
         if let Err(error) = send_round(&agent).await {
             tracing::warn!("the goal of agent {} got no further round: {error}", agent.id());
         }
-        drop(busy);
+        drop((busy, held));
     });
 }
 
@@ -85,15 +89,15 @@ async fn send_round(agent: &Agent) -> Result<(), Fault> {
     // At a resume, the rest of the setup has to bring the children back first.
     agent.ctx().cell().wait_for(|status| status.state == troupe_kernel::State::Running).await;
     // A round while they work would only be told to wait, and their reports wake the agent anyway.
-    while let Some(roster) = local::get::<Roster>(agent).filter(|roster| roster.is_active()) {
-        roster.inactive().await;
+    if Children::exist(agent) {
+        let all_ended = async { Delegation::children_of(agent).await?.wait_for_all().await };
+        all_ended.await.map_err(|error| error.message)?;
     }
     agent.session().sync().await?;
-    let Some(Standing { goal, rounds, .. }) = due(&agent.session().state()) else { return Ok(()) };
+    let Some(GoalStatus { goal, rounds, .. }) = due(&agent.session().state()) else { return Ok(()) };
     if rounds >= goal.max_goal_rounds {
         let message = format!("the goal was not met within its {rounds} rounds");
-        let block =
-            move |state: &State| due(state).map(|_| Change::Block(Blocker { code: "round-limit".into(), message }));
+        let block = move |state: &State| due(state).map(|_| Change::Block(Blocker::new("round-limit", message)));
         return change(agent, block).await.map_err(|error| error.message.into());
     }
     let round = rounds + 1;
@@ -105,7 +109,7 @@ async fn send_round(agent: &Agent) -> Result<(), Fault> {
         goal.max_goal_rounds, goal.id, goal.revision, goal.objective
     );
     let source = Source::new("goal").with("goalId", &*goal.id).with("revision", goal.revision).with("round", round);
-    match agent.followup(Message::notice(source, text).with_id(goal.round_id(round))).await {
+    match agent.followup(Message::notice(source, text).with_id(round_id(&goal, round))).await {
         Ok(_) | Err(AgentError::Closed(_)) => Ok(()),
         Err(error) => Err(error.into()),
     }

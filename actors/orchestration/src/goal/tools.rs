@@ -7,12 +7,13 @@ use serde::Deserialize;
 use serde_json::json;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::content::Role;
+use troupe_messages::goal::{Blocker, GoalChanged};
 use troupe_messages::session::{Durability, State};
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
-use super::state::{Blocker, Change, Changed, Standing};
-use super::{Goals, standing};
-use crate::local::decide;
+use super::status::{Change, GoalStatus};
+use super::{Goals, status_of};
+use crate::log::decide;
 
 /// The tools `create_goal`, `get_goal` and `update_goal`.
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -78,7 +79,7 @@ impl Plugin for GoalTools {
 
         let get =
             Tool::new("get_goal", "Show this session's goal, with its id and revision.", |Get {}, call| async move {
-                Ok(view(standing(&call.agent)))
+                Ok(view(status_of(&call.agent)))
             });
         ctx.register(get.effects(Effects::None))?;
 
@@ -96,20 +97,22 @@ impl Plugin for GoalTools {
 
 impl GoalTools {
     fn read(self, update: Update, state: &State) -> Result<Change, ToolError> {
-        let Standing { goal, rounds, .. } =
-            Standing::of(state).ok_or_else(|| ToolError::new("GOAL_NOT_FOUND", "there is no goal"))?;
+        let GoalStatus { goal, rounds, .. } =
+            GoalStatus::of(state).ok_or_else(|| ToolError::new("GOAL_NOT_FOUND", "there is no goal"))?;
         if (&update.goal_id, update.revision) != (&goal.id, goal.revision) {
             let reason = format!("the goal is now {} at revision {}; read it with get_goal", goal.id, goal.revision);
             return Err(ToolError::new("GOAL_STALE_REVISION", reason));
         }
         // Some models fill every optional field, with an empty value where they mean none.
         let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
-        let (objective, limit) = (given(update.objective), update.max_goal_rounds.and_then(NonZeroU32::new));
+        let objective = given(update.objective);
+        let limit = update.max_goal_rounds.and_then(NonZeroU32::new);
         let invalid = |reason| Err(ToolError::new("INVALID_ARGS", reason));
         if (update.action == Action::Edit) != (objective.is_some() || limit.is_some()) {
             return invalid("`edit` needs objective or max_goal_rounds, and no other action takes them");
         }
-        let (person, threshold) = (require_person(state), self.blocked_after_consecutive_rounds);
+        let person = require_person(state);
+        let threshold = self.blocked_after_consecutive_rounds;
         match (update.action, given(update.blocked_reason)) {
             (Action::Edit, _) => person.map(|()| Change::Edit { objective, rounds: limit }),
             (Action::Pause, _) => person.map(|()| Change::Pause),
@@ -120,7 +123,7 @@ impl GoalTools {
                 "GOAL_TOOL_BLOCK_THRESHOLD",
                 format!("this is round {rounds}, and a goal can be given up from round {threshold}; try another way"),
             )),
-            (Action::Blocked, Some(message)) => Ok(Change::Block(Blocker { code: "model-reported".into(), message })),
+            (Action::Blocked, Some(message)) => Ok(Change::Block(Blocker::new("model-reported", message))),
         }
     }
 }
@@ -133,12 +136,12 @@ async fn apply(
         return Err(ToolError::new("GOAL_TOOL_AUTHORITY_REQUIRED", "a subagent has no goal; report to your parent"));
     }
     let id = Some(call.id.clone());
-    let events = move |state: &State| match state.own::<Changed>().any(|changed| changed.call_id == id) {
-        true => Ok(Vec::new()),
-        false => change(state)?.events(state, id),
+    let events = move |state: &State| {
+        let is_repeat = state.own::<GoalChanged>().any(|changed| changed.call_id == id);
+        if is_repeat { Ok(Vec::new()) } else { change(state)?.events(state, id) }
     };
     decide(&call.agent.session(), Durability::Synced, events).await?;
-    Ok(view(standing(&call.agent)))
+    Ok(view(status_of(&call.agent)))
 }
 
 /// Refuses unless the model is answering a person. Else a goal could extend or rewrite itself.
@@ -151,8 +154,8 @@ fn require_person(state: &State) -> Result<(), ToolError> {
     }
 }
 
-pub(super) fn view(standing: Option<Standing>) -> String {
-    let Some(Standing { goal, rounds, armed_after, .. }) = standing else { return json!({ "goal": null }).to_string() };
+pub(super) fn view(status: Option<GoalStatus>) -> String {
+    let Some(GoalStatus { goal, rounds, armed_after, .. }) = status else { return json!({ "goal": null }).to_string() };
     let mut view = json!({ "goal": goal, "activation": if armed_after.is_some() { "armed" } else { "disarmed" } });
     view["goal"]["roundsStarted"] = rounds.into();
     view.to_string()

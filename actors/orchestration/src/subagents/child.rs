@@ -1,113 +1,107 @@
-//! One child, as its parent's log and its runner know it.
+//! One child, as its parent knows it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokio::sync::watch;
+use troupe_messages::budget::TREE_BUDGET_EXHAUSTED;
 use troupe_messages::ids::SessionId;
 use troupe_messages::records::{Cause, Ending};
-use troupe_messages::subagent::TREE_BUDGET_EXHAUSTED;
+use troupe_messages::session::State;
+use troupe_messages::subagent::{ChildAdded, ChildQueued, ChildSettled};
 
-use super::records::{Catalog, Queued, Settled, Terms};
-use super::seat::Seat;
+use super::spec::ChildSpec;
 
+#[derive(Clone)]
 pub(super) struct Child {
     pub(super) id: SessionId,
     pub(super) label: String,
-    pub(super) terms: Terms,
-    pub(super) seat: Arc<Seat>,
-    pub(super) progress: watch::Sender<Progress>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Phase {
-    /// It has no runner.
-    #[default]
-    Inactive,
-    Queued,
-    Running,
-}
-
-#[derive(Default)]
-pub(super) struct Progress {
+    pub(super) spec: Arc<ChildSpec>,
     pub(super) phase: Phase,
     /// The work that no end has covered yet, oldest first.
-    pub(super) owed: Vec<Queued>,
-    pub(super) last: Option<Arc<Settled>>,
+    pub(super) pending: Vec<ChildQueued>,
+    pub(super) last: Option<Arc<ChildSettled>>,
     pub(super) stop: Option<Stop>,
     /// How many calls of `Subagents::run` await it.
     pub(super) callers: usize,
 }
 
-/// An order to give up the first `owed` pieces of work. What was sent after it still runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Inactive,
+    /// It waits for a permit.
+    Queued,
+    /// It has a runner, or its end is being reported.
+    Running,
+}
+
+/// An order to give up the first `count` pieces of pending work. What was sent after it still runs.
 #[derive(Clone)]
 pub(super) struct Stop {
     pub(super) cause: Cause,
-    pub(super) owed: usize,
+    pub(super) count: usize,
 }
 
-/// Counts as a caller until it is dropped.
-pub(super) struct Caller(Arc<Child>);
-
 impl Child {
-    pub(super) fn new(catalog: Catalog, seat: Arc<Seat>) -> Arc<Self> {
-        let Catalog { child_id: id, label, terms, .. } = catalog;
-        Arc::new(Self { id, label, terms, seat, progress: watch::Sender::default() })
+    pub(super) fn new(id: SessionId, label: String, spec: ChildSpec) -> Self {
+        let spec = Arc::new(spec);
+        Self { id, label, spec, phase: Phase::Inactive, pending: Vec::new(), last: None, stop: None, callers: 0 }
     }
 
-    pub(super) fn phase(&self) -> Phase {
-        self.progress.borrow().phase
+    /// The children in a parent's log, oldest first.
+    pub(super) fn read_all(state: &State) -> Vec<Self> {
+        let mut children = Vec::new();
+        let mut places = HashMap::new();
+        for added in state.own::<ChildAdded>() {
+            // dsh's children exist already, and have no terms.
+            let terms = added.terms.as_ref().map_or("{}", |terms| terms.get());
+            if let Ok(spec) = serde_json::from_str(terms) {
+                places.insert(added.child_id.clone(), children.len());
+                children.push(Self::new(added.child_id, added.label, spec));
+            }
+        }
+        for queued in state.own::<ChildQueued>() {
+            if let Some(place) = places.get(&queued.child_id) {
+                children[*place].pending.push(queued);
+            }
+        }
+        for settled in state.own::<ChildSettled>() {
+            if let Some(place) = places.get(&settled.child_id) {
+                children[*place].settle(settled);
+            }
+        }
+        children
     }
 
     /// Its latest end, unless it has had more to do since.
-    pub(super) fn end(&self) -> Option<Arc<Settled>> {
-        let progress = self.progress.borrow();
-        progress.last.clone().filter(|_| progress.owed.is_empty())
+    pub(super) fn end(&self) -> Option<&ChildSettled> {
+        self.last.as_deref().filter(|_| self.pending.is_empty())
     }
 
-    pub(super) async fn until(&self, test: impl FnMut(&Progress) -> bool) {
-        let _ = self.progress.subscribe().wait_for(test).await;
+    pub(super) fn is_active(&self) -> bool {
+        self.phase != Phase::Inactive
     }
 
-    /// Waits until its runner has reported its end.
-    pub(super) async fn inactive(&self) {
-        self.until(|progress| progress.phase == Phase::Inactive).await;
+    /// Whether it has pending work that someone waits to hear about.
+    pub(super) fn is_wanted(&self) -> bool {
+        let is_awaited = self.callers > 0 || self.stop.is_some() || self.pending.iter().any(|work| work.notify);
+        is_awaited && !self.pending.is_empty()
     }
 
-    pub(super) fn caller(self: &Arc<Self>) -> Caller {
-        self.progress.send_modify(|progress| progress.callers += 1);
-        Caller(self.clone())
-    }
-}
-
-impl Progress {
-    /// Whether it owes work that someone waits to hear about.
-    pub(super) fn wanted(&self) -> bool {
-        let heard = self.callers > 0 || self.stop.is_some() || self.owed.iter().any(|work| work.notify);
-        heard && !self.owed.is_empty()
-    }
-
+    /// How many pieces of work it is done with.
     pub(super) fn through(&self) -> usize {
         self.last.as_ref().map_or(0, |last| last.through)
     }
 
-    pub(super) fn settle(&mut self, settled: Arc<Settled>) {
-        let done = settled.through.saturating_sub(self.through()).min(self.owed.len());
-        self.owed.drain(..done);
-        self.stop =
-            self.stop.take().filter(|stop| stop.owed > done).map(|stop| Stop { owed: stop.owed - done, ..stop });
-        self.last = Some(settled);
+    pub(super) fn settle(&mut self, settled: ChildSettled) {
+        let done = settled.through.saturating_sub(self.through()).min(self.pending.len());
+        self.pending.drain(..done);
+        let unfinished = self.stop.take().filter(|stop| stop.count > done);
+        self.stop = unfinished.map(|stop| Stop { count: stop.count - done, ..stop });
+        self.last = Some(Arc::new(settled));
     }
 }
 
-impl Settled {
-    /// Whether a larger budget further up would let the child go on.
-    pub(super) fn lacked_shared_budget(&self) -> bool {
-        matches!(&self.outcome.ending, Ending::Budget { error } if error.code == TREE_BUDGET_EXHAUSTED)
-    }
-}
-
-impl Drop for Caller {
-    fn drop(&mut self) {
-        self.0.progress.send_modify(|progress| progress.callers -= 1);
-    }
+/// Whether a larger budget further up would let the child go on.
+pub(super) fn lacked_shared_budget(end: &ChildSettled) -> bool {
+    matches!(&end.outcome.ending, Ending::Budget { error } if error.code == TREE_BUDGET_EXHAUSTED)
 }

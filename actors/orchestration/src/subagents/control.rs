@@ -1,9 +1,8 @@
 //! The tools that act on children that exist: `send_message`, `interrupt_agent` and `wait_agents`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{join_all, select_all};
+use futures::future::{select_all, try_join_all};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
@@ -11,12 +10,11 @@ use troupe_messages::agent::Agent;
 use troupe_messages::content::{Message, Source};
 use troupe_messages::ids::SessionId;
 use troupe_messages::records::Cause;
-use troupe_messages::subagent::Subagents;
+use troupe_messages::subagent::{ChildQueued, Subagents, Work};
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
-use super::child::{Child, Phase};
-use super::records::{Queued, Work};
-use super::{Delegation, Roster, listing, notice};
+use super::child::Child;
+use super::{Children, Delegation, listing, notice};
 
 /// The tools `send_message`, `interrupt_agent` and `wait_agents`.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -62,13 +60,9 @@ impl Plugin for ControlTools {
     }
 }
 
-async fn roster(call: &Call) -> Result<Arc<Roster>, ToolError> {
-    Ok(call.ctx.await_service::<Delegation>().await?.roster(&call.agent))
-}
-
-fn find(roster: &Roster, id: &str) -> Result<Arc<Child>, ToolError> {
+async fn find(children: &Children, id: &str) -> Result<Child, ToolError> {
     let unknown = || ToolError::new("NOT_RESUMABLE", format!("you have no subagent {id}; list_agents shows yours"));
-    roster.get(&SessionId::from(id.trim())).ok_or_else(unknown)
+    children.get(&SessionId::from(id.trim())).await?.ok_or_else(unknown)
 }
 
 async fn send(Send { agent_id, message }: Send, call: Call) -> Result<String, ToolError> {
@@ -80,65 +74,66 @@ async fn send(Send { agent_id, message }: Send, call: Call) -> Result<String, To
         parent.steer(message).await?;
         return Ok(format!("message delivered to agent {}", parent.id()));
     }
-    let roster = roster(&call).await?;
-    let child = find(&roster, &agent_id)?;
-    let is_this = |queued: Queued| matches!(queued.work, Work::Message { message: sent } if sent.id == message.id);
-    let repeated = call.agent.session().state().own::<Queued>().rev().any(is_this);
-    if !repeated {
-        roster.queue(&child, Work::Message { message: message.into() }, true).await?;
+    let children = Delegation::children_of(&call.agent).await?;
+    let child = find(&children, &agent_id).await?;
+    let is_this = |queued: ChildQueued| matches!(queued.work, Work::Message { message: sent } if sent.id == message.id);
+    let is_repeat = call.agent.session().state().own::<ChildQueued>().rev().any(is_this);
+    if !is_repeat {
+        children.queue(&child.id, Work::Message { message: message.into() }).await?;
     }
     Ok(format!("message delivered to subagent {}", child.id))
 }
 
 async fn interrupt(Interrupt { agent_id }: Interrupt, call: Call) -> Result<String, ToolError> {
-    let roster = roster(&call).await?;
-    let child = find(&roster, &agent_id)?;
-    if !roster.stop(&child, Cause::parent()) {
+    let children = Delegation::children_of(&call.agent).await?;
+    let child = find(&children, &agent_id).await?;
+    if !children.stop(&child.id, &Cause::parent()).await? {
         return Ok(format!("subagent {} had already ended", child.id));
     }
-    // The stop is durable once the child's end is logged, so only then is it acknowledged.
-    child.inactive().await;
+    // The stop is durable once the child's end is reported, so only then is it acknowledged.
+    children.wait(&child.id).await?;
     Ok(format!("stopped subagent {}", child.id))
 }
 
 async fn wait(Wait { agent_ids, any, timeout_ms }: Wait, call: Call) -> Result<String, ToolError> {
-    let roster = roster(&call).await?;
-    roster.revive();
-    let children: Vec<_> = match agent_ids.is_empty() {
-        true => {
-            let is_news = |child: &Arc<Child>| child.phase() != Phase::Inactive || notice_waits(&call.agent, child);
-            roster.all().into_iter().filter(is_news).collect()
-        }
-        false => agent_ids.iter().map(|id| find(&roster, id)).collect::<Result<_, _>>()?,
-    };
-    if children.is_empty() {
+    let children = Delegation::children_of(&call.agent).await?;
+    children.revive();
+    let mut awaited = try_join_all(agent_ids.iter().map(|id| find(&children, id))).await?;
+    if agent_ids.is_empty() {
+        awaited = children.list().await?;
+        awaited.retain(|child| child.is_active() || notice_waits(&call.agent, child));
+    }
+    if awaited.is_empty() {
         return Ok("no subagent is queued or running".into());
     }
-    let _holds_no_slot = Roster::step_aside(&call.agent);
-    let ends = children.iter().map(|child| Box::pin(child.inactive()));
-    let ended = async {
-        match any {
-            true => drop(select_all(ends).await),
-            false => drop(join_all(ends).await),
-        }
-    };
+    let ends: Vec<_> = awaited.iter().map(|child| Box::pin(children.wait(&child.id))).collect();
+    let ended = async { if any { select_all(ends).await.0.map(drop) } else { try_join_all(ends).await.map(drop) } };
     let limit = timeout_ms.filter(|ms| *ms > 0).map_or(Duration::MAX, Duration::from_millis);
-    let timed_out = tokio::time::timeout(limit, ended).await.is_err();
+    let mut lines = Vec::new();
+    match children.without_permit(tokio::time::timeout(limit, ended)).await {
+        Ok(ended) => ended?,
+        Err(_) => lines.push("The wait timed out.".to_owned()),
+    }
+    for child in &awaited {
+        lines.extend(children.get(&child.id).await?.map(|child| describe(&call.agent, &child)));
+    }
+    Ok(lines.join("\n"))
+}
 
-    let describe = |child: &Arc<Child>| match child.end().filter(|_| child.phase() == Phase::Inactive) {
+fn describe(parent: &Agent, child: &Child) -> String {
+    match child.end().filter(|_| !child.is_active()) {
         // The notice comes with this very result, and two copies would be paid for at every step.
-        Some(end) if notice_waits(&call.agent, child) => {
-            format!("{} ({}) {}; its report follows", child.id, child.label, notice::fate(&end.outcome.ending))
+        Some(end) if notice_waits(parent, child) => {
+            let ending = notice::describe_ending(&end.outcome.ending);
+            format!("{} ({}) {ending}; its report follows", child.id, child.label)
         }
-        Some(end) => notice::report(child, &end),
+        Some(end) => notice::report(child, end),
         None => listing::line(child),
-    };
-    let lines = timed_out.then(|| "The wait timed out.".to_owned()).into_iter().chain(children.iter().map(describe));
-    Ok(lines.collect::<Vec<_>>().join("\n"))
+    }
 }
 
 /// Whether the notice of the child's end is in the parent's inbox.
 fn notice_waits(parent: &Agent, child: &Child) -> bool {
-    let Some(id) = child.end().map(|end| notice::id(&end)) else { return false };
+    let Some(id) = child.end().map(notice::id) else { return false };
     parent.session().state().next_step.iter().any(|queued| queued.message.id == id)
 }

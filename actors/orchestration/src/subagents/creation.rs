@@ -1,29 +1,30 @@
-//! From a request for a child to its terms, and from those to its agent.
+//! From a request for a child to its spec, and from that to its agent.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use troupe_kernel::describe;
 use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, OutputSchema, Resume, WorkingDirectory};
+use troupe_messages::budget::Budgets;
 use troupe_messages::content::{Message, Source};
-use troupe_messages::fleet::Site;
 use troupe_messages::host::Loader;
 use troupe_messages::llm::Llm;
 use troupe_messages::log::Draft;
+use troupe_messages::machine::Machine;
+use troupe_messages::placement::Location;
 use troupe_messages::policy::{self, Confinement, SandboxPolicy};
-use troupe_messages::remote;
 use troupe_messages::session::SessionError;
-use troupe_messages::subagent::{Budgets, NewChild, Provider};
+use troupe_messages::subagent::{NewChild, Provider};
 use troupe_messages::tools::ToolError;
 
 use super::child::Child;
-use super::kinds;
-use super::records::{CONTINUABLE, Descriptor, Terms};
+use super::spec::{CONTINUABLE, ChildSpec, Descriptor};
 use super::worktree::Worktree;
-use crate::local::{closed_turns, fleet, own_events};
+use super::{kinds, placement};
+use crate::log::{closed_turns, own_events};
 
 /// Checks all that can be checked now, so that a mistake fails the call and not the child much later.
-pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, ToolError> {
+pub(super) async fn spec(parent: &Agent, mut child: NewChild) -> Result<ChildSpec, ToolError> {
     let invalid = |message: String| ToolError::new("INVALID_ARGS", message);
     let ctx = parent.ctx();
     if child.prompt.trim().is_empty() {
@@ -43,22 +44,26 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
         budgets.check(&ctx, budget, &model).map_err(|error| ToolError::new(error.code, error.message))?;
     }
 
-    let (mut workspace, mut directory) = (parent.header().cwd.clone(), parent.cwd());
+    let mut workspace = parent.header().cwd.clone();
+    let mut directory = parent.cwd();
     if let Some(cwd) = &child.cwd {
         directory = existing_directory(parent, directory.join(cwd)).await?;
         workspace.clone_from(&directory);
     }
     let mut worktree = None;
-    let site = fleet(parent).map_or(Site::Beside, |fleet| fleet.site(parent, &child.id, child.worktree));
-    if let Site::Checkout(path) = &site {
+    let location = placement::of(parent).locate(parent, &child.id, child.worktree);
+    if let Location::Checkout(path) = &location {
         let inside = directory.strip_prefix(&parent.header().cwd).map(|inside| path.join(inside));
         let inside = inside.map_err(|_| invalid(format!("{} is outside the repository", directory.display())))?;
-        (workspace, directory) = (path.clone(), inside.components().collect());
+        directory = inside.components().collect();
+        workspace.clone_from(path);
     } else if child.worktree {
         let (planned, inside) = Worktree::plan(parent, &child.id, &directory).await?;
-        (workspace, directory, worktree) = (planned.path.clone(), inside, Some(planned));
+        directory = inside;
+        workspace.clone_from(&planned.path);
+        worktree = Some(planned);
     }
-    Ok(Terms {
+    Ok(ChildSpec {
         provider: child.provider,
         prompt: child.prompt,
         turns: closed_turns(&parent.session().state()),
@@ -71,7 +76,7 @@ pub(super) async fn terms(parent: &Agent, mut child: NewChild) -> Result<Terms, 
         timeout_ms: child.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
         worktree,
         specialty: kinds::inherit(parent, child.specialty),
-        placed: site != Site::Beside,
+        remote: location != Location::Local,
     })
 }
 
@@ -80,7 +85,7 @@ async fn existing_directory(parent: &Agent, path: PathBuf) -> Result<PathBuf, To
         Ok(policy) => policy.limits(parent).await?,
         Err(_) => Confinement::new(policy::Mode::DangerFullAccess),
     };
-    let resolved = limits.find_directory(&*remote::disk(&parent.ctx()).await, &path).await;
+    let resolved = limits.find_directory(&*Machine::of(&parent.ctx())?.disk, &path).await;
     resolved.map_err(|error| ToolError::new("INVALID_ARGS", format!("cannot use {} as cwd: {error}", path.display())))
 }
 
@@ -94,10 +99,10 @@ async fn provider(parent: &Agent, name: &str) -> Result<Arc<Provider>, AgentErro
 
 /// The child's agent: made now, or loaded if an earlier runner made it.
 pub(super) async fn load(agents: &dyn Agents, parent: &Agent, child: &Child) -> Result<Agent, AgentError> {
-    let terms = &child.terms;
-    if !terms.provider.is_empty() {
-        let launcher = &provider(parent, &terms.provider).await?.launcher;
-        match launcher.launch(agents, new_agent(parent, child), terms.turns).await {
+    let spec = &child.spec;
+    if !spec.provider.is_empty() {
+        let launcher = &provider(parent, &spec.provider).await?.launcher;
+        match launcher.launch(agents, new_agent(parent, child), spec.turns).await {
             Err(AgentError::AlreadyOpen(_) | AgentError::Session(SessionError::Exists(_))) => {}
             launched => return launched,
         }
@@ -110,7 +115,8 @@ pub(super) async fn load(agents: &dyn Agents, parent: &Agent, child: &Child) -> 
         return Ok(agent);
     }
     // The process died between the session's header and its first events.
-    let (new, mut options) = (new_agent(parent, child), agent.options());
+    let new = new_agent(parent, child);
+    let mut options = agent.options();
     options.model = new.options.model.or(options.model);
     options.preset = new.options.preset.or(options.preset);
     options.label = new.options.label;
@@ -121,33 +127,34 @@ pub(super) async fn load(agents: &dyn Agents, parent: &Agent, child: &Child) -> 
 /// The child's first message. Its id is derived, so it is delivered once.
 pub(super) fn prompt(parent: &Agent, child: &Child) -> Message {
     let source = Source::new("user").with("senderSessionId", parent.id().as_str());
-    Message::notice(source, &child.terms.prompt).with_id(format!("prompt-{}", child.id))
+    Message::notice(source, &child.spec.prompt).with_id(format!("prompt-{}", child.id))
 }
 
 fn new_agent(parent: &Agent, child: &Child) -> NewAgent {
-    let (terms, inherited) = (&child.terms, parent.options());
-    let model = terms.model.clone().or(inherited.model);
+    let spec = &child.spec;
+    let inherited = parent.options();
+    let model = spec.model.clone().or(inherited.model);
     let descriptor = Descriptor {
         version: 3,
         mode: CONTINUABLE.into(),
-        provider: terms.provider.clone(),
+        provider: spec.provider.clone(),
         label: child.label.clone(),
         agent_provider: model.as_ref().map(|model| model.provider.clone()),
         agent_model: model.as_ref().map(|model| model.model.clone()),
     };
-    let mut new = NewAgent::new(child.id.clone(), &terms.workspace);
+    let mut new = NewAgent::new(child.id.clone(), &spec.workspace);
     new.parent = Some(parent.clone());
     new.options.model = model;
-    new.options.preset = terms.preset.clone().or(inherited.preset);
+    new.options.preset = spec.preset.clone().or(inherited.preset);
     new.options.label = Some(child.label.clone());
     // Before the descriptor, which marks the child as made.
-    new.records.extend(terms.specialty.clone().map(Draft::from));
+    new.records.extend(spec.specialty.clone().map(Draft::from));
     new.records.push(descriptor.into());
     // A fork would otherwise keep the schema in the turns that it inherits.
-    if terms.schema.is_some() || !parent.session().state().events::<OutputSchema>().is_empty() {
-        new.records.push(OutputSchema::new(terms.schema.clone()).into());
+    if spec.schema.is_some() || !parent.session().state().events::<OutputSchema>().is_empty() {
+        new.records.push(OutputSchema::new(spec.schema.clone()).into());
     }
-    new.records.extend(terms.budget.clone().map(Draft::from));
-    new.records.extend(terms.directory.clone().map(|directory| WorkingDirectory::new(directory).into()));
+    new.records.extend(spec.budget.clone().map(Draft::from));
+    new.records.extend(spec.directory.clone().map(|directory| WorkingDirectory::new(directory).into()));
     new
 }

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use serde_json::json;
 use troupe_kernel::{Ctx, Entry, Fault};
 use troupe_messages::agent::{Agent, Setup};
+use troupe_messages::budget::Budget;
 use troupe_messages::llm::ToolSpec;
-use troupe_messages::subagent::{Budget, Kind, Kinds, NewChild, Specialty};
+use troupe_messages::subagent::{Kind, Kinds, NewChild, Specialty};
 use troupe_messages::tools::{Tool, ToolError};
 
 /// Claude Code's name for a subagent of no kind, which models have learnt.
@@ -45,8 +46,10 @@ async fn offer(agent: &Agent, tool: &Tool) -> Result<(), Fault> {
         copy.spec = offered.0.spec.clone();
     } else {
         // An agent that cannot delegate by kind is better than one that does not load.
-        let kinds = find(agent).await.inspect_err(|why| tracing::warn!("no kind of subagent is offered: {why}"));
-        let kinds = kinds.unwrap_or_default();
+        let kinds = find(agent).await.unwrap_or_else(|fault| {
+            tracing::warn!("no kind of subagent is offered: {fault}");
+            Vec::new()
+        });
         if kinds.is_empty() {
             return Ok(());
         }
@@ -75,7 +78,8 @@ fn with_kinds(spec: &ToolSpec, kinds: &[Kind]) -> ToolSpec {
 
 /// The kind that a call names, or none for an ordinary child.
 pub(super) async fn choose(parent: &Agent, name: &str, provider: &str) -> Result<Option<Kind>, ToolError> {
-    let (mut kinds, name) = (find(parent).await?, name.trim().to_lowercase());
+    let mut kinds = find(parent).await?;
+    let name = name.trim().to_lowercase();
     let Some(index) = kinds.iter().position(|kind| kind.name == name) else {
         let known: Vec<_> = kinds.iter().map(|kind| kind.name.as_str()).chain([ORDINARY]).collect();
         let unknown =
@@ -96,7 +100,7 @@ pub(super) async fn choose(parent: &Agent, name: &str, provider: &str) -> Result
 }
 
 /// Makes `child` one of this kind. Where the call sets a limit too, the lower one holds.
-pub(super) fn impose(kind: Kind, child: &mut NewChild) {
+pub(super) fn apply(kind: Kind, child: &mut NewChild) {
     if let Some(most) = kind.max_steps {
         let budget = child.budget.get_or_insert_with(Budget::default);
         budget.max_steps = Some(budget.max_steps.map_or(most, |asked| asked.min(most)));

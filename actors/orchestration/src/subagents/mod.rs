@@ -1,50 +1,55 @@
-//! Subagents. A parent's log says what its children owe; a runner per child sees that through.
+//! Subagents. A parent's log says what work its children have, and an actor in its scope sees that through.
 //!
-//! Rosters and runners live in the parent's own scope, so this plugin holds no state that a restart
-//! could lose.
+//! ```text
+//! agent:<id>/scope
+//! ├─ subagents           its children, rebuilt from the `subagent/*` records
+//! │  └─ subagent:<id>    a runner for each child that is at work
+//! └─ subagent-permits    in a root: which agents of its tree may work now
+//! ```
+//!
+//! So this plugin holds no state, and children go on while it restarts.
 
+mod actor;
 mod child;
+mod children;
 mod control;
 mod creation;
 mod kinds;
 mod listing;
 mod notice;
-mod placed;
+mod permits;
+mod placement;
 mod providers;
-mod records;
-mod roster;
 mod runner;
-mod seat;
+mod spec;
 mod tool;
 mod worktree;
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Next, Plugin, Service, State};
+use troupe_kernel::{Ctx, Fault, Next, Plugin, Service};
 use troupe_messages::agent::{Agent, Agents, Cancelled, ChooseModel, Idle, Reason, Setup, StatusChanged};
 use troupe_messages::compaction::Restore;
-use troupe_messages::fleet::NoteKey;
 use troupe_messages::ids::SessionId;
-use troupe_messages::log::now;
+use troupe_messages::llm::CallConfig;
 use troupe_messages::prompt::Context;
 use troupe_messages::records::Cause;
 use troupe_messages::session::Durability;
-use troupe_messages::subagent::{NewChild, Outcome, Subagents};
+use troupe_messages::subagent::{NewChild, Outcome, Subagents, TreeMember};
 use troupe_messages::tools::ToolError;
 
 use self::child::Child;
+pub(crate) use self::children::Children;
 pub(crate) use self::control::ControlTools;
 pub(crate) use self::listing::ListTool;
 pub(crate) use self::providers::{Fork, Spawn};
-use self::records::{CONTINUABLE, Catalog, Member, Work};
-pub(crate) use self::roster::Roster;
 pub(crate) use self::tool::SubagentTool;
-use crate::local::{self, decide, own_events};
+use crate::log::{decide, own_events};
 
 const MAX_LABEL_CHARS: usize = 120;
 
@@ -71,37 +76,30 @@ impl Service for Delegation {
     const KEY: &'static str = "delegation";
 }
 
-/// Marks an agent that was only repaired: its children wait until it next runs.
-struct Dormant;
-
 impl Plugin for Delegation {
     const NAME: &'static str = "subagent";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+        // The children of an agent that was only repaired wait until it next runs.
         ctx.on_parallel(move |setup: Arc<Setup>| async move {
-            match setup.reason {
-                Reason::Continued => self.revive(&setup.agent),
-                Reason::Repaired => drop(local::get_or(&setup.agent, || Arc::new(Dormant))),
-                _ => {}
+            if setup.reason == Reason::Continued {
+                self.children(&setup.agent).revive();
             }
             Ok(())
         });
         ctx.on(move |status: &StatusChanged| {
             if status.running {
-                self.revive(&status.agent);
+                self.children(&status.agent).revive();
             }
         });
         ctx.on(move |cancelled: &Cancelled| {
-            Roster::if_any(&cancelled.agent, self.concurrency()).inspect(|roster| roster.stop_all());
-        });
-        ctx.around(|choice: ChooseModel, next: Next<ChooseModel>| async move {
-            if let Some(seat) = Roster::seat_of(&choice.agent) {
-                seat.take().await;
+            if Children::exist(&cancelled.agent) {
+                self.children(&cancelled.agent).interrupt(None, Cause::parent());
             }
-            next.run(choice).await
         });
+        ctx.around(move |choice, next| self.before_step(choice, next));
         ctx.on_parallel(|idle: Arc<Idle>| async move {
-            Roster::seat_of(&idle.agent).inspect(|seat| seat.leave());
+            permits::release_if(&idle.agent, |_| true);
             Ok(())
         });
         ctx.register(Context::new("subagent", |agent| {
@@ -110,12 +108,10 @@ impl Plugin for Delegation {
         }))?;
         ctx.register(Restore::text("live-children", listing::live_children))?;
 
-        // After a restart of this plugin, make up for the events that it missed.
-        for agent in ctx.service::<dyn Agents>().iter().flat_map(|agents| agents.loaded()) {
-            Roster::seat_of(&agent).inspect(|seat| seat.leave_if(|| !agent.is_running()));
-            if agent.is_running() || local::get::<Dormant>(&agent).is_none() {
-                self.revive(&agent);
-            }
+        // After a restart of this plugin, make up for the notices that it missed.
+        let loaded = ctx.service::<dyn Agents>().map(|agents| agents.loaded()).unwrap_or_default();
+        for agent in loaded.iter().filter(|agent| agent.is_running()) {
+            self.children(agent).revive();
         }
         ctx.provide(Arc::new(self))?;
         Ok(ctx.provide::<dyn Subagents>(Arc::new(self))?)
@@ -123,76 +119,49 @@ impl Plugin for Delegation {
 }
 
 impl Delegation {
-    fn concurrency(self) -> usize {
+    pub(crate) async fn children_of(parent: &Agent) -> Result<Children, ToolError> {
+        Ok(parent.ctx().await_service::<Self>().await?.children(parent))
+    }
+
+    fn children(self, parent: &Agent) -> Children {
+        Children::new(parent, self.max_active())
+    }
+
+    fn max_active(self) -> usize {
         self.max_active_subagents.get() as usize
     }
 
-    fn roster(self, parent: &Agent) -> Arc<Roster> {
-        Roster::of(parent, self.concurrency())
-    }
-
-    fn revive(self, agent: &Agent) {
-        Roster::if_any(agent, self.concurrency()).inspect(|roster| roster.revive());
-    }
-
-    /// Runs `work` on the parent's roster, and again on the next one if the parent's scope restarts.
-    async fn across_restarts<T, F>(self, parent: &Agent, work: impl Fn(Arc<Roster>) -> F) -> Result<T, ToolError>
-    where
-        F: Future<Output = Result<T, ToolError>>,
-    {
-        loop {
-            let status = parent.ctx().cell().wait_for(|status| status.state == State::Running).await;
-            if status.state.is_final() {
-                return Err(ToolError::new("ABORTED", format!("agent {} has been closed", parent.id())));
-            }
-            let roster = self.roster(parent);
-            if let Some(done) = roster.ended.run_until_cancelled(work(roster.clone())).await {
-                return done;
-            }
+    /// A child that has given its permit up queues again.
+    async fn before_step(self, choice: ChooseModel, next: Next<ChooseModel>) -> Result<CallConfig, Fault> {
+        let agent = &choice.agent;
+        if agent.parent().is_some()
+            && let Some(permit) = Box::pin(permits::acquire(agent, agent.id(), self.max_active())).await?
+        {
+            agent.ctx().keep(permit);
         }
+        next.run(choice).await
     }
 
-    /// The parent's child by this id, which is checked and logged first if it is new.
-    async fn enlist(self, roster: &Arc<Roster>, new: NewChild, notify: bool) -> Result<Arc<Child>, ToolError> {
-        let parent = &roster.parent;
-        if let Some(child) = roster.get(&new.id) {
-            parent.session().sync().await?;
-            return Ok(child);
+    /// Checks and logs a new child. A child that the parent has already is left as it is.
+    async fn add(self, parent: &Agent, new: NewChild, notify: bool) -> Result<(), ToolError> {
+        let asked_at = Instant::now();
+        let children = self.children(parent);
+        if children.get(&new.id).await?.is_some() {
+            return Ok(());
         }
         check_depth(parent, self.max_depth)?;
-        let cancels = roster.cancels.load(Ordering::SeqCst);
-        let (child_id, label) = (new.id.clone(), one_line(&new.label));
-        let terms = creation::terms(parent, new).await?;
-        let member = Member { child_id: child_id.clone(), parent_id: parent.id().clone(), label: label.clone() };
-        self.count(parent.root(), member).await?;
-
-        let catalog = Catalog { version: 0, child_id, child_created_at: now(), mode: CONTINUABLE.into(), label, terms };
-        let (child, stored) = roster.add(catalog, notify);
-        if roster.cancels.load(Ordering::SeqCst) != cancels {
-            roster.stop(&child, Cause::parent());
-        }
-        // Before the wait, since the caller may not live to see its end.
-        roster.launch(&child);
-        stored.await?;
-        Ok(child)
+        let child = Child::new(new.id.clone(), one_line(&new.label), creation::spec(parent, new).await?);
+        self.admit(parent.root(), TreeMember::new(child.id.clone(), parent.id().clone(), child.label.clone())).await?;
+        children.start(child, notify, asked_at).await
     }
 
     /// Takes a place in the tree. The root's session decides, so that no two callers take the last one.
-    async fn count(self, root: &Agent, member: Member) -> Result<(), ToolError> {
+    async fn admit(self, root: &Agent, member: TreeMember) -> Result<(), ToolError> {
         let limit = self.max_total_subagents;
-        // A root's log does not hear of the agents that are started on other workers.
-        let mut fleet_has_room = true;
-        if let Some(fleet) = local::fleet(root) {
-            let logged = own_events::<Member>(&root.session().state()).len();
-            let take = move |taken: &mut usize| {
-                let before = logged.max(*taken);
-                *taken = before + usize::from(before < limit);
-                before < limit
-            };
-            fleet_has_room = fleet.amend(NoteKey::new(Some(root.id().clone()), "members"), take).await?;
-        }
+        let logged = own_events::<TreeMember>(&root.session().state()).len();
+        let admitted = placement::of(root).admit(root, logged, limit).await?;
         decide(&root.session(), Durability::Buffered, move |state| {
-            if fleet_has_room && own_events::<Member>(state).len() < limit {
+            if admitted && own_events::<TreeMember>(state).len() < limit {
                 return Ok(vec![member.into()]);
             }
             let reason = format!(
@@ -208,41 +177,24 @@ impl Delegation {
 #[async_trait]
 impl Subagents for Delegation {
     async fn start(&self, parent: &Agent, new: NewChild) -> Result<(), ToolError> {
-        let new = &new;
-        self.across_restarts(parent, |roster| async move {
-            roster.launch(&self.enlist(&roster, new.clone(), true).await?);
-            Ok(())
-        })
-        .await
+        self.add(parent, new, true).await?;
+        // If it was there already, the parent may only have been repaired.
+        self.children(parent).revive();
+        parent.session().sync().await?;
+        Ok(())
     }
 
     async fn run(&self, parent: &Agent, new: NewChild) -> Result<Outcome, ToolError> {
-        let _holds_no_slot = Roster::step_aside(parent);
-        let new = &new;
-        self.across_restarts(parent, |roster| async move {
-            let child = self.enlist(&roster, new.clone(), false).await?;
-            let _wanted = child.caller();
-            if child.end().is_some_and(|end| end.lacked_shared_budget()) {
-                roster.queue(&child, Work::Continue, false).await?;
-            }
-            loop {
-                roster.launch(&child);
-                child.inactive().await;
-                match child.end() {
-                    Some(end) => return Ok(end.outcome.clone()),
-                    None if child.progress.borrow().owed.is_empty() => {
-                        return Err(ToolError::new("NOT_RESUMABLE", format!("subagent {} has no task", child.id)));
-                    }
-                    None => {}
-                }
-            }
-        })
-        .await
+        let id = new.id.clone();
+        self.add(parent, new, false).await?;
+        let children = self.children(parent);
+        let child = children.without_permit(children.run(&id)).await?;
+        let no_task = || ToolError::new("NOT_RESUMABLE", format!("subagent {id} has no task"));
+        Ok(child.end().ok_or_else(no_task)?.outcome.clone())
     }
 
     fn interrupt(&self, parent: &Agent, child: &SessionId, cause: Cause) {
-        let roster = self.roster(parent);
-        roster.get(child).inspect(|child| _ = roster.stop(child, cause));
+        self.children(parent).interrupt(Some(child.clone()), cause);
     }
 }
 

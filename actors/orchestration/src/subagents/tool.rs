@@ -9,9 +9,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_messages::budget::Budget;
 use troupe_messages::llm::{CallConfig, Llm};
 use troupe_messages::records::Cause;
-use troupe_messages::subagent::{Budget, NewChild, Subagents};
+use troupe_messages::subagent::{NewChild, Subagents};
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
 
 use super::{check_depth, kinds};
@@ -40,9 +41,6 @@ pub(crate) struct SubagentTool {
     allowed_agent_presets: Option<Vec<String>>,
     /// A lower depth limit for this tool than the `subagent` row's.
     max_depth: Option<Depth>,
-    /// No effect: a call can always name a model.
-    #[serde(default, rename = "modelSelectionSettings")]
-    _model_selection_settings: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Deserialize, JsonSchema)]
@@ -98,7 +96,8 @@ impl Plugin for SubagentTool {
             "fork" => FORK,
             _ => FRESH,
         };
-        let (name, row) = (self.tool_name.clone().unwrap_or_else(|| "subagent".into()), Arc::new(self));
+        let name = self.tool_name.clone().unwrap_or_else(|| "subagent".into());
+        let row = Arc::new(self);
         let takes_kinds = row.provider == "spawn";
         let tool = Tool::new(&name, description, move |arguments, call| row.clone().call(arguments, call));
         let tool = tool.effects(Effects::Repeatable).parallel();
@@ -142,7 +141,7 @@ impl SubagentTool {
         child.timeout = arguments.timeout_ms.map(|ms| Duration::from_millis(ms.get()));
         child.worktree = arguments.worktree.unwrap_or_default();
         if let Some(kind) = kind {
-            kinds::impose(kind, &mut child);
+            kinds::apply(kind, &mut child);
         }
 
         let subagents = call.ctx.await_service::<dyn Subagents>().await?;

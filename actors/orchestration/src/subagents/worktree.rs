@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use troupe_messages::agent::Agent;
 use troupe_messages::ids::SessionId;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::{Mode, SandboxPolicy};
-use troupe_messages::remote;
 use troupe_messages::subagent::WorktreeResult;
 use troupe_messages::subprocess::{Command, Subprocess};
 use troupe_messages::tools::ToolError;
@@ -66,30 +66,32 @@ impl Worktree {
         };
         // An agent can write a `.git` file that points anywhere, so that alone must open nothing.
         let git_dir = PathBuf::from(git_dir);
-        let disk = remote::disk(&ctx).await;
+        let machine = Machine::of(&ctx)?;
+        let disk = &machine.disk;
         let workspace = disk.canonicalize(&parent.root().header().cwd).await?;
         let encloses = workspace.ancestors().any(|above| above.join(".git") == git_dir);
         if !encloses && !limits.may_write(&git_dir.join("objects")) {
             return Err(ToolError::new(FAILED, format!("{} is not this workspace's repository", git_dir.display())));
         }
         let name = child.as_str().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let home = remote::host(&ctx)?.home.join("worktrees");
+        let home = machine.host.home.join("worktrees");
         disk.make_directory(&home, USUAL_MODE).await?;
-        let holder = disk.canonicalize(&home).await?.join(&name);
-        let path = holder.join(Path::new(top).file_name().unwrap_or(OsStr::new("work")));
+        let folder = disk.canonicalize(&home).await?.join(&name);
+        let path = folder.join(Path::new(top).file_name().unwrap_or(OsStr::new("work")));
         let inside = path.join(prefix).components().collect();
         Ok((Self { git_dir, base: base.into(), branch: format!("troupe/{name}"), path }, inside))
     }
 
     /// Makes the worktree, unless it is there.
     pub(super) async fn check_out(&self, parent: &Agent) -> Result<(), ToolError> {
-        let disk = remote::disk(&parent.ctx()).await;
-        let (marked, exists) = (disk.exists(&self.marker()).await?, disk.exists(&self.path).await?);
+        let disk = Machine::of(&parent.ctx())?.disk.clone();
+        let marked = disk.exists(&self.marker()).await?;
+        let exists = disk.exists(&self.path).await?;
         match (marked, exists) {
             (true, true) => return Ok(()),
             // A crash cut the checkout short, so no agent has been in it.
             (false, true) => disk.remove_all(&self.path).await?,
-            (_, false) => disk.make_directory(self.holder(), USUAL_MODE).await?,
+            (_, false) => disk.make_directory(self.folder(), USUAL_MODE).await?,
         }
         // A sandbox can only open a directory that exists.
         disk.make_directory(&self.git_dir.join("worktrees"), USUAL_MODE).await?;
@@ -104,7 +106,8 @@ impl Worktree {
 
     /// Commits what the child left, and removes the worktree only if it holds nothing at all.
     pub(super) async fn collect(&self, parent: &Agent, label: &str) -> Option<WorktreeResult> {
-        if !remote::disk(&parent.ctx()).await.exists(&self.marker()).await.unwrap_or(true) {
+        let disk = Machine::of(&parent.ctx()).ok()?.disk.clone();
+        if !disk.exists(&self.marker()).await.unwrap_or(true) {
             return None;
         }
         let result = |diff, path| WorktreeResult::new(self.branch.clone(), diff, path);
@@ -147,28 +150,28 @@ impl Worktree {
         // Nothing is lost if these fail: an empty branch or directory stays behind.
         let branch = format!("refs/heads/{}", self.branch);
         let _ = self.in_repository(parent, &["update-ref", "-d", &branch, &self.base].map(OsStr::new)).await;
-        let disk = remote::disk(&parent.ctx()).await;
+        let disk = Machine::of(&parent.ctx())?.disk.clone();
         let _ = disk.remove(&self.marker()).await;
-        let _ = disk.remove(self.holder()).await;
+        let _ = disk.remove(self.folder()).await;
         Ok(())
     }
 
     async fn in_repository(&self, parent: &Agent, args: &[&OsStr]) -> Result<String, ToolError> {
         let args = [&["--git-dir".as_ref(), self.git_dir.as_os_str()], args].concat();
-        git(parent, self.holder(), self.writable(), &args).await
+        git(parent, self.folder(), self.writable(), &args).await
     }
 
     fn writable(&self) -> Vec<PathBuf> {
-        SHARED_DATA.iter().map(|name| self.git_dir.join(name)).chain([self.holder().to_owned()]).collect()
+        SHARED_DATA.iter().map(|name| self.git_dir.join(name)).chain([self.folder().to_owned()]).collect()
     }
 
-    fn holder(&self) -> &Path {
+    fn folder(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
     }
 
     /// Exists from when the checkout is whole.
     fn marker(&self) -> PathBuf {
-        self.holder().join(".checked-out")
+        self.folder().join(".checked-out")
     }
 }
 
@@ -181,8 +184,8 @@ async fn git(parent: &Agent, cwd: &Path, writable: Vec<PathBuf>, args: &[&OsStr]
     let settings = SETTINGS.into_iter().flat_map(|setting| ["-c", setting]);
     let command = Command::new("git", cwd).args(settings).args(args).confined(limits);
     let output = ctx.await_service::<dyn Subprocess>().await?.output(command, GIT_DEADLINE).await?;
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(ToolError::new(FAILED, format!("git said: {}", String::from_utf8_lossy(&output.stderr).trim()))),
+    if !output.status.success() {
+        return Err(ToolError::new(FAILED, format!("git said: {}", String::from_utf8_lossy(&output.stderr).trim())));
     }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

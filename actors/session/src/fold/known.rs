@@ -2,16 +2,18 @@
 
 use troupe_kernel::Entry;
 use troupe_messages::agent::Options;
+use troupe_messages::budget::{Budget, Spent};
 use troupe_messages::log::{Record, RecordType};
 use troupe_messages::plan::PlanModeSet;
 use troupe_messages::records::AssistantChunk;
-use troupe_messages::subagent::{Budget, Specialty};
+use troupe_messages::subagent::Specialty;
 
 pub(crate) const CHUNK: &str = AssistantChunk::TYPE;
 
 /// The records that limit an agent. They are checked whichever plugins are loaded, so an import is checked too.
 const LIMITS: &[RecordType] = &[
     RecordType::strict::<Budget>(),
+    RecordType::strict::<Spent>(),
     // It names the preset, which may hide tools.
     RecordType::strict::<Options>(),
     RecordType::strict::<PlanModeSet>(),

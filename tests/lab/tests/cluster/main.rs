@@ -5,5 +5,6 @@ mod failover;
 mod fleet;
 mod git;
 mod measure;
+mod outcomes;
 mod tasks;
 mod trees;

@@ -16,7 +16,7 @@ fn a_task_waits_for_a_worker_and_takes_prompts_while_it_runs_and_after() {
     assert!(fleet.run(&["status"]).success().stdout.contains(&format!("{task}  running")));
 
     fleet.run(&["send", &task, "--steer", "mind the gap"]).success();
-    troupe_lab::eventually("it has the letter", || {
+    troupe_lab::eventually("it has the signal", || {
         !fleet.sql("SELECT seq FROM events WHERE type = 'cluster/letter'").is_empty()
     });
     fleet.provider.open("steer");

@@ -1,4 +1,4 @@
-//! The agents above a placed child, as its worker sees them. Policy, budgets, hooks and MCP servers
+//! Proxies for the agents above a placed child, which run elsewhere. Policy, budgets, hooks and MCP servers
 //! all go by an agent's lineage, so with these in place none of them need know of the fleet.
 
 use std::path::Path;
@@ -7,21 +7,20 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use parking_lot::{RwLock, RwLockReadGuard};
-use troupe_kernel::{Ctx, Entry, Fault};
+use parking_lot::RwLockReadGuard;
+use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, AgentError, AgentHandle, Delivery, Guard, Reason, Setup};
+use troupe_messages::budget::Spent;
 use troupe_messages::content::Message;
 use troupe_messages::ids::{MessageId, Seq};
-use troupe_messages::log::{Event, Header};
+use troupe_messages::log::{Event, Header, now};
 use troupe_messages::records::Cause;
 use troupe_messages::session::{Durability, Session, SessionError, SessionLog, State, Update};
 
-use super::Worker;
-use crate::brief::{Ancestor, Brief};
-use crate::link::Address;
-use crate::task::Kind;
+use crate::escalating;
+use crate::records::Ancestor;
 
-/// How the types of the records that bind an agent's children begin. A stand-in gets no others, or
+/// How the types of the records that bind an agent's children begin. A proxy gets no others, or
 /// plugins would take the real agent's work for lost, and end its jobs.
 const SETTINGS: [&str; 7] =
     ["agent/options", "approval/policy", "budget/", "permission/", "plan/", "sandbox/", "working-directory/"];
@@ -40,25 +39,32 @@ pub(super) fn lineage(agent: &Agent) -> Vec<Ancestor> {
     above
 }
 
-/// Makes the stand-ins of a brief, which `owner` owns, and gives the nearest. With a `checkout`, that
-/// is their workspace here, or the child would lie outside it and be read-only.
+/// Steers the real agent that has this header.
+pub(super) type Forward = Arc<dyn Fn(&Header, Message) -> BoxFuture<'static, Result<(), Fault>> + Send + Sync>;
+
+/// Makes the proxies of `ancestors`, which `owner` owns, and gives the nearest. With a `checkout`, that is their
+/// workspace here, or the child would lie outside it and be read-only.
 pub(super) async fn build(
     owner: &Ctx,
-    worker: &Arc<Worker>,
-    brief: &Arc<Brief>,
+    ancestors: &[Ancestor],
     checkout: Option<&Path>,
+    forward: Forward,
 ) -> Result<Option<Agent>, Fault> {
     let mut parent = None;
-    for Ancestor { header, own_from, settings } in &brief.above {
-        let (mut header, mut state) = (header.clone(), State::default());
-        checkout.inspect(|path| header.cwd = path.to_path_buf());
-        state.own_from = *own_from;
-        state.records = settings.iter().map(|event| (event.kind.to_string(), vec![event.clone()])).collect();
-        let ctx = owner.in_scope(&owner.scope().child());
-        ctx.register(Mark)?;
-        let session = Session::new(Arc::new(Snapshot { header, state: RwLock::new(state) }));
-        let agent =
-            Agent::new(Arc::new(StandIn { session, ctx, parent, worker: worker.clone(), brief: brief.clone() }));
+    for ancestor in ancestors {
+        let mut header = ancestor.header.clone();
+        if let Some(checkout) = checkout {
+            header.cwd = checkout.to_owned();
+        }
+        let mut state = State::default();
+        state.own_from = ancestor.own_from;
+        for event in &ancestor.settings {
+            state.records.insert(event.kind.to_string(), vec![as_of_now(event.clone())?]);
+        }
+        let spec = escalating(format!("proxy:{}", header.id));
+        let ctx = owner.in_scope(&owner.scope().child()).supervisor(spec, |_| async { Ok(()) });
+        let session = Session::new(Arc::new(Snapshot { header, state: state.into() }));
+        let agent = Agent::new(Arc::new(Proxy { session, ctx, parent, forward: forward.clone() }));
         // Children inherit hooks and MCP servers from what this registers.
         agent.ctx().parallel(Setup::new(agent.clone(), Reason::Repaired)).await?;
         parent = Some(agent);
@@ -66,28 +72,25 @@ pub(super) async fn build(
     Ok(parent)
 }
 
-pub(super) fn is_stand_in(agent: &Agent) -> bool {
-    !agent.ctx().entries::<Mark>().is_empty()
-}
-
-struct Mark;
-
-impl Entry for Mark {
-    fn name(&self) -> &str {
-        "stand-in"
+/// The real agent has been waiting for this worker since it last logged its time, so its clock has run on.
+fn as_of_now(mut event: Event) -> serde_json::Result<Event> {
+    if let Some(mut spent) = event.parse::<Spent>() {
+        spent.time_ms += now().saturating_sub(event.time);
+        event.data = serde_json::value::to_raw_value(&spent)?;
+        event.time = now();
     }
+    Ok(event)
 }
 
-struct StandIn {
+struct Proxy {
     session: Session,
     ctx: Ctx,
     parent: Option<Agent>,
-    worker: Arc<Worker>,
-    brief: Arc<Brief>,
+    forward: Forward,
 }
 
 #[async_trait]
-impl AgentHandle for StandIn {
+impl AgentHandle for Proxy {
     fn header(&self) -> &Header {
         self.session.header()
     }
@@ -118,11 +121,11 @@ impl AgentHandle for StandIn {
 
     async fn send(&self, delivery: Delivery, message: Message) -> Result<MessageId, AgentError> {
         // The rest is what plugins tell an agent of its own past, which the real one has heard.
+        let id = message.id.clone();
         if delivery == Delivery::Steer {
-            let (to, id) = (Address::of(self.header()), message.id.to_string());
-            self.worker.post(&to, &self.brief, id, Kind::Steer, Some(&message)).await?;
+            (self.forward)(self.header(), message).await?;
         }
-        Ok(message.id)
+        Ok(id)
     }
 
     fn cancel(&self, _: Cause) {}
@@ -146,7 +149,8 @@ impl AgentHandle for StandIn {
 /// The log has one writer, and that is the real agent's worker.
 struct Snapshot {
     header: Header,
-    state: RwLock<State>,
+    #[expect(clippy::disallowed_types, reason = "`SessionLog::state` gives a guard; nothing ever writes")]
+    state: parking_lot::RwLock<State>,
 }
 
 impl SessionLog for Snapshot {

@@ -1,13 +1,11 @@
-//! What the fleet stores of a session: its brief, its open asks, and its own events in the log.
+//! What the fleet stores of a session: how to run it, its open approvals, and its own events in the log.
 
 use serde::{Deserialize, Serialize};
-use troupe_messages::fleet::NoteKey;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::{Event, Header, Record};
+use troupe_messages::notes::NoteKey;
 use troupe_messages::records::Cause;
 use troupe_messages::session::State;
-
-use crate::git::Source;
 
 pub(crate) const DEFAULT_QUEUE: &str = "troupe";
 pub(crate) const DEFAULT_FAILOVER_MS: u64 = 15_000;
@@ -15,7 +13,7 @@ pub(crate) const DEFAULT_FAILOVER_MS: u64 = 15_000;
 /// How a session is to be run, which whoever places it writes first.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub(crate) struct Brief {
+pub(crate) struct TaskSpec {
     pub(crate) queue: String,
     pub(crate) failover_ms: u64,
     pub(crate) timeout_ms: Option<u64>,
@@ -25,17 +23,33 @@ pub(crate) struct Brief {
     pub(crate) above: Vec<Ancestor>,
 }
 
-impl Default for Brief {
+impl Default for TaskSpec {
     fn default() -> Self {
-        let (queue, failover_ms) = (DEFAULT_QUEUE.to_owned(), DEFAULT_FAILOVER_MS);
-        Self { queue, failover_ms, timeout_ms: None, git: None, above: Vec::new() }
+        Self {
+            queue: DEFAULT_QUEUE.to_owned(),
+            failover_ms: DEFAULT_FAILOVER_MS,
+            timeout_ms: None,
+            git: None,
+            above: Vec::new(),
+        }
     }
 }
 
-impl Brief {
+impl TaskSpec {
     pub(crate) fn key(session: &SessionId) -> NoteKey {
         NoteKey::new(Some(session.clone()), "brief")
     }
+}
+
+/// Where a session's files come from, and where they go.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Source {
+    pub(crate) url: String,
+    /// What to fetch while `branch` does not exist.
+    pub(crate) from: String,
+    /// The commit in there to start at. Default: its tip.
+    pub(crate) base: Option<String>,
+    pub(crate) branch: String,
 }
 
 /// As much of an agent as binds those below it.
@@ -48,9 +62,9 @@ pub(crate) struct Ancestor {
     pub(crate) settings: Vec<Event>,
 }
 
-/// A request for approval that waits for a person. A task's note lists those of its whole tree.
+/// A request for approval that waits for a person. A shared value of the task lists those of its whole tree.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Ask {
+pub(crate) struct Approval {
     pub(crate) id: String,
     /// The session whose workflow takes the answer.
     pub(crate) session: SessionId,
@@ -59,15 +73,15 @@ pub(crate) struct Ask {
     pub(crate) reason: String,
 }
 
-impl Ask {
+impl Approval {
     pub(crate) fn key(root: &SessionId) -> NoteKey {
         NoteKey::new(Some(root.clone()), "asks")
     }
 }
 
-/// Where the text of a letter waits.
-pub(crate) fn letter_key(session: &SessionId, letter: &str) -> NoteKey {
-    NoteKey::new(Some(session.clone()), format!("letter/{letter}"))
+/// Where the message or budget of a signal waits.
+pub(crate) fn payload_key(session: &SessionId, signal: &str) -> NoteKey {
+    NoteKey::new(Some(session.clone()), format!("letter/{signal}"))
 }
 
 /// A worker has the session from here on.
@@ -82,7 +96,7 @@ impl Record for Taken {
     const TYPE: &'static str = "cluster/taken";
 }
 
-/// A letter has had its effect, and has none if it is read again.
+/// A signal has had its effect, and has none if it is read again.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Handled {
     pub(crate) id: String,
@@ -93,6 +107,17 @@ pub(crate) struct Handled {
 
 impl Record for Handled {
     const TYPE: &'static str = "cluster/letter";
+}
+
+/// The workspace is about to be pushed as this commit.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Saving {
+    pub(crate) branch: String,
+    pub(crate) commit: String,
+}
+
+impl Record for Saving {
+    const TYPE: &'static str = "cluster/commit";
 }
 
 /// Why the session's work was cancelled, unless it has been given more since.

@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, stream};
-use temporalio_client::errors::{WorkflowGetResultError, WorkflowInteractionError, WorkflowStartError};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use temporalio_client::errors::{
+    AsyncActivityError, WorkflowGetResultError, WorkflowInteractionError, WorkflowStartError,
+};
 use temporalio_client::tonic::{Code, Status};
 use temporalio_client::{
     Client, ClientOptions, Connection, ConnectionOptions, UntypedWorkflow, WorkflowExecutionDescription,
@@ -22,18 +25,20 @@ use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Header;
 
-use crate::brief::Brief;
-use crate::task::{Kind, Letter, Ran, Task, TaskWorkflow};
+use crate::records::TaskSpec;
+use crate::task::{RunResult, Signal, SignalKind, Task, TaskWorkflow};
 
 const TASK_PREFIX: &str = "task:";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// The client has retried by itself for 10 s before it reports a failure.
-pub(crate) const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
+const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
+pub(crate) const THROUGH_AN_OUTAGE: ConstantBuilder =
+    ConstantBuilder::new().with_delay(OUTAGE_PAUSE).without_max_times();
 /// At least a page of a history.
 const EVENTS_AT_ONCE: usize = 1024;
 
 #[derive(Clone)]
-pub(crate) struct Link {
+pub(crate) struct Temporal {
     pub(crate) client: Client,
     /// For people: the server and the namespace.
     pub(crate) place: String,
@@ -41,12 +46,12 @@ pub(crate) struct Link {
 
 /// The id of a session's workflow. Tasks are told from children so that they can be listed.
 #[derive(Clone)]
-pub(crate) struct Address {
+pub(crate) struct WorkflowId {
     workflow: String,
     session: SessionId,
 }
 
-impl Address {
+impl WorkflowId {
     pub(crate) fn of(header: &Header) -> Self {
         match header.owner() {
             Some(_) => Self::of_child(&header.id),
@@ -74,14 +79,14 @@ pub(crate) struct Progress {
 
 /// Why Temporal did not do as asked.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum LinkError {
+pub(crate) enum TemporalError {
     #[error("cannot reach Temporal: {0}")]
     Outage(String),
     #[error("Temporal refused: {0}")]
     Refused(String),
 }
 
-impl From<Status> for LinkError {
+impl From<Status> for TemporalError {
     fn from(status: Status) -> Self {
         use Code::{FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unauthenticated, Unimplemented};
         match status.code() {
@@ -94,11 +99,20 @@ impl From<Status> for LinkError {
     }
 }
 
-impl From<WorkflowInteractionError> for LinkError {
+impl From<WorkflowInteractionError> for TemporalError {
     fn from(error: WorkflowInteractionError) -> Self {
         match error {
             WorkflowInteractionError::Rpc(status) | WorkflowInteractionError::NotFound(status) => status.into(),
             other => Self::Refused(describe(&other)),
+        }
+    }
+}
+
+impl From<AsyncActivityError> for TemporalError {
+    fn from(error: AsyncActivityError) -> Self {
+        match error {
+            AsyncActivityError::Rpc(status) | AsyncActivityError::NotFound(status) => status.into(),
+            other => Self::Refused(other.to_string()),
         }
     }
 }
@@ -111,19 +125,16 @@ fn lacks_namespace(status: &Status) -> bool {
 }
 
 /// Repeats `call` for as long as Temporal is out of reach.
-pub(crate) async fn outwait<T, F>(call: impl Fn() -> F) -> Result<T, LinkError>
+pub(crate) async fn retry_outages<T, E, F>(call: impl Fn() -> F) -> Result<T, TemporalError>
 where
-    F: Future<Output = Result<T, LinkError>>,
+    E: Into<TemporalError>,
+    F: Future<Output = Result<T, E>>,
 {
-    loop {
-        match call().await {
-            Err(LinkError::Outage(_)) => tokio::time::sleep(OUTAGE_PAUSE).await,
-            answer => return answer,
-        }
-    }
+    let attempt = || call().map_err(Into::<TemporalError>::into);
+    attempt.retry(THROUGH_AN_OUTAGE).when(|error| matches!(error, TemporalError::Outage(_))).await
 }
 
-impl Link {
+impl Temporal {
     /// Connects as Temporal's own tools do: by `TEMPORAL_*` variables over `temporal.toml`.
     pub(crate) async fn connect(host: &Host, identity: &str) -> Result<Self, Fault> {
         let variables: HashMap<_, _> = host.env.clone().into_iter().collect();
@@ -131,7 +142,8 @@ impl Link {
         let profile = load_client_config_profile(Default::default(), Some(&variables)).map_err(unusable)?;
         let namespace = profile.namespace.clone().unwrap_or_else(|| "default".to_owned());
         let mut options = ConnectionOptions::try_from(profile).map_err(unusable)?;
-        (options.identity, options.connect_timeout) = (identity.to_owned(), Some(CONNECT_DEADLINE));
+        options.identity = identity.to_owned();
+        options.connect_timeout = Some(CONNECT_DEADLINE);
         let server = options.target.origin().ascii_serialization();
         let connection = Connection::connect(options).await.map_err(|error| {
             // The outer errors repeat the innermost, in Rust's notation.
@@ -141,48 +153,54 @@ impl Link {
             format!("cannot reach Temporal at {server}: {cause}; {remedy}")
         })?;
         let place = format!("{server}, namespace {namespace}");
-        let link = Self { client: Client::new(connection, ClientOptions::new(namespace).build())?, place };
+        let temporal = Self { client: Client::new(connection, ClientOptions::new(namespace).build())?, place };
         // Later, a wrong namespace would be taken for an outage and waited out.
-        link.describe(&Address::of_child(&"none".into())).await?;
-        Ok(link)
+        temporal.describe(&WorkflowId::of_child(&"none".into())).await?;
+        Ok(temporal)
     }
 
-    /// Sees to it that the session has a running workflow, and that this has the letter.
-    pub(crate) async fn post(&self, to: &Address, brief: &Brief, letter: Option<Letter>) -> Result<(), LinkError> {
-        let letters = if letter.is_some() { self.left_over(to).await? } else { Vec::new() };
-        let task = Task { session: to.session.clone(), failover_ms: brief.failover_ms, letters };
-        let options = WorkflowStartOptions::new(&brief.queue, &to.workflow)
+    /// Sees to it that the session has a running workflow, and that this has the signal.
+    pub(crate) async fn start(
+        &self,
+        to: &WorkflowId,
+        spec: &TaskSpec,
+        signal: Option<Signal>,
+    ) -> Result<(), TemporalError> {
+        let signals = if signal.is_some() { self.undelivered(to).await? } else { Vec::new() };
+        let task = Task { session: to.session.clone(), failover_ms: spec.failover_ms, signals };
+        let options = WorkflowStartOptions::new(&spec.queue, &to.workflow)
             .id_conflict_policy(WorkflowIdConflictPolicy::UseExisting)
             .build();
-        let (client, run) = (&self.client, TaskWorkflow::run);
-        let started = match letter {
-            Some(letter) => client.signal_with_start_workflow(run, task, TaskWorkflow::letter, letter, options).await,
+        let client = &self.client;
+        let run = TaskWorkflow::run;
+        let started = match signal {
+            Some(signal) => client.signal_with_start_workflow(run, task, TaskWorkflow::signal, signal, options).await,
             None => client.start_workflow(run, task, options).await,
         };
         match started {
             Ok(_) | Err(WorkflowStartError::AlreadyStarted { .. }) => Ok(()),
             Err(WorkflowStartError::Rpc(status)) => Err(status.into()),
-            Err(error) => Err(LinkError::Refused(describe(&error))),
+            Err(error) => Err(TemporalError::Refused(describe(&error))),
         }
     }
 
     /// The messages of the last run, if that was given up. Their senders were told that they had been sent.
-    async fn left_over(&self, of: &Address) -> Result<Vec<Letter>, LinkError> {
+    async fn undelivered(&self, of: &WorkflowId) -> Result<Vec<Signal>, TemporalError> {
         use WorkflowExecutionStatus::{Failed, Terminated};
         if !self.describe(of).await?.is_some_and(|last| matches!(last.status(), Failed | Terminated)) {
             return Ok(Vec::new());
         }
         let history = self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow).fetch_history(Default::default());
-        let letters = history.into_events().await?.into_iter().flat_map(|event| match &event.attributes {
+        let signals = history.into_events().await?.into_iter().flat_map(|event| match &event.attributes {
             Some(Attributes::WorkflowExecutionStartedEventAttributes(start)) => {
-                decode::<Task>(start.input.as_ref()).map(|task| task.letters).unwrap_or_default()
+                decode::<Task>(start.input.as_ref()).map(|task| task.signals).unwrap_or_default()
             }
-            _ => Vec::from_iter(letter_in(event)),
+            _ => Vec::from_iter(signal_in(event)),
         });
-        Ok(letters.filter(|letter| matches!(letter.kind, Kind::Prompt | Kind::Steer)).collect())
+        Ok(signals.filter(|signal| matches!(signal.kind, SignalKind::Prompt | SignalKind::Steer)).collect())
     }
 
-    async fn describe(&self, of: &Address) -> Result<Option<WorkflowExecutionDescription>, LinkError> {
+    async fn describe(&self, of: &WorkflowId) -> Result<Option<WorkflowExecutionDescription>, TemporalError> {
         match self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow).describe(Default::default()).await {
             Err(WorkflowInteractionError::NotFound(status)) if !lacks_namespace(&status) => Ok(None),
             described => Ok(Some(described?)),
@@ -190,17 +208,17 @@ impl Link {
     }
 
     /// Waits for the session's workflow to end, through any outage. Gives nothing if Temporal has none.
-    pub(crate) async fn result(&self, of: &Address) -> Result<Option<Ran>, Fault> {
+    pub(crate) async fn result(&self, of: &WorkflowId) -> Result<Option<RunResult>, Fault> {
         let handle = self.client.get_workflow_handle::<TaskWorkflow>(&of.workflow);
         let ended = || async {
             match handle.get_result(Default::default()).await {
-                Err(WorkflowGetResultError::Rpc(status)) => Err(status.into()),
-                Err(WorkflowGetResultError::NotFound(status)) if lacks_namespace(&status) => Err(status.into()),
+                Err(WorkflowGetResultError::Rpc(status)) => Err(status),
+                Err(WorkflowGetResultError::NotFound(status)) if lacks_namespace(&status) => Err(status),
                 ended => Ok(ended),
             }
         };
-        match outwait(ended).await? {
-            Ok(ran) => Ok(Some(ran)),
+        match retry_outages(ended).await? {
+            Ok(result) => Ok(Some(result)),
             Err(WorkflowGetResultError::NotFound(_)) => Ok(None),
             Err(WorkflowGetResultError::Failed(failure)) => {
                 let causes = std::iter::successors(Some(failure.failure()), |failure| failure.cause.as_deref());
@@ -211,7 +229,7 @@ impl Link {
     }
 
     /// How far the session's workflow is, if it is running.
-    pub(crate) async fn progress(&self, of: &Address) -> Result<Option<Progress>, LinkError> {
+    pub(crate) async fn progress(&self, of: &WorkflowId) -> Result<Option<Progress>, TemporalError> {
         let running = self.describe(of).await?.filter(|last| last.status() == WorkflowExecutionStatus::Running);
         let Some(described) = running else { return Ok(None) };
         let progress = described.into_raw().pending_activities.pop().map(|activity| Progress {
@@ -231,9 +249,9 @@ impl Link {
         Ok(found.map_ok(|workflow| workflow.id().trim_start_matches(TASK_PREFIX).into()).try_collect().await?)
     }
 
-    /// The letters of one run as they come, through any outage. The first item has those that are
+    /// The signals of one run as they come, through any outage. The first item has those that are
     /// there already, if any.
-    pub(crate) fn letters(&self, run: WorkflowExecutionInfo) -> BoxStream<'static, Vec<Letter>> {
+    pub(crate) fn signals(&self, run: WorkflowExecutionInfo) -> BoxStream<'static, Vec<Signal>> {
         let handle = temporalio_client::WorkflowHandle::<_, UntypedWorkflow>::new(self.client.clone(), run);
         let from_the_start = move |follow: bool| {
             let history = handle.fetch_history(WorkflowFetchHistoryOptions::builder().wait_new_event(follow).build());
@@ -247,7 +265,7 @@ impl Link {
             stream::once(pause).flatten()
         };
         // Temporal limits long polls, and parents that await children may have them all. So a plain
-        // read comes before each, and a short stay needs none.
+        // read comes before each, and a short run needs none.
         let reads = stream::iter([false, true]).cycle();
         let mut seen = 0;
         let fresh = reads.flat_map(from_the_start).map(move |events| {
@@ -256,13 +274,13 @@ impl Link {
                 seen = seen.max(event.event_id);
                 seen > before
             };
-            events.into_iter().flatten().filter(is_fresh).filter_map(letter_in).collect()
+            events.into_iter().flatten().filter(is_fresh).filter_map(signal_in).collect()
         });
         fresh.boxed()
     }
 }
 
-fn letter_in(event: HistoryEvent) -> Option<Letter> {
+fn signal_in(event: HistoryEvent) -> Option<Signal> {
     let Attributes::WorkflowExecutionSignaledEventAttributes(signal) = event.attributes? else { return None };
     decode(signal.input.as_ref().filter(|_| signal.signal_name == "letter"))
 }

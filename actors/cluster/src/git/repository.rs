@@ -1,4 +1,4 @@
-//! A workspace that comes from a git URL, and goes back to it as a branch after every change.
+//! The git commands of a checkout.
 //!
 //! ```text
 //! <checkouts>/<session>/
@@ -13,26 +13,21 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Output;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
+use backon::{BackoffBuilder, ExponentialBuilder};
 use troupe_kernel::{Ctx, Fault, describe};
 use troupe_messages::agent::Agent;
-use troupe_messages::ids::SessionId;
 use troupe_messages::policy::{Mode, SandboxPolicy};
-use troupe_messages::subagent::WorktreeResult;
 use troupe_messages::subprocess::{Command, Subprocess};
 
+use crate::records::{Saving, Source};
+
 const DEADLINE: Duration = Duration::from_secs(1800);
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const PUSH_RETRIES: ExponentialBuilder = ExponentialBuilder::new().with_max_delay(LONGEST_PAUSE).without_max_times();
 /// How deep repositories may lie within one another in a workspace.
 const MAX_NESTING: usize = 8;
-const MAX_DIFF_CHARS: usize = 20_000;
 const SETTINGS: [&str; 7] = [
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
@@ -43,47 +38,29 @@ const SETTINGS: [&str; 7] = [
     "user.email=troupe@localhost",
 ];
 
-/// Where a session's files come from, and where they go.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Source {
-    pub(crate) url: String,
-    /// What to fetch while `branch` does not exist.
-    pub(crate) from: String,
-    /// The commit in there to start at. Default: its tip.
-    pub(crate) base: Option<String>,
-    pub(crate) branch: String,
-}
-
-/// The workspace of `session` under `checkouts`.
-pub(crate) fn workspace(checkouts: &Path, session: &SessionId) -> PathBuf {
-    checkouts.join(session.as_str().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-")).join("work")
-}
-
-pub(crate) struct Checkout {
+pub(super) struct Repository {
     ctx: Ctx,
-    source: Source,
+    pub(super) source: Source,
     folder: PathBuf,
-    /// The newest commit that the branch is known to have.
-    pushed: Mutex<String>,
-    /// One git at a time writes the index or the store's refs.
-    turn: tokio::sync::Mutex<()>,
-    /// The last commit lacks a file that git could not read.
-    partial: AtomicBool,
 }
 
-impl Checkout {
-    /// Makes the workspace anew from the branch, which is made first if need be. Whatever an earlier
-    /// attempt left there goes, so that a failover keeps the same on any worker.
-    pub(crate) async fn make(ctx: &Ctx, source: Source, workspace: &Path) -> Result<Self, Fault> {
+/// The newest commit that the branch is known to have.
+#[derive(Clone)]
+pub(super) struct Pushed {
+    pub(super) commit: String,
+    /// False if it lacks a file that git could not read.
+    pub(super) is_whole: bool,
+}
+
+impl Repository {
+    pub(super) fn new(ctx: &Ctx, source: Source, workspace: &Path) -> Result<Self, Fault> {
         let folder = workspace.parent().filter(|_| workspace.ends_with("work")).ok_or("this is no checkout's path")?;
-        let (pushed, turn, partial) = Default::default();
-        let checkout = Self { ctx: ctx.clone(), source, folder: folder.to_owned(), pushed, turn, partial };
-        let Source { url, from, .. } = &checkout.source;
-        checkout.fill().await.map_err(|fault| format!("cannot check out {from} of {url}: {}", describe(&*fault)))?;
-        Ok(checkout)
+        Ok(Self { ctx: ctx.clone(), source, folder: folder.to_owned() })
     }
 
-    async fn fill(&self) -> Result<(), Fault> {
+    /// Makes the workspace from the branch, which is made first if need be. Whatever an earlier attempt left there
+    /// goes, so that a failover keeps the same on any worker.
+    pub(super) async fn check_out(&self) -> Result<Pushed, Fault> {
         let Source { url, from, base, branch } = &self.source;
         let checkouts = self.checkouts();
         tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(checkouts).await?;
@@ -109,47 +86,29 @@ impl Checkout {
         self.run(self.git(&["clone", "--quiet", "--no-hardlinks", "--branch", branch, "store.git", "work"])).await?;
         self.run(self.git(&["-C", "work", "fetch", "--quiet", "origin", &children_of(branch)])).await?;
         self.run(self.over_work(&["read-tree", &head])).await?;
-        *self.pushed.lock() = head;
-        Ok(())
+        Ok(Pushed { commit: head, is_whole: true })
     }
 
-    /// Commits the workspace as it is, and returns once the branch has that, however long it takes.
-    /// It goes on if the caller stops waiting, since a git that is killed leaves its locks behind.
-    pub(crate) async fn save(self: &Arc<Self>, agent: &Agent, after: &str) -> Result<(), Fault> {
-        let (this, agent, after, (done, saved)) = (self.clone(), agent.clone(), after.to_owned(), oneshot::channel());
-        self.ctx.detach(async move { _ = done.send(this.commit_and_push(&agent, &after).await) });
-        saved.await.map_err(|_| "the session left this worker before its files were pushed")?
-    }
-
-    async fn commit_and_push(&self, agent: &Agent, after: &str) -> Result<(), Fault> {
-        let (_turn, mut pause) = (self.turn.lock().await, FIRST_PAUSE);
-        let tree = self.snapshot(agent).await?;
-        loop {
-            let parent = self.pushed.lock().clone();
-            if self.in_store(&["rev-parse", &format!("{parent}^{{tree}}")]).await? == tree {
-                return Ok(());
-            }
+    /// Commits the workspace on top of `parent`, and pushes that until the branch has it.
+    pub(super) async fn save(&self, agent: &Agent, after: &str, mut parent: String) -> Result<Pushed, Fault> {
+        let (tree, is_whole) = self.snapshot(agent, &parent).await?;
+        let mut pauses = PUSH_RETRIES.build();
+        while self.in_store(&["rev-parse", &format!("{parent}^{{tree}}")]).await? != tree {
             let message = format!("Work of agent {} after {after}", agent.id());
             let commit = self.in_store(&["commit-tree", "-p", &parent, "-m", &message, &tree]).await?;
             // An append checks the epoch, so a worker that has lost the session stops here.
             agent.session().commit(Saving { branch: self.source.branch.clone(), commit: commit.clone() }).await?;
-            match self.push(&commit).await {
-                Ok(()) => *self.pushed.lock() = commit,
-                Err(fault) => {
-                    tracing::warn!("agent {} waits until its work is pushed: {}", agent.id(), describe(&*fault));
-                    tokio::time::sleep(pause).await;
-                    pause = LONGEST_PAUSE.min(pause * 2);
-                    // Nothing is ever forced: if the branch has moved, the commit goes on top of it.
-                    if let Ok(tip) = self.fetch(&self.source.branch).await {
-                        *self.pushed.lock() = tip;
-                    }
-                }
-            }
+            let Err(fault) = self.push(&commit).await else { return Ok(Pushed { commit, is_whole }) };
+            tracing::warn!("agent {} waits until its work is pushed: {}", agent.id(), describe(&*fault));
+            tokio::time::sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+            // Nothing is ever forced: if the branch has moved, the commit goes on top of it.
+            parent = self.fetch(&self.source.branch).await.unwrap_or(parent);
         }
+        Ok(Pushed { commit: parent, is_whole })
     }
 
-    /// The files as a tree in the store.
-    async fn snapshot(&self, agent: &Agent) -> Result<String, Fault> {
+    /// The files as a tree in the store, and whether that has all of them.
+    async fn snapshot(&self, agent: &Agent, any_object: &str) -> Result<(String, bool), Fault> {
         let ours = [self.folder.join("index"), self.folder.join("store.git/objects")];
         let git =
             async |arguments: &[&str]| self.output(self.confine(agent, self.over_work(arguments), &ours).await?).await;
@@ -157,7 +116,6 @@ impl Checkout {
         // something in it. The made-up entry for that goes again with `add`, since there is no such file.
         for _ in 0..MAX_NESTING {
             let untracked = text(git(&["ls-files", "-z", "--others", "--exclude-standard"]).await?)?;
-            let any_object = self.pushed.lock().clone();
             let entry = |folder| format!("100644,{any_object},{folder}.troupe-entry");
             let entries: Vec<_> = untracked.split('\0').filter(|path| path.ends_with('/')).map(entry).collect();
             if entries.is_empty() {
@@ -169,66 +127,34 @@ impl Checkout {
         let added = git(&["add", "--all", "--ignore-errors"]).await?;
         // That code means that it went on past files that it could not read.
         let partial = added.status.code() == Some(1);
-        self.partial.store(partial, Ordering::Relaxed);
         match text(added) {
             Err(fault) if partial => tracing::warn!("branch {} lacks some files: {fault}", self.source.branch),
             added => drop(added?),
         }
-        text(git(&["write-tree"]).await?)
+        Ok((text(git(&["write-tree"]).await?)?, !partial))
     }
 
-    /// Whether the last commit has every file that is not ignored.
-    pub(crate) fn is_whole(&self) -> bool {
-        !self.partial.load(Ordering::Relaxed)
-    }
-
-    /// Whether a commit is being made or pushed.
-    pub(crate) fn is_busy(&self) -> bool {
-        self.turn.try_lock().is_err()
-    }
-
-    pub(crate) async fn remove(&self) {
+    pub(super) async fn remove(&self) {
         // What stays behind is found when the folder is next made, and is no loss otherwise.
         let _ = tokio::fs::remove_dir_all(&self.folder).await;
     }
 
-    /// The workspace of a child with a checkout of its own.
-    pub(crate) fn place_for(&self, child: &SessionId) -> PathBuf {
-        workspace(self.checkouts(), child)
-    }
-
-    /// That child starts from what this checkout has saved.
-    pub(crate) fn source_for(&self, child: &SessionId) -> Source {
-        let Source { url, branch, .. } = &self.source;
-        let name = child.as_str().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let (from, base) = (format!("refs/heads/{branch}"), Some(self.pushed.lock().clone()));
-        Source { url: url.clone(), from, base, branch: format!("{branch}.{name}") }
-    }
-
-    /// Brings that child's branch into the agent's clone. A branch with no change is deleted.
-    pub(crate) async fn collect(&self, agent: &Agent, child: &Source) -> WorktreeResult {
-        let collect = async {
-            let (_turn, base) = (self.turn.lock().await, child.base.as_deref().unwrap_or_default());
-            let name = format!("refs/heads/{}", child.branch);
-            // An earlier life of this agent may have deleted it.
-            if self.in_store(&["ls-remote", &child.url, &name]).await?.is_empty() {
-                return Ok(String::new());
-            }
-            let tip = self.fetch(&child.branch).await?;
-            if tip == base {
-                self.in_store(&["push", "--quiet", &child.url, &format!(":{name}")]).await?;
-                return self.in_store(&["update-ref", "-d", &name]).await;
-            }
-            let fetch =
-                self.git(&["-C", "work", "fetch", "--quiet", "../store.git", &children_of(&self.source.branch)]);
-            self.run(self.confine(agent, fetch, &[self.folder.join("work")]).await?).await?;
-            self.in_store(&["diff", "--no-color", "--no-ext-diff", "--no-textconv", base, &tip, "--"]).await
-        };
-        let mut diff = collect.await.unwrap_or_else(|fault: Fault| format!("[no diff: {}]", describe(&*fault)));
-        if let Some((end, _)) = diff.char_indices().nth(MAX_DIFF_CHARS) {
-            diff.replace_range(end.., "\n[the rest was cut]");
+    /// Brings a child's branch into the agent's clone, and gives its diff. A branch with no change is deleted.
+    pub(super) async fn collect(&self, agent: &Agent, child: &Source) -> Result<String, Fault> {
+        let base = child.base.as_deref().unwrap_or_default();
+        let name = format!("refs/heads/{}", child.branch);
+        // An earlier life of this agent may have deleted it.
+        if self.in_store(&["ls-remote", &child.url, &name]).await?.is_empty() {
+            return Ok(String::new());
         }
-        WorktreeResult::new(child.branch.clone(), diff, None)
+        let tip = self.fetch(&child.branch).await?;
+        if tip == base {
+            self.in_store(&["push", "--quiet", &child.url, &format!(":{name}")]).await?;
+            return self.in_store(&["update-ref", "-d", &name]).await;
+        }
+        let fetch = self.git(&["-C", "work", "fetch", "--quiet", "../store.git", &children_of(&self.source.branch)]);
+        self.run(self.confine(agent, fetch, &[self.folder.join("work")]).await?).await?;
+        self.in_store(&["diff", "--no-color", "--no-ext-diff", "--no-textconv", base, &tip, "--"]).await
     }
 
     async fn push(&self, commit: &str) -> Result<(), Fault> {
@@ -247,7 +173,7 @@ impl Checkout {
         self.in_store(&["rev-parse", "--verify", &format!("{name}^{{commit}}")]).await
     }
 
-    fn checkouts(&self) -> &Path {
+    pub(super) fn checkouts(&self) -> &Path {
         self.folder.parent().unwrap_or(&self.folder)
     }
 
@@ -287,24 +213,13 @@ impl Checkout {
 
 /// What git printed, or why it failed.
 fn text(output: Output) -> Result<String, Fault> {
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned()),
-        false => Err(format!("git said: {}", String::from_utf8_lossy(&output.stderr).trim()).into()),
+    if !output.status.success() {
+        return Err(format!("git said: {}", String::from_utf8_lossy(&output.stderr).trim()).into());
     }
+    Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
 }
 
 /// The refspec of the branches of a session's children.
 fn children_of(branch: &str) -> String {
     format!("+refs/heads/{branch}.*:refs/heads/{branch}.*")
-}
-
-/// The workspace is about to be pushed as this commit.
-#[derive(Serialize, Deserialize)]
-struct Saving {
-    branch: String,
-    commit: String,
-}
-
-impl troupe_messages::log::Record for Saving {
-    const TYPE: &'static str = "cluster/commit";
 }
