@@ -99,7 +99,7 @@ pub struct Batch {
     /// In order, and shared with those who were told of them.
     pub runs: Vec<Arc<[Event]>>,
     /// How the session stands after them.
-    pub standing: Standing,
+    pub status: ListStatus,
     /// What they must survive once the append returns.
     pub durability: Durability,
 }
@@ -114,7 +114,7 @@ impl Batch {
 /// What a list of sessions shows besides the header.
 #[derive(Debug, Clone, Default, PartialEq, Eq, new)]
 #[non_exhaustive]
-pub struct Standing {
+pub struct ListStatus {
     /// Its latest [`Title`].
     pub title: Option<Arc<str>>,
     /// It has an open turn or queued input.

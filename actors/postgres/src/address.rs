@@ -63,10 +63,10 @@ fn parse(text: &str) -> Result<Url, String> {
     let url = url.ok_or_else(|| {
         format!("is not like {EXAMPLE}; within a name or a password, write `/ ? # @ %` as %2F %3F %23 %40 %25")
     })?;
-    match url.query_pairs().all(|(key, _)| PARAMETERS.contains(&&*key)) {
-        true => Ok(url),
-        false => Err(format!("has a parameter that is none of {}", PARAMETERS.join(", "))),
+    if url.query_pairs().any(|(key, _)| !PARAMETERS.contains(&&*key)) {
+        return Err(format!("has a parameter that is none of {}", PARAMETERS.join(", ")));
     }
+    Ok(url)
 }
 
 /// The database's place, fit for a message.

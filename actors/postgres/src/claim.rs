@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
 use sqlx::query;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Header;
 use troupe_messages::session::SessionError;
 
-use crate::database::Database;
+use crate::columns::{EncodedHeader, key};
+use crate::database::{Database, RETRIES};
+use crate::failure::Failure;
 use crate::presence::{Presence, token};
-use crate::store::{Described, key};
 
 /// A writer lets go a moment after it is dropped, so a session that is held is watched this long before it is refused.
 const GRACE: Duration = Duration::from_secs(2);
-const FIRST_LOOK: Duration = Duration::from_millis(2);
-const RELEASE_RETRY: Duration = Duration::from_secs(1);
+const LOOKS: ExponentialBuilder = RETRIES.with_min_delay(Duration::from_millis(2)).with_total_delay(Some(GRACE));
 
 const CREATE: &str = "
     WITH made AS (
@@ -61,11 +62,11 @@ const TAKE_OVER: &str = "
 pub(crate) struct Claim {
     pub(crate) log: i64,
     pub(crate) epoch: i64,
-    ticket: Ticket,
+    guard: ClaimGuard,
 }
 
 /// Made before the session is asked for, so that it is given back even if the answer never came.
-struct Ticket {
+struct ClaimGuard {
     presence: Arc<Presence>,
     id: SessionId,
     token: i64,
@@ -73,34 +74,33 @@ struct Ticket {
 
 impl Claim {
     pub(crate) async fn create(presence: &Arc<Presence>, header: &Header) -> Result<Self, SessionError> {
-        let described = Described::new(header)?;
-        Self::acquire(presence, &header.id, |ticket| async move {
-            let Presence { database, holder, .. } = &*ticket.presence;
-            let create = || described.bind(query(CREATE)).bind(ticket.token).bind(holder).bind(process());
-            let (log, epoch) = database.row(create).await?.ok_or_else(|| SessionError::Exists(ticket.id.clone()))?;
-            Ok(Self { log, epoch, ticket })
+        let columns = EncodedHeader::new(header)?;
+        Self::acquire(presence, &header.id, |guard| async move {
+            let Presence { database, holder, .. } = &*guard.presence;
+            let create = || columns.bind(query(CREATE)).bind(guard.token).bind(holder).bind(process());
+            let (log, epoch) = database.row(create).await?.ok_or_else(|| SessionError::Exists(guard.id.clone()))?;
+            Ok(Self { log, epoch, guard })
         })
         .await
     }
 
     /// Raises the epoch of a session whose writer has let go or died.
     pub(crate) async fn open(presence: &Arc<Presence>, id: &SessionId) -> Result<Self, SessionError> {
-        Self::acquire(presence, id, |ticket| async move {
-            let (Presence { database, holder, .. }, id) = (&*ticket.presence, &ticket.id);
-            let (began, mut pause) = (Instant::now(), FIRST_LOOK);
+        Self::acquire(presence, id, |guard| async move {
+            let Presence { database, holder, .. } = &*guard.presence;
+            let id = &guard.id;
+            let mut pauses = LOOKS.build();
             loop {
-                let open = || query(OPEN).bind(key(id)).bind(ticket.token).bind(holder).bind(process());
+                let open = || query(OPEN).bind(key(id)).bind(guard.token).bind(holder).bind(process());
                 if let Some((log, epoch)) = database.row(open).await? {
-                    return Ok(Self { log, epoch, ticket });
+                    return Ok(Self { log, epoch, guard });
                 }
                 let ask = || query("SELECT holder_name FROM sessions WHERE key = sha256($1)").bind(key(id));
-                match database.row(ask).await?.ok_or_else(|| SessionError::NotFound(id.clone()))? {
-                    (Some(holder),) if began.elapsed() >= GRACE => {
-                        return Err(SessionError::InUse { id: id.clone(), holder });
-                    }
-                    _ => sleep(pause).await,
+                let (holder,) = database.row(ask).await?.ok_or_else(|| SessionError::NotFound(id.clone()))?;
+                match (holder, pauses.next()) {
+                    (Some(holder), None) => return Err(SessionError::InUse { id: id.clone(), holder }),
+                    (_, pause) => sleep(pause.unwrap_or(GRACE / 8)).await,
                 }
-                pause = (pause * 2).min(GRACE / 8);
             }
         })
         .await
@@ -110,30 +110,28 @@ impl Claim {
     async fn acquire<F>(
         presence: &Arc<Presence>,
         id: &SessionId,
-        ask: impl FnOnce(Ticket) -> F,
+        ask: impl FnOnce(ClaimGuard) -> F,
     ) -> Result<Self, SessionError>
     where
         F: Future<Output = Result<Self, SessionError>> + Send + 'static,
     {
-        presence.show().await?;
-        let ticket = Ticket { presence: presence.clone(), id: id.clone(), token: token() };
-        presence.database.home.spawn(ask(ticket)).await.map_err(|error| SessionError::Store(error.into()))?
+        presence.announce().await?;
+        let guard = ClaimGuard { presence: presence.clone(), id: id.clone(), token: token() };
+        presence.database.runtime.spawn(ask(guard)).await.map_err(|error| SessionError::Store(error.into()))?
     }
 
     pub(crate) fn database(&self) -> &Database {
-        &self.ticket.presence.database
+        &self.guard.presence.database
     }
 }
 
-impl Drop for Ticket {
+impl Drop for ClaimGuard {
     fn drop(&mut self) {
         let (database, id, token) = (self.presence.database.clone(), self.id.clone(), self.token);
         // If the runtime ends first, so does its presence, which frees the session as well.
-        self.presence.database.home.spawn(async move {
+        self.presence.database.runtime.spawn(async move {
             let release = || query(RELEASE).bind(key(&id)).bind(token);
-            while database.attempt::<()>(release).await.is_err_and(|failure| failure.is_outage()) {
-                sleep(RELEASE_RETRY).await;
-            }
+            let _ = (|| database.attempt::<()>(release)).retry(RETRIES).when(Failure::is_outage).await;
         });
     }
 }

@@ -7,12 +7,13 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use backon::{ExponentialBuilder, Retryable};
+use crossbeam_queue::SegQueue;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{Connection, FromRow, PgConnection, Postgres};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use troupe_messages::session::SessionError;
 use troupe_messages::store::WriteError;
 
@@ -22,8 +23,11 @@ use crate::{address, migrations};
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// Includes the wait for a free connection.
 const STATEMENT_LIMIT: Duration = Duration::from_secs(60);
-const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
+pub(crate) const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(20))
+    .with_max_delay(LONGEST_RETRY)
+    .without_max_times();
 
 /// A commit that is acknowledged must last, and the statements count on seeing the newest row. With
 /// these keepalives the server drops a machine that has vanished, and its locks, within a minute.
@@ -47,7 +51,9 @@ pub(crate) trait Row: for<'r> FromRow<'r, PgRow> {}
 
 impl<T: for<'r> FromRow<'r, PgRow>> Row for T {}
 
-/// sqlx's own pool reports an outage as a timeout without its cause, and pings after every use.
+/// A pool of connections. sqlx's own reports an outage as a timeout without its cause, and pings after every use.
+///
+/// It is no actor, because the writers that use it must outlive a restart of the store's row.
 pub(crate) struct Database {
     options: PgConnectOptions,
     pub(crate) schema: String,
@@ -55,55 +61,59 @@ pub(crate) struct Database {
     pub(crate) place: String,
     patience: Duration,
     /// Sockets belong to the runtime that made them, and a caller's may end before this one.
-    pub(crate) home: Handle,
-    turns: Semaphore,
-    idle: Mutex<Vec<PgConnection>>,
+    pub(crate) runtime: Handle,
+    permits: Semaphore,
+    idle: SegQueue<PgConnection>,
 }
 
 impl Database {
     pub(crate) fn new(options: PgConnectOptions, schema: String, most: NonZeroU16, patience: Duration) -> Arc<Self> {
-        let (place, turns) = (address::describe(&options), Semaphore::new(most.get().into()));
-        Arc::new(Self { options, schema, place, patience, home: Handle::current(), turns, idle: Mutex::default() })
+        let place = address::describe(&options);
+        let permits = Semaphore::new(most.get().into());
+        Arc::new(Self { options, schema, place, patience, runtime: Handle::current(), permits, idle: SegQueue::new() })
     }
 
     /// A new connection, to a schema that is up to date.
     pub(crate) async fn connect(&self) -> Result<PgConnection, Failure> {
         let (options, schema) = (self.options.clone(), self.schema.clone());
-        let connecting = self.home.spawn(async move {
+        let connecting = self.runtime.spawn(async move {
             let mut connection =
                 within(CONNECT_LIMIT, async { Ok(PgConnection::connect_with(&options).await?) }).await?;
             within(STATEMENT_LIMIT, prepare(&mut connection, &schema)).await?;
             Ok(connection)
         });
-        connecting.await.map_err(|_| Failure::Unfit("the runtime has stopped".into()))?
+        connecting.await.map_err(|_| Failure::Unusable("the runtime has stopped".into()))?
     }
 
     /// Runs a statement, without waiting for an outage to end.
     pub(crate) async fn attempt<R: Row>(&self, statement: impl Fn() -> Statement) -> Result<Vec<R>, Failure> {
         let run = async |mut connection: PgConnection, statement: Statement| {
             let rows = statement.fetch_all(&mut connection).await?;
-            self.idle.lock().push(connection);
+            self.idle.push(connection);
             Ok::<_, Failure>(rows)
         };
         let rows = within(STATEMENT_LIMIT, async {
-            let _turn = self.turns.acquire().await;
-            let idle = self.idle.lock().pop();
-            if let Some(connection) = idle {
+            let _permit = self.permits.acquire().await;
+            if let Some(connection) = self.idle.pop() {
                 match run(connection, statement()).await {
                     // It may have died long ago, unnoticed, and the others with it.
-                    Err(failure) if failure.is_outage() => self.idle.lock().clear(),
+                    Err(failure) if failure.is_outage() => self.drop_idle(),
                     outcome => return outcome,
                 }
             }
             run(self.connect().await?, statement()).await
         });
-        let rows = rows.await.inspect_err(|_| self.idle.lock().clear())?;
+        let rows = rows.await.inspect_err(|_| self.drop_idle())?;
         Ok(rows.iter().map(R::from_row).collect::<Result<_, _>>()?)
+    }
+
+    fn drop_idle(&self) {
+        while self.idle.pop().is_some() {}
     }
 
     /// Runs a statement, and again for as long as an outage lasts and patience does.
     pub(crate) async fn rows<R: Row>(&self, statement: impl Fn() -> Statement) -> Result<Vec<R>, SessionError> {
-        self.patiently(|| self.attempt(&statement)).await
+        self.retry_outages(|| self.attempt(&statement)).await
     }
 
     pub(crate) async fn row<R: Row>(&self, statement: impl Fn() -> Statement) -> Result<Option<R>, SessionError> {
@@ -114,34 +124,29 @@ impl Database {
         self.rows::<()>(statement).await.map(drop)
     }
 
-    pub(crate) async fn patiently<T, F>(&self, attempt: impl Fn() -> F) -> Result<T, SessionError>
+    pub(crate) async fn retry_outages<T, F>(&self, attempt: impl Fn() -> F) -> Result<T, SessionError>
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let (began, mut pause, mut told) = (Instant::now(), FIRST_RETRY, false);
-        loop {
-            let failure = match attempt().await {
-                Ok(done) => return Ok(done),
-                Err(failure) => failure,
-            };
-            if !failure.is_outage() || began.elapsed() >= self.patience {
-                return Err(SessionError::Store(self.blame(&failure).into()));
+        let began = Instant::now();
+        let mut warned = false;
+        let warn_once = |failure: &Failure, pause| {
+            if pause == LONGEST_RETRY && !std::mem::replace(&mut warned, true) {
+                tracing::warn!("{}; trying again for up to {} s", self.describe(failure), self.patience.as_secs());
             }
-            if pause == LONGEST_RETRY && !std::mem::replace(&mut told, true) {
-                tracing::warn!("{}; trying again for up to {} s", self.blame(&failure), self.patience.as_secs());
-            }
-            sleep(pause).await;
-            pause = LONGEST_RETRY.min(pause * 2);
-        }
+        };
+        let may_pass = |failure: &Failure| failure.is_outage() && began.elapsed() < self.patience;
+        let outcome = attempt.retry(RETRIES).when(may_pass).notify(warn_once).await;
+        outcome.map_err(|failure| SessionError::Store(self.describe(&failure).into()))
     }
 
     /// A writer outwaits whatever an operator could mend, since giving up would lose work.
-    pub(crate) fn not_written(&self, failure: &Failure) -> WriteError {
-        let cause = self.blame(failure).into();
-        if failure.is_final() { WriteError::Permanent(cause) } else { WriteError::Transient(cause) }
+    pub(crate) fn write_error(&self, failure: &Failure) -> WriteError {
+        let cause = self.describe(failure).into();
+        if failure.is_permanent() { WriteError::Permanent(cause) } else { WriteError::Transient(cause) }
     }
 
-    pub(crate) fn blame(&self, failure: &Failure) -> String {
+    pub(crate) fn describe(&self, failure: &Failure) -> String {
         format!("PostgreSQL at {}: {failure}", self.place)
     }
 }
@@ -151,11 +156,11 @@ async fn prepare(connection: &mut PgConnection, schema: &str) -> Result<(), Fail
     if !matches!(&*encoding, "UTF8" | "SQL_ASCII") {
         let why =
             format!("its encoding is {encoding}, which cannot hold all text; create a database with ENCODING 'UTF8'");
-        return Err(Failure::Unfit(why));
+        return Err(Failure::Unusable(why));
     }
     migrations::apply(connection, schema).await
 }
 
 pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(limit, work).await.unwrap_or(Err(Failure::Silent(limit)))
+    timeout(limit, work).await.unwrap_or(Err(Failure::TimedOut(limit)))
 }

@@ -9,10 +9,10 @@ pub(crate) enum Failure {
     #[error("{}", explain(.0))]
     Sql(sqlx::Error),
     #[error("no answer in {} s", .0.as_secs())]
-    Silent(Duration),
+    TimedOut(Duration),
     /// This troupe cannot work with this database.
     #[error("{0}")]
-    Unfit(String),
+    Unusable(String),
 }
 
 impl From<sqlx::Error> for Failure {
@@ -25,7 +25,7 @@ impl Failure {
     /// Whether it should pass with nobody's help, as a restart or a failover does.
     pub(crate) fn is_outage(&self) -> bool {
         match self {
-            Self::Silent(_) => true,
+            Self::TimedOut(_) => true,
             Self::Sql(sqlx::Error::Io(error)) => !is_about_certificates(error),
             // A lost connection, a deadlock, no resources, a shutdown, an I/O error, a standby, a busy lock.
             _ => self.has_code(&["08", "40", "53", "57", "58", "25006", "55P03"]),
@@ -33,9 +33,9 @@ impl Failure {
     }
 
     /// Whether the same data would fail again, whatever an operator mends meanwhile.
-    pub(crate) fn is_final(&self) -> bool {
+    pub(crate) fn is_permanent(&self) -> bool {
         // Bad data, a broken constraint, a limit of the server's.
-        matches!(self, Self::Unfit(_) | Self::Sql(sqlx::Error::Encode(_))) || self.has_code(&["22", "23", "54"])
+        matches!(self, Self::Unusable(_) | Self::Sql(sqlx::Error::Encode(_))) || self.has_code(&["22", "23", "54"])
     }
 
     fn has_code(&self, starts: &[&str]) -> bool {

@@ -2,6 +2,7 @@
 
 mod address;
 mod claim;
+mod columns;
 mod database;
 mod failure;
 mod migrations;

@@ -51,9 +51,10 @@ async fn version(connection: &mut PgConnection, schema: &str) -> Result<usize, F
         return Ok(0);
     }
     let newest = sqlx::query_scalar("SELECT coalesce(max(version), 0) FROM troupe_migrations");
-    let (found, known): (i32, _) = (newest.fetch_one(connection).await?, MIGRATIONS.len());
+    let found: i32 = newest.fetch_one(connection).await?;
+    let known = MIGRATIONS.len();
     usize::try_from(found).ok().filter(|found| *found <= known).ok_or_else(|| {
-        Failure::Unfit(format!(
+        Failure::Unusable(format!(
             "a newer troupe took the schema `{schema}` to version {found}, and this one knows {known}; update troupe"
         ))
     })

@@ -6,9 +6,10 @@ use troupe_messages::notes::{Note, NoteKey, Notes};
 use troupe_messages::session::SessionError;
 use troupe_messages::store::WriteError;
 
+use crate::columns::key;
 use crate::database::{Row, Statement};
 use crate::presence::token;
-use crate::store::{PostgresStore, key};
+use crate::store::PostgresStore;
 
 /// Gives whether the note's session exists, and whether the note is now as this call wants it.
 const REPLACE: &str = "
@@ -34,7 +35,7 @@ fn name(note: &NoteKey) -> Vec<u8> {
 impl PostgresStore {
     async fn once<R: Row>(&self, statement: impl Fn() -> Statement) -> Result<Option<R>, WriteError> {
         let rows = self.database.attempt(statement).await;
-        Ok(rows.map_err(|failure| self.database.not_written(&failure))?.pop())
+        Ok(rows.map_err(|failure| self.database.write_error(&failure))?.pop())
     }
 }
 
@@ -48,7 +49,9 @@ impl Notes for PostgresStore {
     }
 
     async fn replace(&self, note: &NoteKey, version: u64, text: &str) -> Result<bool, WriteError> {
-        let (session, version, token) = (note.session.as_ref().map(key), version.cast_signed(), token());
+        let session = note.session.as_ref().map(key);
+        let version = version.cast_signed();
+        let token = token();
         let replace = || query(REPLACE).bind(name(note)).bind(session).bind(version).bind(text.as_bytes()).bind(token);
         match (self.once(replace).await?.unwrap_or_default(), &note.session) {
             ((false, _), Some(id)) => Err(WriteError::Permanent(SessionError::NotFound(id.clone()).into())),

@@ -99,7 +99,7 @@ async fn confirm(presence: &Presence, call: &Call) -> Result<(), SessionError> {
         {
             if matches!(error, SessionError::Store(_)) {
                 let lost = agent.clone();
-                presence.database.home.spawn(async move { lost.close().await });
+                presence.database.runtime.spawn(async move { lost.close().await });
             }
             return Err(error);
         }
@@ -109,11 +109,12 @@ async fn confirm(presence: &Presence, call: &Call) -> Result<(), SessionError> {
 
 async fn probe(database: Arc<Database>) -> Result<String, String> {
     let found = database.attempt::<(String, bool, bool)>(|| sqlx::query(PROBE)).await;
-    let found = found.map_err(|failure| database.blame(&failure))?.pop();
-    let (Database { place, schema, .. }, (version, encrypted, writable)) = (&*database, found.unwrap_or_default());
-    let tls = if encrypted { "over TLS" } else { "without TLS" };
-    match writable {
-        true => Ok(format!("sessions are in the schema `{schema}` of PostgreSQL {version} at {place}, {tls}")),
-        false => Err(format!("the schema `{schema}` at {place} can be read, but not written")),
+    let found = found.map_err(|failure| database.describe(&failure))?.pop();
+    let (version, encrypted, writable) = found.unwrap_or_default();
+    let Database { place, schema, .. } = &*database;
+    if !writable {
+        return Err(format!("the schema `{schema}` at {place} can be read, but not written"));
     }
+    let tls = if encrypted { "over TLS" } else { "without TLS" };
+    Ok(format!("sessions are in the schema `{schema}` of PostgreSQL {version} at {place}, {tls}"))
 }

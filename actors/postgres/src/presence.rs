@@ -22,7 +22,7 @@ pub(crate) struct Presence {
     pub(crate) database: Arc<Database>,
     /// The key of the lock.
     pub(crate) holder: i64,
-    shown: OnceCell<()>,
+    announced: OnceCell<()>,
 }
 
 /// A number that no other process will pick.
@@ -33,20 +33,21 @@ pub(crate) fn token() -> i64 {
 
 impl Presence {
     pub(crate) fn new(database: Arc<Database>) -> Arc<Self> {
-        Arc::new(Self { database, holder: token(), shown: OnceCell::new() })
+        Arc::new(Self { database, holder: token(), announced: OnceCell::new() })
     }
 
     /// Takes the lock, and keeps it until the store and its writers are gone. A viewer never does.
-    pub(crate) async fn show(self: &Arc<Self>) -> Result<(), SessionError> {
+    pub(crate) async fn announce(self: &Arc<Self>) -> Result<(), SessionError> {
         let first = || async {
-            let connection = self.database.patiently(|| self.lock()).await?;
-            self.database.home.spawn(keep(Arc::downgrade(self), connection));
+            let connection = self.database.retry_outages(|| self.connect()).await?;
+            self.database.runtime.spawn(keep_alive(Arc::downgrade(self), connection));
             Ok(())
         };
-        self.shown.get_or_try_init(first).await.copied()
+        self.announced.get_or_try_init(first).await.copied()
     }
 
-    async fn lock(&self) -> Result<PgConnection, Failure> {
+    /// A connection that holds the lock.
+    async fn connect(&self) -> Result<PgConnection, Failure> {
         let mut connection = self.database.connect().await?;
         // Shared, since the server may not have noticed yet that the previous connection is dead.
         let lock = sqlx::query("SELECT pg_advisory_lock_shared($1)").bind(self.holder);
@@ -55,12 +56,12 @@ impl Presence {
     }
 }
 
-async fn keep(presence: Weak<Presence>, mut connection: PgConnection) {
+async fn keep_alive(presence: Weak<Presence>, mut connection: PgConnection) {
     loop {
         sleep(WATCH).await;
         let Some(presence) = presence.upgrade() else { return };
         if within(ANSWER_LIMIT, async { Ok(connection.ping().await?) }).await.is_err()
-            && let Ok(again) = presence.lock().await
+            && let Ok(again) = presence.connect().await
         {
             connection = again;
         }

@@ -10,8 +10,8 @@ use troupe_messages::records::AssistantChunk;
 use troupe_messages::session::{Query, SessionError, Summary};
 use troupe_messages::store::{Detail, Stored};
 
+use crate::columns::{key, workspace};
 use crate::database::Database;
-use crate::store::{key, workspace};
 
 /// How many events one statement reads. They never change, so pages need no transaction around them.
 const PAGE: i64 = 4096;
@@ -58,7 +58,7 @@ pub(crate) async fn log(
         let first = stored.next_seq.cast_signed();
         let until = end.min(first + PAGE);
         let rows = database.rows(|| query(EVENTS).bind(log).bind(first).bind(until).bind(left_out)).await?;
-        let parsing = database.home.spawn_blocking(move || {
+        let parsing = database.runtime.spawn_blocking(move || {
             stored.damage = extend(&mut stored, rows, until.cast_unsigned()).err();
             stored
         });
@@ -87,16 +87,18 @@ fn extend(stored: &mut Stored, rows: Vec<(i64, Option<String>)>, until: Seq) -> 
 
 /// One statement, since pages would miss a session that moves to the top between two of them.
 pub(crate) async fn list(database: &Database, wanted: &Query) -> Result<Vec<Summary>, SessionError> {
-    let (cwd, limit) = (wanted.cwd.as_deref().map(workspace), wanted.limit.and_then(|limit| i64::try_from(limit).ok()));
+    let cwd = wanted.cwd.as_deref().map(workspace);
+    let limit = wanted.limit.and_then(|limit| i64::try_from(limit).ok());
     // Not kept prepared: the best plan depends on which filters are in use.
     let list = || query(LIST).bind(&cwd).bind(wanted.children).bind(wanted.unfinished).bind(limit).persistent(false);
     let rows: Vec<(String, Option<String>, bool, i64)> = database.rows(list).await?;
     let summaries = rows.into_iter().filter_map(|(header, title, unfinished, updated_at)| {
         let mut summary = Summary::new(listed(&header)?, updated_at.cast_unsigned());
-        (summary.title, summary.unfinished) = (title.as_deref().and_then(listed), unfinished);
+        summary.title = title.as_deref().and_then(listed);
+        summary.unfinished = unfinished;
         Some(summary)
     });
-    let summaries = database.home.spawn_blocking(|| summaries.collect());
+    let summaries = database.runtime.spawn_blocking(|| summaries.collect());
     summaries.await.map_err(|error| SessionError::Store(error.into()))
 }
 

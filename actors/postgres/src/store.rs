@@ -1,6 +1,5 @@
 //! The provider of the persistence seam.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -11,10 +10,11 @@ use troupe_messages::session::{Query, SessionError, Summary};
 use troupe_messages::store::{Batch, Detail, Store, Stored, Writer};
 
 use crate::claim::{self, Claim};
-use crate::database::{Database, Statement};
+use crate::columns::{EncodedHeader, invalid, key};
+use crate::database::Database;
 use crate::presence::{Presence, token};
 use crate::read;
-use crate::writer::{Encoded, PostgresWriter};
+use crate::writer::{EncodedBatch, PostgresWriter};
 
 /// The lock on the source keeps it, and so all the events that it refers to, until the fork refers to them too.
 const FORK: &str = "
@@ -53,38 +53,6 @@ pub(crate) struct PostgresStore {
     pub(crate) presence: Arc<Presence>,
 }
 
-/// What the server hashes to find a session.
-pub(crate) fn key(id: &SessionId) -> &[u8] {
-    id.as_str().as_bytes()
-}
-
-/// The same for a workspace. Paths that compare equal give the same bytes.
-pub(crate) fn workspace(cwd: &Path) -> Vec<u8> {
-    cwd.components().collect::<PathBuf>().into_os_string().into_encoded_bytes()
-}
-
-/// A header as the tables hold it.
-pub(crate) struct Described {
-    header: Header,
-    json: String,
-}
-
-impl Described {
-    pub(crate) fn new(header: &Header) -> Result<Self, SessionError> {
-        Ok(Self { json: serde_json::to_string(header).map_err(invalid)?, header: header.clone() })
-    }
-
-    /// Binds four parameters: the id, the owner, the workspace and the header.
-    pub(crate) fn bind(&self, statement: Statement) -> Statement {
-        let Self { header, json } = self;
-        statement.bind(key(&header.id)).bind(header.owner().map(key)).bind(workspace(&header.cwd)).bind(json)
-    }
-}
-
-fn invalid(error: serde_json::Error) -> SessionError {
-    SessionError::Invalid(error.to_string())
-}
-
 #[async_trait]
 impl Store for PostgresStore {
     async fn create(&self, header: Header) -> Result<Box<dyn Writer>, SessionError> {
@@ -104,8 +72,10 @@ impl Store for PostgresStore {
     }
 
     async fn fork(&self, from: &SessionId, inherited: Seq, header: Header, own: Batch) -> Result<(), SessionError> {
-        let (described, own, token) = (Described::new(&header)?, Encoded::new(&own).map_err(invalid)?, token());
-        let fork = || own.bind(described.bind(query(FORK))).bind(key(from)).bind(inherited.cast_signed()).bind(token);
+        let columns = EncodedHeader::new(&header)?;
+        let own = EncodedBatch::new(&own).map_err(invalid)?;
+        let token = token();
+        let fork = || own.bind(columns.bind(query(FORK))).bind(key(from)).bind(inherited.cast_signed()).bind(token);
         if self.database.row::<()>(fork).await?.is_some() {
             return Ok(());
         }

@@ -35,21 +35,21 @@ const CONFIRM: &str = "
     RETURNING next_seq, coalesce((SELECT event = $3 FROM events WHERE log = $1 AND seq = next_seq - 1), false)";
 
 /// A batch as the tables hold it.
-pub(crate) struct Encoded {
+pub(crate) struct EncodedBatch {
     types: Vec<String>,
     events: Vec<String>,
     title: Option<String>,
     unfinished: bool,
 }
 
-impl Encoded {
+impl EncodedBatch {
     pub(crate) fn new(batch: &Batch) -> serde_json::Result<Self> {
         Ok(Self {
             // Only for looking events up, and `text` cannot hold a NUL. In JSON it is escaped.
             types: batch.events().map(|event| event.kind.replace('\0', "\u{fffd}")).collect(),
             events: batch.events().map(serde_json::to_string).collect::<Result<_, _>>()?,
-            title: batch.standing.title.as_ref().map(serde_json::to_string).transpose()?,
-            unfinished: batch.standing.unfinished,
+            title: batch.status.title.as_ref().map(serde_json::to_string).transpose()?,
+            unfinished: batch.status.unfinished,
         })
     }
 
@@ -70,8 +70,9 @@ impl PostgresWriter {
         Box::new(Self { claim, next_seq: next_seq.into() })
     }
 
-    async fn write(&self, batch: &Encoded, first: i64) -> Result<(), Failure> {
-        let (database, Claim { log, epoch, .. }) = (self.claim.database(), &self.claim);
+    async fn write(&self, batch: &EncodedBatch, first: i64) -> Result<(), Failure> {
+        let Claim { log, epoch, .. } = &self.claim;
+        let database = self.claim.database();
         let end = first + batch.events.len() as i64;
         let append = || batch.bind(query(APPEND)).bind(log).bind(epoch).bind(first);
         if database.attempt::<()>(append).await?.is_empty() {
@@ -81,9 +82,9 @@ impl PostgresWriter {
                 Some((next_seq, _)) => {
                     let why =
                         format!("the log has {next_seq} events, and not {first}; the database may have been restored");
-                    return Err(Failure::Unfit(why));
+                    return Err(Failure::Unusable(why));
                 }
-                None => return Err(Failure::Unfit("the session has been taken over, or removed".into())),
+                None => return Err(Failure::Unusable("the session has been taken over, or removed".into())),
             }
         }
         self.next_seq.store(end, Ordering::Relaxed);
@@ -95,9 +96,9 @@ impl PostgresWriter {
 impl Writer for PostgresWriter {
     /// Every batch is synced: one that a crash of the server took back would leave a hole before the next.
     async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError> {
-        let encoded = Encoded::new(&batch).map_err(|error| WriteError::Permanent(error.into()))?;
+        let encoded = EncodedBatch::new(&batch).map_err(|error| WriteError::Permanent(error.into()))?;
         let first = batch.events().next().map(|event| event.seq.cast_signed());
         let written = self.write(&encoded, first.unwrap_or(self.next_seq.load(Ordering::Relaxed))).await;
-        written.map_err(|failure| self.claim.database().not_written(&failure))
+        written.map_err(|failure| self.claim.database().write_error(&failure))
     }
 }

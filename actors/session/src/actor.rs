@@ -1,150 +1,222 @@
 //! An open session: the actor that orders its appends, and the handle that outlives its restarts.
+//!
+//! Its child, the [`LogWriter`], stores what it accepts. When the session crashes the rest is written out, and its
+//! next life folds the stored log.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use tokio::sync::oneshot;
-use troupe_kernel::{Actor, Address, Ctx, Error, Fault, Reply};
-use troupe_messages::ids::Seq;
+use parking_lot::RwLockReadGuard;
+use tokio::sync::watch;
+use tokio::time::Instant;
+use troupe_kernel::{Actor, ActorCtx, Address, Ctx, Error, Fault, Reply, Spec};
+use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::{Event, Header, RecordType};
-use troupe_messages::session::{Durability, SessionError, SessionLog, State, Update};
-use troupe_messages::store::{Detail, Standing, Title, Writer};
+use troupe_messages::records::AssistantMessage;
+use troupe_messages::session::{Durability, Logged, SessionError, SessionLog, State, Update};
+use troupe_messages::store::{Detail, Title, Writer};
 
-use crate::fold::{Fold, Owed, Types, is_unfinished, standing};
-use crate::outbox::{Ack, Outbox};
-use crate::service::Directory;
+use crate::backend::Backend;
+use crate::fold::{Fold, PendingWork, Types, is_unfinished, list_status};
+use crate::log_writer::{Backlog, LogWriter, Progress, Run, are_chunks};
 
-/// What the handle and each life of the actor share.
-struct Shared {
+/// How long an event waits for a sync to share a write with. Listeners wait that long too.
+const LINGER: Duration = Duration::from_millis(20);
+/// The same for chunks, which listeners have had already.
+const CHUNK_LINGER: Duration = Duration::from_millis(500);
+/// A reply has been paid for, so it waits only for a sync that is all but under way.
+const REPLY_LINGER: Duration = Duration::from_millis(3);
+/// This many bytes of chunks do not linger.
+const WRITE_AT_BYTES: usize = 32 << 10;
+/// With this many bytes unwritten, even a buffered append is not acknowledged until it is written.
+const BACKPRESSURE_BYTES: usize = 8 << 20;
+
+/// The sessions that are open here, whose latest events the store may not have yet.
+#[expect(clippy::disallowed_types, reason = "a directory of actors' addresses")]
+pub(crate) type OpenSessions = dashmap::DashMap<SessionId, Address<SessionActor>>;
+
+/// What the actor publishes.
+struct Published {
     header: Header,
-    state: RwLock<State>,
-    outbox: Arc<Outbox>,
-    /// Appends wait here and not in the mailbox, which a stop would drop. Nothing once it has stopped.
-    appends: Mutex<Option<VecDeque<Append>>>,
-}
-
-struct Append {
-    update: Update,
-    durability: Durability,
-    ack: Ack,
+    #[expect(clippy::disallowed_types, reason = "every step reads it, and it is too large to copy for each append")]
+    state: parking_lot::RwLock<State>,
 }
 
 pub(crate) enum Message {
-    /// An append is waiting.
-    Append,
+    Append {
+        update: Update,
+        durability: Durability,
+        reply: Reply<Result<Accepted, SessionError>>,
+    },
     /// Write what is buffered, for a reader of the store.
-    Flush(Reply<()>),
+    Flush(Reply<Receipt>),
+    /// A caller has seen its events stored, so an idle agent need not keep them.
+    Stored,
+}
+
+pub(crate) struct Accepted {
+    first_seq: Seq,
+    /// Set if the caller must wait for the store.
+    receipt: Option<Receipt>,
+}
+
+/// The means to wait until the events before `end` are stored.
+pub(crate) struct Receipt {
+    progress: watch::Receiver<Progress>,
+    end: Seq,
 }
 
 pub(crate) struct SessionActor {
     ctx: Ctx,
-    shared: Arc<Shared>,
+    published: Arc<Published>,
     fold: Fold,
-    owed: Option<Box<Owed>>,
+    pending_work: Option<Box<PendingWork>>,
+    backlog: watch::Sender<Backlog>,
+    backlog_bytes: usize,
+    progress: watch::Receiver<Progress>,
+    /// The end of the latest run that is the writer's to announce.
+    held_back_to: Seq,
 }
 
 pub(crate) struct Handle {
-    shared: Arc<Shared>,
+    published: Arc<Published>,
     actor: Address<SessionActor>,
 }
 
-/// Dropped when the actor's cell ends for good, however it does.
-struct Lease {
-    shared: Arc<Shared>,
-    directory: Arc<Directory>,
+/// A log that has been folded, and the right to append to it.
+pub(crate) struct OpenLog {
+    pub(crate) header: Header,
+    pub(crate) fold: Fold,
+    pub(crate) state: State,
+    pub(crate) writer: Box<dyn Writer>,
 }
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.directory.open.remove(&self.shared.header.id);
-        let unanswered = self.shared.appends.lock().take();
-        drop(unanswered);
-        self.shared.outbox.close();
-    }
-}
-
-/// Starts the actor of a session whose log has been folded, as a child of `owner`.
-pub(crate) fn spawn(
-    directory: &Arc<Directory>,
-    owner: &Ctx,
-    header: Header,
-    (fold, state): (Fold, State),
-    writer: Box<dyn Writer>,
-) -> Handle {
-    let outbox = Outbox::new(header.id.clone(), owner.clone(), writer, standing(&state));
-    let shared = Arc::new(Shared { header, state: RwLock::new(state), outbox, appends: Mutex::new(Some([].into())) });
-    let lease = Lease { shared: shared.clone(), directory: directory.clone() };
-    let mut first = Some(Box::new(fold));
-    let actor = owner.spawn("session", move |ctx| {
-        let lease = &lease;
-        let (first, shared, directory) = (first.take(), lease.shared.clone(), lease.directory.clone());
+/// Starts a session's actor, as a child of `owner`. It holds the log's lock until it ends for good.
+pub(crate) fn spawn(owner: &Ctx, backend: Arc<Backend>, open: Arc<OpenSessions>, log: OpenLog) -> Handle {
+    let published = Arc::new(Published { header: log.header, state: log.state.into() });
+    let store = Arc::<dyn Writer>::from(log.writer);
+    let mut first_fold = Some(Box::new(log.fold));
+    let shared = published.clone();
+    let actor = owner.spawn_actor(Spec::new("session").drain(), move |ctx: ActorCtx<SessionActor>| {
+        let (published, backend, store) = (shared.clone(), backend.clone(), store.clone());
+        let first_fold = first_fold.take();
+        enter_directory(&ctx, open.clone(), published.header.id.clone());
         async move {
-            let fold = match first {
+            let fold = match first_fold {
                 Some(fold) => *fold,
-                None => Box::pin(rebuild(&shared, &directory)).await?,
+                None => Box::pin(published.rebuild(&backend)).await?,
             };
-            Ok(SessionActor { ctx, shared, fold, owed: None })
+            Ok(SessionActor::start(ctx.clone(), published, fold, store))
         }
     });
-    let id = &shared.header.id;
-    directory.open.insert(id.clone(), actor.clone());
-    if shared.appends.lock().is_none() {
-        directory.open.remove(id); // The owner had ended, and the actor with it.
-    }
-    Handle { shared, actor }
+    Handle { published, actor }
 }
 
-/// A crash may have left the state half changed, so it is derived anew from what the store holds.
-async fn rebuild(shared: &Shared, directory: &Directory) -> Result<Fold, Fault> {
-    shared.outbox.flush(Durability::Buffered).await?;
-    let mut stored = directory.store().await?.read(&shared.header.id, Detail::WithoutChunks).await?;
-    if let Some(damage) = stored.damage.take() {
-        return Err(SessionError::Unreadable { id: stored.header.id, reason: damage }.into());
+fn enter_directory(ctx: &ActorCtx<SessionActor>, open: Arc<OpenSessions>, id: SessionId) {
+    open.insert(id.clone(), ctx.address().clone());
+    ctx.defer(async move { drop(open.remove(&id)) });
+}
+
+impl Published {
+    fn state(&self) -> RwLockReadGuard<'_, State> {
+        // Recursive, so that a reader that calls another cannot deadlock with a waiting append.
+        self.state.read_recursive()
     }
-    let (fold, state) = directory.fold(stored, None, None).await?;
-    *shared.state.write() = state;
-    Ok(fold)
+
+    /// A crash may have left the state half changed, so it is derived anew from what the store holds.
+    async fn rebuild(&self, backend: &Backend) -> Result<Fold, Fault> {
+        let mut stored = backend.store().await?.read(&self.header.id, Detail::WithoutChunks).await?;
+        if let Some(damage) = stored.damage.take() {
+            return Err(SessionError::Unreadable { id: stored.header.id, reason: damage }.into());
+        }
+        let (fold, state) = backend.fold(stored, None, None).await?;
+        *self.state.write() = state;
+        Ok(fold)
+    }
 }
 
 impl SessionActor {
-    /// Handles the oldest waiting append, if there is one.
-    fn append_next(&mut self) -> Option<()> {
-        let Append { update, durability, ack } = self.shared.appends.lock().as_mut()?.pop_front()?;
-        let Shared { state, outbox, .. } = &*self.shared;
-        let (first, drafts) = {
-            let state = state.read();
-            (state.next_seq, update(&state))
-        };
-        let admitted = match outbox.failure() {
-            Some(failure) => Err(failure),
-            None => self.fold.admit(drafts, Types::With(&self.ctx.entries::<RecordType>())),
-        };
-        match admitted {
-            Ok(admitted) => {
-                let events = admitted.apply(&mut state.write());
-                let title = events.iter().rev().find_map(Event::parse::<Title>);
-                let unfinished = is_unfinished(&state.read(), &mut self.owed);
-                let restand = |standing: &mut Standing| {
-                    standing.unfinished = unfinished;
-                    standing.title = title.map(|title| title.title.into()).or(standing.title.take());
-                };
-                outbox.push(events, restand, durability, (ack, first));
-            }
-            Err(error) => drop(ack.send(Err(error))),
-        }
-        Some(())
+    fn start(ctx: Ctx, published: Arc<Published>, fold: Fold, store: Arc<dyn Writer>) -> Self {
+        let backlog = watch::Sender::new(Backlog { status: list_status(&published.state()), ..Backlog::default() });
+        let (sender, progress) = watch::channel(Progress::default());
+        let id = published.header.id.clone();
+        LogWriter { ctx: ctx.clone(), id, store, backlog: backlog.subscribe(), progress: sender }
+            .spawn(fold.next_seq());
+        Self { ctx, published, fold, pending_work: None, backlog, backlog_bytes: 0, progress, held_back_to: 0 }
     }
-}
 
-/// Writes what is buffered, but does not wait for a full disk.
-async fn try_flush(outbox: Arc<Outbox>, durability: Durability) {
-    tokio::select! {
-        biased;
-        _ = outbox.flush(durability) => {}
-        () = outbox.paused() => {}
+    fn append(&mut self, update: Update, durability: Durability) -> Result<Accepted, SessionError> {
+        let first_seq = self.fold.next_seq();
+        let drafts = update(&self.published.state());
+        check(&self.progress.borrow())?;
+        let types = self.ctx.entries::<RecordType>();
+        let events = self.fold.append(&mut self.published.state.write(), drafts, Types::With(&types))?;
+        self.forget_written();
+        if !events.is_empty() {
+            self.push(events.into());
+        }
+        let must_wait = match durability {
+            Durability::Synced => self.progress.borrow().synced < Some(self.fold.next_seq()),
+            _ => self.backlog_bytes >= BACKPRESSURE_BYTES,
+        };
+        Ok(Accepted { first_seq, receipt: must_wait.then(|| self.flush(durability)) })
+    }
+
+    fn push(&mut self, events: Arc<[Event]>) {
+        let end = self.fold.next_seq();
+        let bytes = events.iter().map(|event| size_of::<Event>() + event.data.get().len()).sum();
+        self.backlog_bytes += bytes;
+        let is_chunks = are_chunks(&events);
+        // Only a chunk may be heard before it is written, and only in its turn.
+        let is_announced = is_chunks && self.progress.borrow().announced >= self.held_back_to;
+        if is_announced {
+            self.ctx.emit(Logged::new(self.published.header.id.clone(), events.clone()));
+        } else {
+            self.held_back_to = end;
+        }
+        let linger = match is_chunks {
+            true if is_announced && self.backlog_bytes < WRITE_AT_BYTES => CHUNK_LINGER,
+            true => Duration::ZERO,
+            false if events.iter().any(Event::is::<AssistantMessage>) => REPLY_LINGER,
+            false => LINGER,
+        };
+        let title = events.iter().rev().find_map(Event::parse::<Title>);
+        let unfinished = is_unfinished(&self.published.state(), &mut self.pending_work);
+        self.backlog.send_if_modified(|backlog| {
+            backlog.status.unfinished = unfinished;
+            if let Some(title) = title {
+                backlog.status.title = Some(title.title.into());
+            }
+            let due = Instant::now() + linger;
+            // The writer is not woken for a run that can share the batch of an earlier one.
+            let is_sooner = backlog.runs.back().is_none_or(|last| due < last.due);
+            backlog.runs.push_back(Run { events, end, bytes, due, is_announced });
+            is_sooner
+        });
+    }
+
+    fn forget_written(&mut self) {
+        let written = self.progress.borrow().written;
+        self.backlog.send_if_modified(|Backlog { runs, .. }| {
+            let count = runs.partition_point(|run| run.end <= written);
+            self.backlog_bytes -= runs.drain(..count).map(|run| run.bytes).sum::<usize>();
+            if runs.is_empty() {
+                runs.shrink_to(4);
+            }
+            false
+        });
+    }
+
+    /// Has all that was accepted written at once.
+    fn flush(&self, durability: Durability) -> Receipt {
+        let end = self.fold.next_seq();
+        self.backlog.send_modify(|backlog| match durability {
+            Durability::Synced => backlog.sync_to = Some(end),
+            _ => backlog.write_to = end,
+        });
+        Receipt { progress: self.progress.clone(), end }
     }
 }
 
@@ -153,36 +225,57 @@ impl Actor for SessionActor {
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Append => _ = self.append_next(),
-            Message::Flush(reply) => {
-                self.ctx.reply_with(reply, try_flush(self.shared.outbox.clone(), Durability::Buffered));
-            }
+            Message::Append { update, durability, reply } => _ = reply.send(self.append(update, durability)),
+            Message::Flush(reply) => _ = reply.send(self.flush(Durability::Buffered)),
+            Message::Stored => self.forget_written(),
         }
     }
+}
 
-    async fn stopped(mut self) {
-        while self.append_next().is_some() {}
-        try_flush(self.shared.outbox.clone(), Durability::Synced).await;
+fn check(progress: &Progress) -> Result<(), SessionError> {
+    progress.failure.as_deref().map_or(Ok(()), |failure| Err(SessionError::Store(failure.into())))
+}
+
+impl Receipt {
+    /// Waits for as long as the store may yet take the events. Nothing if the writer ended before it could tell.
+    async fn stored(mut self, durability: Durability) -> Option<Result<(), SessionError>> {
+        let is_stored = |progress: &Progress| match durability {
+            Durability::Synced => progress.synced >= Some(self.end),
+            _ => progress.written >= self.end,
+        };
+        let progress =
+            self.progress.wait_for(|progress| is_stored(progress) || progress.failure.is_some()).await.ok()?;
+        Some(if is_stored(&progress) { Ok(()) } else { check(&progress) })
+    }
+
+    /// Waits until the events are written, but not for a store that is failing.
+    pub(crate) async fn written_if_possible(mut self) {
+        let is_over =
+            |progress: &Progress| progress.written >= self.end || progress.paused || progress.failure.is_some();
+        let _ = self.progress.wait_for(is_over).await;
     }
 }
 
 impl SessionLog for Handle {
     fn header(&self) -> &Header {
-        &self.shared.header
+        &self.published.header
     }
 
     fn state(&self) -> RwLockReadGuard<'_, State> {
-        // Recursive, so that a reader that calls another cannot deadlock with a waiting append.
-        self.shared.state.read_recursive()
+        self.published.state()
     }
 
     fn update(&self, durability: Durability, update: Update) -> BoxFuture<'static, Result<Seq, SessionError>> {
-        let (ack, answer) = oneshot::channel();
-        if let Some(appends) = &mut *self.shared.appends.lock() {
-            appends.push_back(Append { update, durability, ack });
+        let accepted = self.actor.ask(move |reply| Message::Append { update, durability, reply });
+        let actor = self.actor.clone();
+        async move {
+            let Accepted { first_seq, receipt } = accepted.await??;
+            if let Some(receipt) = receipt {
+                receipt.stored(durability).await.ok_or_else(|| Error::Gone { actor: actor.cell().path() })??;
+                actor.tell(Message::Stored);
+            }
+            Ok(first_seq)
         }
-        self.actor.tell(Message::Append);
-        let cell = self.actor.cell().clone();
-        answer.map(move |answer| answer.unwrap_or_else(|_| Err(Error::Gone { actor: cell.path() }.into()))).boxed()
+        .boxed()
     }
 }

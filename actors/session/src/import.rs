@@ -10,10 +10,9 @@ use serde_json::Value;
 use troupe_messages::ids::Seq;
 use troupe_messages::log::Event;
 use troupe_messages::session::{Durability, SessionError};
-use troupe_messages::store::{Batch, Detail, Standing, Store, Stored};
+use troupe_messages::store::{Batch, Detail, ListStatus, Store, Stored};
 
-use crate::fold::{Fold, Types, standing};
-use crate::service::check;
+use crate::fold::{Fold, Types, check_header, list_status};
 
 /// A batch ends with the event that takes it past this.
 const BATCH_BYTES: usize = 1 << 20;
@@ -21,14 +20,14 @@ const BATCH_BYTES: usize = 1 << 20;
 /// A log that keeps every rule.
 pub(crate) struct Checked {
     log: Stored,
-    standing: Standing,
+    status: ListStatus,
 }
 
 /// It folds each log, so keep it off the arbiters.
 pub(crate) fn check_all(logs: Vec<Stored>) -> Result<Vec<Checked>, SessionError> {
     let mut seen = HashSet::new();
     let each = logs.into_iter().map(|mut log| {
-        check(&log.header)?;
+        check_header(&log.header)?;
         let unreadable = |reason| SessionError::Unreadable { id: log.header.id.clone(), reason };
         if !seen.insert(log.header.id.clone()) {
             return Err(unreadable("it is given twice".into()));
@@ -38,7 +37,7 @@ pub(crate) fn check_all(logs: Vec<Stored>) -> Result<Vec<Checked>, SessionError>
             return Err(unreadable(format!("event {seq} is missing, or not on one line")));
         }
         log.next_seq = log.events.len() as Seq;
-        Ok(Checked { standing: standing(&Fold::load(&log, None, Types::Any)?.1), log })
+        Ok(Checked { status: list_status(&Fold::load(&log, None, Types::Any)?.1), log })
     });
     each.collect()
 }
@@ -78,7 +77,7 @@ fn alike(ours: &Event, theirs: &Event) -> bool {
 }
 
 async fn complete(store: &dyn Store, checked: Checked, present: Option<Seq>) -> Result<u64, SessionError> {
-    let Checked { log: Stored { header, events, next_seq, .. }, standing } = checked;
+    let Checked { log: Stored { header, events, next_seq, .. }, status } = checked;
     let writer = match present {
         None => store.create(header).await?,
         Some(present) if present >= next_seq => return Ok(0),
@@ -90,16 +89,17 @@ async fn complete(store: &dyn Store, checked: Checked, present: Option<Seq>) -> 
     let present = present.unwrap_or(0);
     let mut events = events.into_iter().skip_while(|event| event.seq < present).peekable();
     loop {
-        let (mut run, mut bytes) = (Vec::new(), 0);
+        let mut run = Vec::new();
+        let mut bytes = 0;
         while let Some(event) = events.next_if(|_| bytes < BATCH_BYTES) {
             bytes += size_of::<Event>() + event.data.get().len();
             run.push(event);
         }
         let last = events.peek().is_none();
         // Half a log must not be listed as work to continue.
-        let (standing, durability) =
-            if last { (standing.clone(), Durability::Synced) } else { (Standing::default(), Durability::Buffered) };
-        let batch = Arc::new(Batch::new(vec![run.into()], standing, durability));
+        let (status, durability) =
+            if last { (status.clone(), Durability::Synced) } else { (ListStatus::default(), Durability::Buffered) };
+        let batch = Arc::new(Batch::new(vec![run.into()], status, durability));
         writer.append(batch).await.map_err(|error| SessionError::Store(error.into()))?;
         if last {
             return Ok(next_seq - present);

@@ -1,12 +1,13 @@
 //! Session logs: the actor that owns an open one, the fold that derives its state, and two stores.
 
 mod actor;
+mod backend;
 mod file;
 mod fold;
 mod import;
 mod listing;
+mod log_writer;
 mod memory;
-mod outbox;
 mod service;
 #[cfg(test)]
 mod tests;

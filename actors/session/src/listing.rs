@@ -2,12 +2,12 @@
 
 use troupe_messages::log::Header;
 use troupe_messages::session::{Query, Summary};
-use troupe_messages::store::Standing;
+use troupe_messages::store::ListStatus;
 
-pub(crate) fn summary(header: Header, updated_at: u64, standing: &Standing) -> Summary {
+pub(crate) fn summary(header: Header, updated_at: u64, status: &ListStatus) -> Summary {
     let mut summary = Summary::new(header, updated_at);
-    summary.title = standing.title.as_deref().map(str::to_owned);
-    summary.unfinished = standing.unfinished;
+    summary.title = status.title.as_deref().map(str::to_owned);
+    summary.unfinished = status.unfinished;
     summary
 }
 

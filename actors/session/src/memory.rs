@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
+use parking_lot::MutexGuard;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::{Event, Header, now};
 use troupe_messages::session::{Durability, Query, SessionError, Summary};
-use troupe_messages::store::{Batch, Detail, Standing, Store, Stored, WriteError, Writer};
+use troupe_messages::store::{Batch, Detail, ListStatus, Store, Stored, WriteError, Writer};
 
 use crate::listing::{matches, summary};
 
@@ -22,7 +22,8 @@ use crate::listing::{matches, summary};
 #[serde(deny_unknown_fields)]
 pub struct MemoryStore {
     #[serde(skip)]
-    disk: Arc<Mutex<Disk>>,
+    #[expect(clippy::disallowed_types, reason = "it stands for a disk, which outlives every actor and runtime")]
+    disk: Arc<parking_lot::Mutex<Disk>>,
 }
 
 #[derive(Default)]
@@ -37,9 +38,9 @@ struct Disk {
 struct Log {
     header: Header,
     events: Vec<Arc<Event>>,
-    standing: Standing,
-    /// The number of events and the standing at the latest sync.
-    synced: Option<(usize, Standing)>,
+    status: ListStatus,
+    /// The number of events and the status at the latest sync.
+    synced: Option<(usize, ListStatus)>,
     written: u64,
     updated_at: u64,
     locked: bool,
@@ -59,27 +60,31 @@ impl MemoryStore {
     /// A separate store with what the next process would find after a power cut now: only what was synced.
     pub fn after_power_loss(&self) -> Self {
         self.copy(|mut log| {
-            let (events, standing) = log.synced.clone()?;
+            let (events, status) = log.synced.clone()?;
             log.events.truncate(events);
-            Some(Log { standing, ..log })
+            Some(Log { status, ..log })
         })
     }
 
     /// Makes appends fail as on a full disk, or succeed again.
     pub fn set_full(&self, full: bool) {
-        self.disk.lock().full = full;
+        self.disk().full = full;
+    }
+
+    fn disk(&self) -> MutexGuard<'_, Disk> {
+        self.disk.lock()
     }
 
     fn copy(&self, survive: impl Fn(Log) -> Option<Log>) -> Self {
-        let disk = self.disk.lock();
+        let disk = self.disk();
         let logs = disk.logs.values().filter_map(|log| survive(Log { locked: false, ..log.clone() }));
         let logs = logs.map(|log| (log.header.id.clone(), log)).collect();
-        Self { disk: Arc::new(Mutex::new(Disk { logs, full: false, writes: disk.writes })) }
+        Self { disk: Arc::new(Disk { logs, full: false, writes: disk.writes }.into()) }
     }
 
     fn writer(&self, log: &mut Log) -> Box<dyn Writer> {
         log.locked = true;
-        Box::new(MemoryWriter { disk: self.disk.clone(), id: log.header.id.clone() })
+        Box::new(MemoryWriter { store: self.clone(), id: log.header.id.clone() })
     }
 }
 
@@ -108,8 +113,8 @@ impl Disk {
             return Err(SessionError::Exists(header.id));
         }
         self.writes += 1;
-        let (standing, written, updated_at) = (Standing::default(), self.writes, now());
-        let log = Log { header, events, standing, synced: None, written, updated_at, locked: false };
+        let status = ListStatus::default();
+        let log = Log { header, events, status, synced: None, written: self.writes, updated_at: now(), locked: false };
         Ok(self.logs.entry(log.header.id.clone()).or_insert(log))
     }
 }
@@ -117,9 +122,10 @@ impl Disk {
 impl Log {
     fn append(&mut self, batch: &Batch) {
         self.events.extend(batch.events().cloned().map(Arc::new));
-        (self.standing, self.updated_at) = (batch.standing.clone(), now());
+        self.status = batch.status.clone();
+        self.updated_at = now();
         if batch.durability == Durability::Synced {
-            self.synced = Some((self.events.len(), self.standing.clone()));
+            self.synced = Some((self.events.len(), self.status.clone()));
         }
     }
 
@@ -132,40 +138,40 @@ impl Log {
 #[async_trait]
 impl Store for MemoryStore {
     async fn create(&self, header: Header) -> Result<Box<dyn Writer>, SessionError> {
-        Ok(self.writer(self.disk.lock().insert(header, Vec::new())?))
+        Ok(self.writer(self.disk().insert(header, Vec::new())?))
     }
 
     async fn open(&self, id: &SessionId) -> Result<(Stored, Box<dyn Writer>), SessionError> {
-        let mut disk = self.disk.lock();
+        let mut disk = self.disk();
         let log = disk.unlocked(id)?;
         Ok((log.stored(), self.writer(log)))
     }
 
     async fn fork(&self, from: &SessionId, inherited: Seq, header: Header, own: Batch) -> Result<(), SessionError> {
-        let mut disk = self.disk.lock();
+        let mut disk = self.disk();
         let events = disk.log(from)?.events.iter().take_while(|event| event.seq < inherited).cloned().collect();
         disk.insert(header, events)?.append(&own);
         Ok(())
     }
 
     async fn header(&self, id: &SessionId) -> Result<Header, SessionError> {
-        Ok(self.disk.lock().log(id)?.header.clone())
+        Ok(self.disk().log(id)?.header.clone())
     }
 
     async fn read(&self, id: &SessionId, _: Detail) -> Result<Stored, SessionError> {
-        Ok(self.disk.lock().log(id)?.stored())
+        Ok(self.disk().log(id)?.stored())
     }
 
     async fn list(&self, query: Query) -> Result<Vec<Summary>, SessionError> {
-        let disk = self.disk.lock();
+        let disk = self.disk();
         let mut logs: Vec<_> = disk.logs.values().collect();
         logs.sort_unstable_by_key(|log| std::cmp::Reverse(log.written));
-        let all = logs.into_iter().map(|log| summary(log.header.clone(), log.updated_at, &log.standing));
+        let all = logs.into_iter().map(|log| summary(log.header.clone(), log.updated_at, &log.status));
         Ok(all.filter(|summary| matches(&query, summary)).take(query.limit.unwrap_or(usize::MAX)).collect())
     }
 
     async fn remove(&self, id: &SessionId) -> Result<(), SessionError> {
-        let mut disk = self.disk.lock();
+        let mut disk = self.disk();
         disk.unlocked(id)?;
         disk.logs.remove(id);
         Ok(())
@@ -173,14 +179,14 @@ impl Store for MemoryStore {
 }
 
 struct MemoryWriter {
-    disk: Arc<Mutex<Disk>>,
+    store: MemoryStore,
     id: SessionId,
 }
 
 #[async_trait]
 impl Writer for MemoryWriter {
     async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError> {
-        let mut disk = self.disk.lock();
+        let mut disk = self.store.disk();
         if disk.full {
             return Err(WriteError::Transient("the store is full".into()));
         }
@@ -195,7 +201,7 @@ impl Writer for MemoryWriter {
 
 impl Drop for MemoryWriter {
     fn drop(&mut self) {
-        if let Ok(log) = self.disk.lock().log(&self.id) {
+        if let Ok(log) = self.store.disk().log(&self.id) {
             log.locked = false;
         }
     }

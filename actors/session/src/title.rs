@@ -28,7 +28,7 @@ impl Plugin for Titles {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         // Just before a request, the title shares a write with the rest of the step.
-        ctx.around(move |request: ChooseModel, next: Next<ChooseModel>| async move {
+        ctx.optional().around(move |request: ChooseModel, next: Next<ChooseModel>| async move {
             let session = request.agent.session();
             if request.at.step == 1 && !is_titled(&session.state()) {
                 session.update(Durability::Buffered, Box::new(move |state| self.title(state))).await?;

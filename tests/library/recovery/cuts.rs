@@ -51,10 +51,10 @@ impl Writer for TappedWriter {
     /// Any append could have been a batch of its own, so each is made one.
     async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError> {
         let (Self(tap, inner), mut rest) = (self, Batch::clone(&batch));
-        let mut standing = batch.standing.clone();
-        standing.unfinished = true;
+        let mut status = batch.status.clone();
+        status.unfinished = true;
         let early = rest.runs.drain(..rest.runs.len().saturating_sub(1));
-        let early: Vec<_> = early.map(|run| Batch::new(vec![run], standing.clone(), Durability::Buffered)).collect();
+        let early: Vec<_> = early.map(|run| Batch::new(vec![run], status.clone(), Durability::Buffered)).collect();
         let mut remains = tap.remains.lock();
         for part in early.into_iter().chain([rest]) {
             inner.append(part.into()).now_or_never().expect("memory never waits")?;

@@ -6,7 +6,7 @@ use serde_json::value::to_raw_value;
 use troupe_conformance::*;
 use troupe_messages::log::{Event, Header};
 use troupe_messages::session::{Durability, SessionError};
-use troupe_messages::store::{Batch, Detail, Standing, WriteError};
+use troupe_messages::store::{Batch, Detail, ListStatus, WriteError};
 
 use crate::assert_has;
 use crate::server::Schema;
@@ -17,7 +17,7 @@ pub(crate) fn batch(seqs: std::ops::Range<u64>, text: &str) -> Arc<Batch> {
         event.ignorable = true;
         event
     });
-    Arc::new(Batch::new(vec![events.collect()], Standing::default(), Durability::Synced))
+    Arc::new(Batch::new(vec![events.collect()], ListStatus::default(), Durability::Synced))
 }
 
 fn child(id: &str, parent: &str) -> Header {

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(300);
+const DESCRIPTOR_DEADLINE: Duration = Duration::from_secs(300);
 
 pub(crate) trait Context<T> {
     /// Says what could not be done to which path.
@@ -21,13 +21,13 @@ impl<T> Context<T> for io::Result<T> {
 }
 
 /// Repeats `open` while the process or the system has no descriptor to spare.
-fn patiently<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+fn await_descriptor<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let mut since = None;
     loop {
         match open() {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 let waited = since.get_or_insert_with(Instant::now).elapsed();
-                if waited > DESCRIPTOR_PATIENCE {
+                if waited > DESCRIPTOR_DEADLINE {
                     return Err(error);
                 }
                 std::thread::sleep(waited.clamp(Duration::from_millis(1), Duration::from_millis(50)));
@@ -39,7 +39,7 @@ fn patiently<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result<T> {
 
 /// Opens `path`. A file that this creates is private.
 pub(crate) fn open(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
-    patiently(|| options.mode(0o600).open(path)).at("open", path)
+    await_descriptor(|| options.mode(0o600).open(path)).at("open", path)
 }
 
 /// The first `limit` bytes of a file.
@@ -53,7 +53,7 @@ pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 
 /// The names in a folder; none if it is not there.
 pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
-    match patiently(|| fs::read_dir(folder)) {
+    match await_descriptor(|| fs::read_dir(folder)) {
         Ok(entries) => entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(Vec::new()),
         Err(error) => Err(error).at("list", folder),
@@ -106,7 +106,7 @@ fn share_by(from: &Path, to: &Path, link: impl FnOnce(&Path, &Path) -> io::Resul
 }
 
 pub(crate) fn remove_folder(folder: &Path) -> io::Result<()> {
-    patiently(|| fs::remove_dir_all(folder)).at("remove", folder)
+    await_descriptor(|| fs::remove_dir_all(folder)).at("remove", folder)
 }
 
 #[cfg(test)]
@@ -127,6 +127,6 @@ mod tests {
     #[test]
     fn running_out_of_descriptors_is_waited_out() {
         let mut outcomes = vec![Ok("open"), Err(libc::ENFILE), Err(libc::EMFILE)];
-        assert_eq!(patiently(|| outcomes.pop().unwrap().map_err(io::Error::from_raw_os_error)).unwrap(), "open");
+        assert_eq!(await_descriptor(|| outcomes.pop().unwrap().map_err(io::Error::from_raw_os_error)).unwrap(), "open");
     }
 }

@@ -1,6 +1,6 @@
 //! The list of sessions, so that listing opens no log.
 //!
-//! A line is added whenever a session's standing changes, and the last line for an id holds. Reading
+//! A line is added whenever a session's status changes, and the last line for an id holds. Reading
 //! from the end therefore gives the newest first. The logs are the truth: an index that is missing or
 //! damaged is rebuilt from them.
 
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Header;
 use troupe_messages::session::{Query, Summary};
-use troupe_messages::store::Standing;
+use troupe_messages::store::ListStatus;
 
 use super::disk::{self, Context};
 use crate::listing::{matches, summary};
@@ -38,15 +38,9 @@ pub(crate) struct Line {
 }
 
 impl Line {
-    pub(crate) fn new(header: &Header, folder: &Path, standing: &Standing, updated_at: u64) -> Self {
+    pub(crate) fn new(header: &Header, folder: &Path, status: &ListStatus, updated_at: u64) -> Self {
         let project = folder.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned();
-        Self {
-            unfinished: standing.unfinished,
-            updated_at,
-            title: standing.title.clone(),
-            project,
-            header: header.clone(),
-        }
+        Self { unfinished: status.unfinished, updated_at, title: status.title.clone(), project, header: header.clone() }
     }
 
     pub(crate) fn write_to(&self, out: &mut Vec<u8>) -> io::Result<()> {
@@ -55,7 +49,7 @@ impl Line {
     }
 
     fn summary(&self) -> Summary {
-        summary(self.header.clone(), self.updated_at, &Standing::new(self.title.clone(), self.unfinished))
+        summary(self.header.clone(), self.updated_at, &ListStatus::new(self.title.clone(), self.unfinished))
     }
 }
 
@@ -119,7 +113,7 @@ impl Index {
             })
         });
         match read {
-            Ok(Tally { current, outdated }) if outdated > current.max(OUTDATED_LIMIT) => {
+            Ok(LineCounts { current, outdated }) if outdated > current.max(OUTDATED_LIMIT) => {
                 if let Err(error) = self.compact(exists) {
                     tracing::debug!("the session index was not compacted: {error}");
                 }
@@ -135,7 +129,8 @@ impl Index {
     }
 
     fn compact(&self, exists: impl Fn(&Line) -> bool) -> io::Result<()> {
-        let (file, mut lines) = (self.lock(File::lock)?, Vec::new());
+        let file = self.lock(File::lock)?;
+        let mut lines = Vec::new();
         newest_first(&file, |line| {
             lines.extend(exists(&line).then_some(line));
             ControlFlow::Continue(())
@@ -174,19 +169,22 @@ fn whole(lines: &[Line]) -> io::Result<Vec<u8>> {
 }
 
 #[derive(Default)]
-struct Tally {
+struct LineCounts {
     current: usize,
     outdated: usize,
 }
 
 /// Visits the last line for each id, from the end of the file.
-fn newest_first(file: &File, mut visit: impl FnMut(Line) -> ControlFlow<()>) -> io::Result<Tally> {
+fn newest_first(file: &File, mut visit: impl FnMut(Line) -> ControlFlow<()>) -> io::Result<LineCounts> {
     let mut start = [0; COMPLETE.len()];
     if file.read_exact_at(&mut start, 0).is_err() || start != COMPLETE {
         return Err(ErrorKind::InvalidData.into());
     }
-    let (mut seen, mut tally) = (HashSet::new(), Tally::default());
-    let (floor, mut end, mut partial) = (COMPLETE.len() as u64, file.metadata()?.len(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut counts = LineCounts::default();
+    let floor = COMPLETE.len() as u64;
+    let mut end = file.metadata()?.len();
+    let mut partial = Vec::new();
     while end > floor {
         let from = end.saturating_sub(partial.len().max(64 << 10) as u64).max(floor);
         let mut block = vec![0; (end - from) as usize];
@@ -196,16 +194,17 @@ fn newest_first(file: &File, mut visit: impl FnMut(Line) -> ControlFlow<()>) -> 
         for line in block[first_whole..].rsplit(|byte| *byte == b'\n').filter(|line| !line.is_empty()) {
             let line: Line = serde_json::from_slice(line).map_err(|_| ErrorKind::InvalidData)?;
             if !seen.insert(line.header.id.clone()) {
-                tally.outdated += 1;
+                counts.outdated += 1;
                 continue;
             }
-            tally.current += 1;
+            counts.current += 1;
             if visit(line).is_break() {
-                return Ok(tally);
+                return Ok(counts);
             }
         }
         block.truncate(first_whole);
-        (end, partial) = (from, block);
+        partial = block;
+        end = from;
     }
-    Ok(tally)
+    Ok(counts)
 }

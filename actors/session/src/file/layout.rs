@@ -88,7 +88,8 @@ pub(crate) fn sessions(root: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// The logs of `id` under `root`, in whichever project.
 pub(crate) fn find(root: &Path, id: &SessionId) -> io::Result<Vec<LogFile>> {
-    let (name, mut logs) = (session_name(id), Vec::new());
+    let name = session_name(id);
+    let mut logs = Vec::new();
     for project in projects(root)?.into_iter().filter(|_| !name.is_empty()) {
         logs.extend(LogFile::all_in(&project.join(&name)).at("search", &project)?);
     }

@@ -87,7 +87,6 @@ pub(crate) fn load(file: &LogFile, detail: Detail) -> io::Result<Loaded> {
             seqs.start.saturating_sub(1),
             seqs.end - seqs.start
         )),
-        Some(seqs) if loaded.events.is_empty() => (loaded.events, loaded.next_seq) = (own.events, seqs.end),
         Some(seqs) => {
             loaded.events.extend(own.events);
             loaded.next_seq = seqs.end;

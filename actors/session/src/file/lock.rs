@@ -10,7 +10,6 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 use troupe_messages::ids::SessionId;
 use troupe_messages::session::SessionError;
@@ -23,7 +22,8 @@ const RANGE_BITS: u32 = 22;
 
 pub(crate) struct Locks {
     root: PathBuf,
-    held: Mutex<Held>,
+    #[expect(clippy::disallowed_types, reason = "a lock is given up in `Drop`, which cannot wait for an actor")]
+    held: parking_lot::Mutex<Held>,
 }
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ pub(crate) struct Lock {
 
 impl Locks {
     pub(crate) fn new(root: &Path) -> Arc<Self> {
-        Arc::new(Self { root: root.to_owned(), held: Mutex::default() })
+        Arc::new(Self { root: root.to_owned(), held: Held::default().into() })
     }
 
     pub(crate) fn take(self: &Arc<Self>, id: &SessionId) -> Result<Lock, SessionError> {
@@ -99,8 +99,8 @@ impl Drop for Lock {
 /// each other too. Neither std nor rustix offers them.
 #[expect(unsafe_code, reason = "a system call")]
 fn control(file: &File, command: i32, kind: i32, start: i64, length: i64) -> io::Result<libc::flock> {
-    let (l_type, l_whence) = (kind as i16, libc::SEEK_SET as i16);
-    let mut lock = libc::flock { l_type, l_whence, l_start: start, l_len: length, l_pid: 0 };
+    let l_whence = libc::SEEK_SET as i16;
+    let mut lock = libc::flock { l_type: kind as i16, l_whence, l_start: start, l_len: length, l_pid: 0 };
     // SAFETY: the descriptor is open, and `lock` is a valid `flock` that outlives the call.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         -1 => Err(io::Error::last_os_error()),

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use troupe_messages::log::{Header, now};
 use troupe_messages::session::Durability;
-use troupe_messages::store::{Batch, Standing};
+use troupe_messages::store::{Batch, ListStatus};
 
 use super::disk::{self, Context};
 use super::format::Encoder;
@@ -31,12 +31,12 @@ pub(crate) struct Log {
     /// How many of them belong to batches that were acknowledged.
     accepted: usize,
     /// A batch failed, and may have left a part of itself behind.
-    ragged: bool,
+    torn: bool,
     exists: bool,
     /// It has been synced, and so have the folders that lead to it.
-    anchored: bool,
+    path_synced: bool,
     /// What this writer last told the index.
-    pub(crate) listed: Option<Standing>,
+    pub(crate) listed: Option<ListStatus>,
     _lock: Lock,
 }
 
@@ -50,9 +50,9 @@ impl Log {
             accepted: unsynced.len(),
             unsynced,
             written: 0,
-            ragged: false,
+            torn: false,
             exists: length > 0,
-            anchored: false,
+            path_synced: false,
             listed: None,
             _lock: lock,
         }
@@ -61,13 +61,13 @@ impl Log {
     /// Writes a batch, and gives the file if [`Log::sync`] must follow. [`Log::conclude`] ends it either way.
     pub(crate) fn append(&mut self, batch: &Batch, encoder: &mut Encoder) -> io::Result<Option<File>> {
         encoder.events(batch.events(), self.file.compression, &mut self.unsynced)?;
-        let file = self.write()?;
+        let file = self.write_pending()?;
         let syncs = batch.durability == Durability::Synced || self.unsynced.len() > UNSYNCED_LIMIT;
         Ok(syncs.then_some(file))
     }
 
     /// Writes what the file lacks.
-    pub(crate) fn write(&mut self) -> io::Result<File> {
+    pub(crate) fn write_pending(&mut self) -> io::Result<File> {
         let path = self.file.path();
         if !self.exists {
             disk::make_folders(&self.file.folder)?;
@@ -75,21 +75,26 @@ impl Log {
         let file = disk::open(&path, File::options().write(true).create(!self.exists))?;
         self.exists = true;
         file.write_all_at(&self.unsynced[self.written..], self.settled + self.written as u64).at("write", &path)?;
-        if self.ragged {
+        if self.torn {
             file.set_len(self.settled + self.unsynced.len() as u64).at("write", &path)?;
         }
-        (self.written, self.ragged) = (self.unsynced.len(), false);
+        self.written = self.unsynced.len();
+        self.torn = false;
         Ok(file)
     }
 
-    /// Makes all that was written durable. The first time, `anchor` must do so for the log's folder.
-    pub(crate) fn sync(&mut self, open: Option<File>, anchor: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    /// Makes all that was written durable. The first time, `sync_path` must do so for the log's folder.
+    pub(crate) fn sync(
+        &mut self,
+        open: Option<File>,
+        sync_path: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
         let path = self.file.path();
         self.written = 0;
         open.map_or_else(|| disk::open(&path, File::options().write(true)), Ok)?.sync_data().at("sync", &path)?;
-        if !self.anchored {
-            anchor(&self.file.folder)?;
-            self.anchored = true;
+        if !self.path_synced {
+            sync_path(&self.file.folder)?;
+            self.path_synced = true;
         }
         self.settled += std::mem::take(&mut self.unsynced).len() as u64;
         Ok(())
@@ -99,12 +104,13 @@ impl Log {
     pub(crate) fn conclude(&mut self, stored: bool) {
         if !stored {
             self.unsynced.truncate(self.accepted);
-            (self.written, self.ragged) = (self.written.min(self.accepted), true);
+            self.written = self.written.min(self.accepted);
+            self.torn = true;
         }
         self.accepted = self.unsynced.len();
     }
 
-    pub(crate) fn line(&self, standing: &Standing) -> Line {
-        Line::new(&self.header, &self.file.folder, standing, now())
+    pub(crate) fn line(&self, status: &ListStatus) -> Line {
+        Line::new(&self.header, &self.file.folder, status, now())
     }
 }

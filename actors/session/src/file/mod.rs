@@ -7,13 +7,12 @@ mod layout;
 mod load;
 mod lock;
 mod log;
+mod log_files;
 mod reader;
-mod shelf;
 mod writer;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -33,9 +32,9 @@ use self::disk::Context;
 use self::format::{Compression, DSH_VERSION, VERSION};
 use self::index::Index;
 use self::lock::Locks;
+use self::log_files::LogFiles;
 use self::reader::{Flaw, Wanted};
-use self::shelf::Shelf;
-use self::writer::Pool;
+use self::writer::WriterPool;
 
 /// How many sessions are created or read at once. The other blocking threads stay free for appends.
 const AT_ONCE: usize = 4;
@@ -48,9 +47,6 @@ pub(crate) struct FileStorePlugin {
     root: Option<PathBuf>,
     /// How new logs are stored. Both kinds are always read. Default: `zstd`.
     compression: Option<Compression>,
-    /// Accepted for dsh's sake. It has no effect, since listing reads an index.
-    #[expect(dead_code, reason = "only parsed")]
-    list_concurrency: Option<NonZeroUsize>,
 }
 
 impl Plugin for FileStorePlugin {
@@ -61,17 +57,18 @@ impl Plugin for FileStorePlugin {
         let host = ctx.service::<Host>()?;
         let root = self.root.map_or_else(|| host.home.join("sessions"), |root| host.cwd.join(root));
         let default_dsh_home = || host.var("HOME").map(|home| Path::new(home).join(".dsh"));
-        let (runtime, index) = (Handle::current(), Arc::new(Index::new(&root)));
-        let shelf = Shelf {
+        let runtime = Handle::current();
+        let index = Arc::new(Index::new(&root));
+        let files = LogFiles {
             dsh_root: host.dsh_home.clone().or_else(default_dsh_home).map(|home| home.join("sessions")),
             default_cwd: host.cwd.clone(),
             compression: self.compression.unwrap_or_default(),
             locks: Locks::new(&root),
-            pool: Pool::new(runtime.clone(), index.clone()),
+            pool: WriterPool::new(&runtime, &index),
             index,
             root,
         };
-        let store = Arc::new(FileStore { shelf: Arc::new(shelf), runtime, turns: Semaphore::new(AT_ONCE) });
+        let store = Arc::new(FileStore { files: Arc::new(files), runtime, permits: Semaphore::new(AT_ONCE) });
         ctx.provide::<dyn Store>(store.clone())?;
         ctx.register(Check::new("sessions", move || {
             let store = store.clone();
@@ -82,54 +79,55 @@ impl Plugin for FileStorePlugin {
 }
 
 struct FileStore {
-    shelf: Arc<Shelf>,
+    files: Arc<LogFiles>,
     runtime: Handle,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 impl FileStore {
     async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Shelf) -> Result<T, SessionError> + Send + 'static,
+        work: impl FnOnce(&LogFiles) -> Result<T, SessionError> + Send + 'static,
     ) -> Result<T, SessionError> {
-        let (_turn, shelf) = (self.turns.acquire().await, self.shelf.clone());
-        self.runtime.spawn_blocking(move || work(&shelf)).await.map_err(|error| SessionError::Store(error.into()))?
+        let _permit = self.permits.acquire().await;
+        let files = self.files.clone();
+        self.runtime.spawn_blocking(move || work(&files)).await.map_err(|error| SessionError::Store(error.into()))?
     }
 }
 
 #[async_trait]
 impl Store for FileStore {
     async fn create(&self, header: Header) -> Result<Box<dyn Writer>, SessionError> {
-        self.run(|shelf| shelf.create(header)).await
+        self.run(|files| files.create(header)).await
     }
 
     async fn open(&self, id: &SessionId) -> Result<(Stored, Box<dyn Writer>), SessionError> {
         let id = id.clone();
-        self.run(move |shelf| shelf.open(&id)).await
+        self.run(move |files| files.open(&id)).await
     }
 
     async fn fork(&self, from: &SessionId, inherited: Seq, header: Header, own: Batch) -> Result<(), SessionError> {
         let from = from.clone();
-        self.run(move |shelf| shelf.fork(&from, inherited, &header, &own)).await
+        self.run(move |files| files.fork(&from, inherited, &header, &own)).await
     }
 
     async fn header(&self, id: &SessionId) -> Result<Header, SessionError> {
         let id = id.clone();
-        self.run(move |shelf| shelf.header(&id)).await
+        self.run(move |files| files.header(&id)).await
     }
 
     async fn read(&self, id: &SessionId, detail: Detail) -> Result<Stored, SessionError> {
         let id = id.clone();
-        self.run(move |shelf| shelf.read(&id, detail)).await
+        self.run(move |files| files.read(&id, detail)).await
     }
 
     async fn list(&self, query: Query) -> Result<Vec<Summary>, SessionError> {
-        self.run(move |shelf| shelf.list(&query).map_err(failed)).await
+        self.run(move |files| files.list(&query).map_err(failed)).await
     }
 
     async fn remove(&self, id: &SessionId) -> Result<(), SessionError> {
         let id = id.clone();
-        self.run(move |shelf| shelf.remove(&id)).await
+        self.run(move |files| files.remove(&id)).await
     }
 }
 
@@ -138,13 +136,14 @@ fn failed(error: io::Error) -> SessionError {
 }
 
 /// Does to the root all that a session would: lock, write and sync.
-fn probe(shelf: &Shelf) -> Result<String, SessionError> {
+fn probe(files: &LogFiles) -> Result<String, SessionError> {
     let id = SessionId::random();
-    let (_lock, path) = (shelf.locks.take(&id)?, shelf.root.join(format!("probe.{id}")));
+    let _lock = files.locks.take(&id)?;
+    let path = files.root.join(format!("probe.{id}"));
     let mut file = disk::open(&path, File::options().write(true).create_new(true)).map_err(failed)?;
     let written = file.write_all(b"probe").and_then(|()| file.sync_data());
     written.and(fs::remove_file(&path)).at("write", &path).map_err(failed)?;
-    Ok(format!("sessions can be locked, written and synced in {}", shelf.root.display()))
+    Ok(format!("sessions can be locked, written and synced in {}", files.root.display()))
 }
 
 /// Reads `bytes` as a log file in each format that troupe knows, and folds what it finds. Gives the

@@ -67,7 +67,9 @@ pub(crate) fn parse(bytes: &[u8], compression: Compression, version: u32, wanted
         Err(_) => {}
     }
     while batches.at < bytes.len() && parsed.seqs.as_ref().map_or(0, |seqs| seqs.end) < wanted.end {
-        let (start, kept, seqs) = (batches.at, parsed.events.len(), parsed.seqs.clone());
+        let start = batches.at;
+        let kept = parsed.events.len();
+        let seqs = parsed.seqs.clone();
         let batch = batches.next().map(|batch| if version == DSH_VERSION { whole_characters(batch) } else { batch });
         let Err(flaw) = batch.and_then(|batch| parsed.take(&batch, wanted).map_err(Flaw::Damaged)) else {
             parsed.good_bytes = batches.at;
@@ -163,8 +165,8 @@ impl<'a> Batches<'a> {
 
     /// Moves to the next intact batch after the bad one that starts here, if there is one.
     fn skip_bad(&mut self) -> bool {
-        let (bytes, from) = (self.bytes, self.at + 1);
-        let rest = bytes.get(from..).unwrap_or_default();
+        let from = self.at + 1;
+        let rest = self.bytes.get(from..).unwrap_or_default();
         let mark: &[u8] = match self.compression {
             Compression::Zstd => &MAGIC,
             Compression::None => br#"{"type":"#,
@@ -207,7 +209,9 @@ impl<'a> Batches<'a> {
     }
 
     fn plain(&mut self) -> Result<&'a [u8], Flaw> {
-        let (rest, mut end, mut sum) = (&self.bytes[self.at..], 0, Sum::default());
+        let rest = &self.bytes[self.at..];
+        let mut end = 0;
+        let mut sum = Sum::default();
         while end < rest.len() {
             let ended = memchr::memchr(b'\n', &rest[end..]);
             let line = &rest[end..ended.map_or(rest.len(), |length| end + length + 1)];

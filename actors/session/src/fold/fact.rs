@@ -31,7 +31,7 @@ pub(super) enum Fact {
     Prefix(RequestPrefix),
     Attempt(Option<Usage>),
     Call(CallId),
-    Said(Said),
+    Surface(SurfaceMessage),
     /// The end of a fork's inherited prefix.
     Inherited,
     Other,
@@ -40,7 +40,7 @@ pub(super) enum Fact {
 /// A model-visible message.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Said {
+pub(super) struct SurfaceMessage {
     pub(super) message: Arc<Message>,
     pub(super) usage: Option<Usage>,
     pub(super) finish: Option<FinishKind>,
@@ -51,7 +51,7 @@ pub(super) struct Said {
     pub(super) replaces: Option<Range<usize>>,
 }
 
-impl Said {
+impl SurfaceMessage {
     fn new(message: &Arc<Message>) -> Self {
         Self { message: message.clone(), usage: None, finish: None, concludes_turn: false, replaces: None }
     }
@@ -81,28 +81,28 @@ impl Fact {
             Some(Self::Prefix(prefix))
                 if prefix.tools.specs.iter().all(|tool| nests_within(&tool.parameters, SHALLOW)) =>
             {
-                Self::Prefix(prefix).fitting(event)
+                Self::Prefix(prefix).check_envelope(event)
             }
-            Some(fact) if is_shallow(event.data.get()) => fact.fitting(event),
+            Some(fact) if is_shallow(event.data.get()) => fact.check_envelope(event),
             _ => Self::parse(event),
         }
     }
 
     fn typed(record: &(dyn Any + Send + Sync)) -> Option<Self> {
-        let said = if let Some(reply) = record.downcast_ref::<AssistantMessage>() {
-            Said { usage: reply.usage, finish: reply.finish, ..Said::new(&reply.message) }
+        let shown = if let Some(reply) = record.downcast_ref::<AssistantMessage>() {
+            SurfaceMessage { usage: reply.usage, finish: reply.finish, ..SurfaceMessage::new(&reply.message) }
         } else if let Some(result) = record.downcast_ref::<ToolResult>() {
-            Said { concludes_turn: result.concludes_turn, ..Said::new(&result.message) }
+            SurfaceMessage { concludes_turn: result.concludes_turn, ..SurfaceMessage::new(&result.message) }
         } else if let Some(UserMessage(message)) = record.downcast_ref() {
-            Said::new(message)
+            SurfaceMessage::new(message)
         } else if let Some(system) = record.downcast_ref::<SystemMessage>() {
-            Said::new(&system.message)
+            SurfaceMessage::new(&system.message)
         } else if let Some(request) = record.downcast_ref::<RequestHeader>() {
             return Some(Self::Prefix(request.header.clone()));
         } else {
             return record.downcast_ref().cloned().map(Self::Splice);
         };
-        Some(Self::Said(said))
+        Some(Self::Surface(shown))
     }
 
     pub(super) fn parse(event: &Event) -> Result<Self, String> {
@@ -138,21 +138,21 @@ impl Fact {
             AssistantAttempt::TYPE => Self::Attempt(data::<Attempted>(event)?.usage),
             ToolCalled::TYPE => Self::Call(data::<Called>(event)?.call_id),
             EndSeed::TYPE if data::<EndSeed>(event)?.inherited => Self::Inherited,
-            UserMessage::TYPE => Self::Said(Said::new(&data(event)?)),
-            kind if event.surface_op.is_some() || role_of(kind).is_some() => Self::Said(data(event)?),
+            UserMessage::TYPE => Self::Surface(SurfaceMessage::new(&data(event)?)),
+            kind if event.surface_op.is_some() || role_of(kind).is_some() => Self::Surface(data(event)?),
             _ => Self::Other,
         };
-        fact.fitting(event)
+        fact.check_envelope(event)
     }
 
     /// Checks that the envelope and the data agree.
-    fn fitting(self, event: &Event) -> Result<Self, String> {
+    fn check_envelope(self, event: &Event) -> Result<Self, String> {
         match (&self, event.surface_op) {
-            (Self::Said(said), Some(SurfaceOp::Append | SurfaceOp::Replace(_))) => match role_of(&event.kind) {
-                Some(role) if role != said.message.role => Err(format!("its message must have the role {role:?}")),
+            (Self::Surface(shown), Some(SurfaceOp::Append | SurfaceOp::Replace(_))) => match role_of(&event.kind) {
+                Some(role) if role != shown.message.role => Err(format!("its message must have the role {role:?}")),
                 _ => Ok(self),
             },
-            (Self::Said(_), _) => Err("a message needs a `surfaceOp`".into()),
+            (Self::Surface(_), _) => Err("a message needs a `surfaceOp`".into()),
             (_, Some(_)) => Err("only a message may have a `surfaceOp`".into()),
             (_, None) => Ok(self),
         }
@@ -175,7 +175,9 @@ fn is_shallow(json: &str) -> bool {
     if memchr::memchr2_iter(b'{', b'[', json.as_bytes()).nth(SHALLOW).is_none() {
         return true;
     }
-    let (mut depth, mut quoted, mut bytes) = (0_usize, false, json.bytes());
+    let mut depth = 0_usize;
+    let mut quoted = false;
+    let mut bytes = json.bytes();
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => drop(bytes.next()),

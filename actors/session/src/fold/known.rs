@@ -8,7 +8,7 @@ use troupe_messages::plan::PlanModeSet;
 use troupe_messages::records::AssistantChunk;
 use troupe_messages::subagent::Specialty;
 
-pub(crate) const CHUNK: &str = AssistantChunk::TYPE;
+pub(super) const CHUNK: &str = AssistantChunk::TYPE;
 
 /// The records that limit an agent. They are checked whichever plugins are loaded, so an import is checked too.
 const LIMITS: &[RecordType] = &[

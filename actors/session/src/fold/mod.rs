@@ -2,20 +2,20 @@
 
 mod fact;
 mod known;
-mod owed;
+mod pending;
 mod project;
 mod rules;
 
 use serde_json::value::RawValue;
 use troupe_kernel::Entries;
 use troupe_messages::ids::Seq;
-use troupe_messages::log::{Draft, Event, RecordType, now};
+use troupe_messages::log::{Draft, Event, Header, RecordType, now};
 use troupe_messages::session::{SessionError, State};
-use troupe_messages::store::{Standing, Stored, Title};
+use troupe_messages::store::{ListStatus, Stored, Title};
 
 use self::fact::Fact;
-pub(crate) use self::known::CHUNK;
-pub(crate) use self::owed::{Owed, is_unfinished};
+use self::known::CHUNK;
+pub(crate) use self::pending::{PendingWork, is_unfinished};
 use self::rules::Rules;
 
 /// The most data in one append.
@@ -55,21 +55,17 @@ impl Types<'_> {
 #[derive(Default)]
 pub(crate) struct Fold(Rules);
 
-/// Events that have passed every rule, and are still to be applied.
-pub(crate) struct Admitted {
-    events: Vec<Event>,
-    facts: Vec<Fact>,
-}
-
 impl Fold {
     /// Folds a stored log, up to and including `through`.
     pub(crate) fn load(stored: &Stored, through: Option<Seq>, types: Types<'_>) -> Result<(Self, State), SessionError> {
         let end = through.map_or(stored.next_seq, |through| stored.next_seq.min(through.saturating_add(1)));
-        let (mut rules, mut state) = (Rules::default(), State::default());
+        let mut rules = Rules::default();
+        let mut state = State::default();
         for event in stored.events.iter().take_while(|event| event.seq < end) {
             rules.skip_chunks_to(event.seq);
             let fact = types.check(event).and_then(|()| Fact::parse(event)).and_then(|fact| rules.admit(event, fact));
-            let unreadable = |why| SessionError::Unreadable { id: stored.header.id.clone(), reason: blame(event, why) };
+            let unreadable =
+                |why| SessionError::Unreadable { id: stored.header.id.clone(), reason: refusal(event, why) };
             project::apply(&mut state, event, fact.map_err(unreadable)?);
         }
         rules.skip_chunks_to(end);
@@ -77,8 +73,17 @@ impl Fold {
         Ok((Self(rules), state))
     }
 
-    /// Numbers and checks `drafts`. If one is refused, nothing has changed.
-    pub(crate) fn admit(&mut self, drafts: Vec<Draft>, types: Types<'_>) -> Result<Admitted, SessionError> {
+    pub(crate) fn next_seq(&self) -> Seq {
+        self.0.next_seq()
+    }
+
+    /// Numbers and checks `drafts`, and advances `state`. If one is refused, nothing has changed.
+    pub(crate) fn append(
+        &mut self,
+        state: &mut State,
+        drafts: Vec<Draft>,
+        types: Types<'_>,
+    ) -> Result<Vec<Event>, SessionError> {
         let size: usize = drafts.iter().flat_map(|draft| &draft.data).map(|data| data.get().len()).sum();
         if size > APPEND_LIMIT {
             return Err(SessionError::Invalid(format!("one append may hold {APPEND_LIMIT} bytes, not {size}")));
@@ -88,7 +93,8 @@ impl Fold {
             let each = drafts.into_iter().map(|draft| {
                 let data = draft.data.and_then(on_one_line).map_err(|error| format!("`{}`: {error}", draft.kind))?;
                 let mut event = Event::new(draft.kind, rules.next_seq(), time, data);
-                (event.surface_op, event.ignorable) = (draft.surface_op, draft.ignorable);
+                event.surface_op = draft.surface_op;
+                event.ignorable = draft.ignorable;
                 event.source_event_seqs = draft.source_event_seqs;
                 let fact = types.check(&event).and_then(|()| {
                     let fact = Fact::of(&event, draft.record.as_deref())?;
@@ -98,31 +104,35 @@ impl Fold {
                     }
                     rules.admit(&event, fact)
                 });
-                let fact = fact.map_err(|why| blame(&event, why))?;
+                let fact = fact.map_err(|why| refusal(&event, why))?;
                 Ok((event, fact))
             });
             each.collect::<Result<(Vec<_>, Vec<_>), String>>()
         });
-        admitted.map(|(events, facts)| Admitted { events, facts }).map_err(SessionError::Invalid)
+        let (events, facts) = admitted.map_err(SessionError::Invalid)?;
+        for (event, fact) in events.iter().zip(facts) {
+            project::apply(state, event, fact);
+        }
+        Ok(events)
     }
 }
 
-impl Admitted {
-    /// Advances `state`, and gives the events.
-    pub(crate) fn apply(self, state: &mut State) -> Vec<Event> {
-        for (event, fact) in self.events.iter().zip(self.facts) {
-            project::apply(state, event, fact);
-        }
-        self.events
+pub(crate) fn check_header(header: &Header) -> Result<(), SessionError> {
+    if header.id.as_str().is_empty() {
+        return Err(SessionError::Invalid("a session id must not be empty".into()));
+    }
+    match header.cwd.to_str() {
+        Some(_) => Ok(()),
+        None => Err(SessionError::Invalid(format!("the workspace {:?} needs a name in UTF-8", header.cwd))),
     }
 }
 
 /// How `state` shows in a list of sessions.
-pub(crate) fn standing(state: &State) -> Standing {
-    Standing::new(state.latest::<Title>().map(|title| title.title.into()), is_unfinished(state, &mut None))
+pub(crate) fn list_status(state: &State) -> ListStatus {
+    ListStatus::new(state.latest::<Title>().map(|title| title.title.into()), is_unfinished(state, &mut None))
 }
 
-fn blame(event: &Event, why: String) -> String {
+fn refusal(event: &Event, why: String) -> String {
     format!("event {} (`{}`): {why}", event.seq, event.kind.escape_debug())
 }
 

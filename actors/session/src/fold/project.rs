@@ -8,18 +8,26 @@ use troupe_messages::log::Event;
 use troupe_messages::records::{At, Queue};
 use troupe_messages::session::{OpenTurn, Queued, State, Unanswered};
 
-use super::fact::{Fact, Said, in_history, role_of};
+use super::fact::{Fact, SurfaceMessage, in_history, role_of};
 
 pub(super) fn apply(state: &mut State, event: &Event, fact: Fact) {
     state.next_seq = event.seq.saturating_add(1);
     match fact {
         Fact::Chunk => {}
-        Fact::TurnStart(turn) => (state.at, state.open) = (At::new(turn, 0), Some(OpenTurn::default())),
-        Fact::TurnEnd(_, ending) => (state.open, state.ending) = (None, Some(ending)),
+        Fact::TurnStart(turn) => {
+            state.at = At::new(turn, 0);
+            state.open = Some(OpenTurn::default());
+        }
+        Fact::TurnEnd(_, ending) => {
+            state.open = None;
+            state.ending = Some(ending);
+        }
         Fact::StepStart(at) => {
             let mut open = OpenTurn::default();
-            (open.in_step, open.truncated) = (true, state.open.as_ref().is_some_and(|open| open.truncated));
-            (state.at, state.open) = (at, Some(open));
+            open.in_step = true;
+            open.truncated = state.open.as_ref().is_some_and(|open| open.truncated);
+            state.at = at;
+            state.open = Some(open);
             state.steps += 1;
         }
         Fact::StepEnd(_) => {
@@ -45,21 +53,23 @@ pub(super) fn apply(state: &mut State, event: &Event, fact: Fact) {
                 call.started = Some(event.seq);
             }
         }
-        Fact::Said(said) => {
+        Fact::Surface(shown) => {
             if role_of(&event.kind).is_none() {
                 record(state, event);
             }
-            state.call_ids.extend(said.message.calls().map(|call| call.id.clone()));
-            if said.replaces.is_none() {
-                if said.message.source.kind == "user" {
+            state.call_ids.extend(shown.message.calls().map(|call| call.id.clone()));
+            if shown.replaces.is_none() {
+                if shown.message.source.kind == "user" {
                     state.last_prompt = Some(event.seq);
                 }
-                advance_turn(state, event, &said);
+                advance_turn(state, event, &shown);
             }
-            show(state, event, said);
+            show(state, event, shown);
         }
         Fact::Inherited => {
-            (state.own_from, state.usage, state.steps) = (event.seq, Usage::default(), 0);
+            state.own_from = event.seq;
+            state.usage = Usage::default();
+            state.steps = 0;
             record(state, event);
         }
         Fact::Other => record(state, event),
@@ -72,31 +82,32 @@ fn record(state: &mut State, event: &Event) {
     events.push(event.clone());
 }
 
-fn advance_turn(state: &mut State, event: &Event, said: &Said) {
+fn advance_turn(state: &mut State, event: &Event, shown: &SurfaceMessage) {
     let Some(open) = &mut state.open else { return };
-    match said.message.role {
+    match shown.message.role {
         Role::Assistant => {
-            open.unanswered = said.message.calls().cloned().map(Unanswered::new).collect();
-            (open.replied, open.called) = (true, !open.unanswered.is_empty());
-            open.truncated |= said.finish == Some(FinishKind::MaxTokens);
-            if let Some(usage) = said.usage {
+            open.unanswered = shown.message.calls().cloned().map(Unanswered::new).collect();
+            open.replied = true;
+            open.called = !open.unanswered.is_empty();
+            open.truncated |= shown.finish == Some(FinishKind::MaxTokens);
+            if let Some(usage) = shown.usage {
                 state.usage += usage;
                 state.last_usage = Some((event.seq, usage));
             }
         }
         Role::Tool => {
-            let answered = |unanswered: &Unanswered| Some(&unanswered.call.id) == said.message.tool_call_id.as_ref();
+            let answered = |unanswered: &Unanswered| Some(&unanswered.call.id) == shown.message.tool_call_id.as_ref();
             if let Some(call) = open.unanswered.iter().position(answered) {
                 open.unanswered.remove(call);
             }
-            open.concluded |= said.concludes_turn;
+            open.concluded |= shown.concludes_turn;
         }
         _ => {}
     }
 }
 
-fn show(state: &mut State, event: &Event, said: Said) {
-    let node = Node::new(event.seq, said.message);
+fn show(state: &mut State, event: &Event, shown: SurfaceMessage) {
+    let node = Node::new(event.seq, shown.message);
     if node.message.role == Role::System {
         state.system = Some(node.clone());
     }
@@ -105,7 +116,7 @@ fn show(state: &mut State, event: &Event, said: Said) {
     if let Some(node) = &node {
         state.text_only = (state.text_only || end == 0) && node.message.images().next().is_none();
     }
-    let range = said.replaces.unwrap_or(end..end);
+    let range = shown.replaces.unwrap_or(end..end);
     if node.is_some() || !range.is_empty() {
         Arc::make_mut(&mut state.history).splice(range, node);
     }

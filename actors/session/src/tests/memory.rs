@@ -56,3 +56,32 @@ async fn a_full_disk_does_not_keep_a_session_from_closing() {
     assert!(unstored.await.unwrap_err().to_string().ends_with("were not stored: the store is full"));
     assert!(!rig.open("s").await.state().has_work());
 }
+
+#[tokio::test]
+async fn a_crash_of_the_writer_loses_and_repeats_nothing() {
+    let store = MemoryStore::new();
+    let rig = Disk::Memory(store.clone()).boot().await;
+    let mut paused = rig.hear(|paused: &Paused| paused.cause.is_some());
+    let mut heard = rig.hear(|logged: &Logged| logged.events.to_vec());
+    let open = rig.create("s").await;
+    open.commit(turn(1)).await;
+    let writer = open.actor().find("log-writer").unwrap();
+
+    // One batch is with the store, one event waits behind it, and one comes while the writer is down.
+    store.set_full(true);
+    let waiting = open.session.append_all(Durability::Synced, begin(2));
+    assert_eq!(paused.recv().await, Some(true));
+    open.buffer(vec![chunk("a")]).await;
+    writer.crash("a test");
+    open.buffer(vec![reply("a", &[])]).await;
+    writer.wait_for(|status| status.restarts == 1).await;
+    store.set_full(false);
+    waiting.await.unwrap();
+    open.commit(end(2)).await;
+
+    rig.kernel.root().drain().await;
+    let stored = rig.events("s").await;
+    assert!(stored.iter().map(|event| event.seq).eq(0..open.state().next_seq));
+    assert_eq!(std::iter::from_fn(|| heard.try_recv().ok()).flatten().collect::<Vec<_>>(), stored);
+    assert_eq!(open.actor().status().restarts, 0);
+}

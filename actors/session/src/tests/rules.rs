@@ -5,6 +5,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use troupe_messages::log::{Record, RecordType};
 use troupe_messages::records::{AssistantAttempt, SystemMessage};
+use troupe_messages::store::{Batch, ListStatus, Stored};
 
 use super::*;
 
@@ -143,4 +144,29 @@ async fn nothing_is_accepted_that_a_later_load_would_choke_on() {
     open.commit(vec![reply("", &["a"]), with_meta.into(), Draft::raw("note", &pretty)]).await;
     open.close().await;
     assert_eq!(rig.open("s").await.state(), open.state());
+}
+
+#[tokio::test]
+async fn a_limit_that_cannot_be_read_is_refused_on_append_on_import_and_on_load() {
+    let rig = Disk::memory().boot().await;
+    let unreadable = || Draft::raw("budget/set", &json!({"maxSteps": "five"}));
+    let is_refused = |error: SessionError| error.to_string().contains("(`budget/set`): its data is malformed");
+    assert!(is_refused(rig.create("new").await.session.append(unreadable()).await.unwrap_err()));
+
+    let events = vec![Event::new("budget/set", 0, 0, unreadable().data.unwrap())];
+    let log = Stored::new(header("imported"), events.clone(), 1);
+    assert!(is_refused(rig.sessions.import(vec![log]).await.unwrap_err()));
+
+    let batch = Batch::new(vec![events.into()], ListStatus::default(), Durability::Synced);
+    rig.raw().create(header("stored")).await.unwrap().append(batch.into()).await.unwrap();
+    assert!(rig.try_open("stored").await.is_err_and(is_refused));
+}
+
+#[tokio::test]
+async fn a_plugin_can_have_its_own_records_checked() {
+    let rig = Disk::memory().boot().await;
+    rig.kernel.root().register(RecordType::strict::<Vital>()).unwrap();
+    let open = rig.create("s").await;
+    open.commit(vec![Vital {}.into()]).await;
+    assert!(matches!(open.session.append(Draft::raw(Vital::TYPE, &7)).await, Err(SessionError::Invalid(_))));
 }

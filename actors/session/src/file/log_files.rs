@@ -9,24 +9,24 @@ use std::sync::Arc;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::{Draft, Event, Header, now};
 use troupe_messages::session::{Query, SessionError, Summary};
-use troupe_messages::store::{Batch, Detail, Salvaged, Standing, Stored, Writer};
+use troupe_messages::store::{Batch, Detail, ListStatus, Salvaged, Stored, Writer};
 
 use super::disk::{self, Context};
 use super::failed;
-use super::format::{Compression, DSH_VERSION, VERSION};
+use super::format::{Compression, DSH_VERSION, Encoder, VERSION};
 use super::index::{Index, Line};
 use super::layout::{self, LogFile};
 use super::load::{self, Inherited, Loaded};
 use super::lock::{Lock, Locks};
 use super::log::Log;
-use super::writer::Pool;
-use crate::fold::{Fold, Types, standing};
+use super::writer::WriterPool;
+use crate::fold::{Fold, Types, list_status};
 use crate::listing::{matches, summary};
 
 /// How many events share a frame when a whole log is written at once.
 const EVENTS_PER_BATCH: usize = 256;
 
-pub(crate) struct Shelf {
+pub(crate) struct LogFiles {
     pub(crate) root: PathBuf,
     /// Where dsh keeps its logs. Nothing there is ever changed.
     pub(crate) dsh_root: Option<PathBuf>,
@@ -35,16 +35,16 @@ pub(crate) struct Shelf {
     pub(crate) compression: Compression,
     pub(crate) locks: Arc<Locks>,
     pub(crate) index: Arc<Index>,
-    pub(crate) pool: Arc<Pool>,
+    pub(crate) pool: Arc<WriterPool>,
 }
 
-impl Shelf {
+impl LogFiles {
     pub(crate) fn create(&self, header: Header) -> Result<Box<dyn Writer>, SessionError> {
         let (file, lock) = self.claim(&header)?;
         let mut first = Vec::new();
-        self.pool.encode(|encoder| encoder.header(&header, file.compression, &mut first)).map_err(failed)?;
+        Encoder::default().header(&header, file.compression, &mut first).map_err(failed)?;
         let mut log = Log::new(file, header, 0, first, lock);
-        match log.write() {
+        match log.write_pending() {
             // The first append tries again, and pauses until there is room.
             Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {}
             outcome => drop(outcome.map_err(failed)?),
@@ -66,7 +66,8 @@ impl Shelf {
         } else if let Some(torn) = &loaded.torn {
             cut(&file, loaded.length, torn).map_err(failed)?;
         }
-        let (length, ending) = (loaded.length, if loaded.unterminated { b"\n".to_vec() } else { Vec::new() });
+        let length = loaded.length;
+        let ending = if loaded.unterminated { b"\n".to_vec() } else { Vec::new() };
         let stored = self.stored(id, loaded);
         let writer = self.pool.writer(Log::new(file, stored.header.clone(), length, ending, lock));
         Ok((stored, writer))
@@ -83,7 +84,7 @@ impl Shelf {
             inherit(&source, &file.folder, end).map_err(failed)?;
         }
         copied.extend(own.events().cloned());
-        self.write_whole(&file, header, &copied, &own.standing).map_err(failed)
+        self.write_whole(&file, header, &copied, &own.status).map_err(failed)
     }
 
     pub(crate) fn header(&self, id: &SessionId) -> Result<Header, SessionError> {
@@ -99,8 +100,8 @@ impl Shelf {
         let mut found = self.index.list(query, || {
             let own = logs_under(&self.root)?.into_iter().filter(|(file, _)| file.version == VERSION);
             let lines = own.filter_map(|(file, time)| {
-                let (header, standing) = describe(&file)?;
-                Some(Line::new(&header, &file.folder, &standing, time))
+                let (header, status) = describe(&file)?;
+                Some(Line::new(&header, &file.folder, &status, time))
             });
             Ok(lines.collect())
         })?;
@@ -221,23 +222,26 @@ impl Shelf {
     fn rewrite(&self, mut stored: Stored, original: &Path, to: &LogFile, types: Types<'_>) -> Result<(), SessionError> {
         let (mut fold, mut state) = Fold::load(&stored, None, types)?;
         if let Some(damage) = stored.damage.take() {
-            let (id, kept, original) = (&stored.header.id, stored.next_seq, original.display().to_string());
+            let Stored { header: Header { id, .. }, next_seq: kept, .. } = &stored;
+            let original = original.display().to_string();
             tracing::warn!(
                 "session {id} was damaged: {damage}. It continues from its first {kept} events; the original is {original}"
             );
             let note = Draft::from(Salvaged::new(damage, original));
-            stored.events.extend(fold.admit(vec![note], types)?.apply(&mut state));
+            stored.events.extend(fold.append(&mut state, vec![note], types)?);
         }
-        self.write_whole(to, &stored.header, &stored.events, &standing(&state)).map_err(failed)
+        self.write_whole(to, &stored.header, &stored.events, &list_status(&state)).map_err(failed)
     }
 
-    fn write_whole(&self, file: &LogFile, header: &Header, events: &[Event], standing: &Standing) -> io::Result<()> {
-        let (mut bytes, mut line) = (Vec::new(), Vec::new());
-        self.pool.encode(|encoder| {
-            encoder.header(header, file.compression, &mut bytes)?;
-            events.chunks(EVENTS_PER_BATCH).try_for_each(|batch| encoder.events(batch, file.compression, &mut bytes))
-        })?;
-        Line::new(header, &file.folder, standing, now()).write_to(&mut line)?;
+    fn write_whole(&self, file: &LogFile, header: &Header, events: &[Event], status: &ListStatus) -> io::Result<()> {
+        let mut encoder = Encoder::default();
+        let mut bytes = Vec::new();
+        encoder.header(header, file.compression, &mut bytes)?;
+        for batch in events.chunks(EVENTS_PER_BATCH) {
+            encoder.events(batch, file.compression, &mut bytes)?;
+        }
+        let mut line = Vec::new();
+        Line::new(header, &file.folder, status, now()).write_to(&mut line)?;
         self.index.add(&line)?;
         disk::make_folders(&file.folder)?;
         disk::replace(&file.path(), &bytes)?;
@@ -246,7 +250,7 @@ impl Shelf {
 
     /// The line for one of dsh's logs, unless `query` leaves it out or it has been imported.
     fn foreign(&self, file: &LogFile, updated_at: u64, query: &Query) -> Option<Summary> {
-        let bare = summary(load::header(file).ok()??, updated_at, &Standing::default());
+        let bare = summary(load::header(file).ok()??, updated_at, &ListStatus::default());
         if !matches(query, &bare) || self.locate(&bare.header.id).ok()?.version != DSH_VERSION {
             return None;
         }
@@ -275,12 +279,12 @@ fn logs_under(root: &Path) -> io::Result<Vec<(LogFile, u64)>> {
     Ok(timed.collect())
 }
 
-/// A log's header and standing, as far as it can be read.
-fn describe(file: &LogFile) -> Option<(Header, Standing)> {
+/// A log's header and status, as far as it can be read.
+fn describe(file: &LogFile) -> Option<(Header, ListStatus)> {
     let loaded = load::load(file, Detail::WithoutChunks).ok()?;
     let stored = Stored::new(loaded.header?, loaded.events, loaded.next_seq);
-    let standing = Fold::load(&stored, None, Types::Any).map(|(_, state)| standing(&state));
-    Some((stored.header, standing.unwrap_or_default()))
+    let status = Fold::load(&stored, None, Types::Any).map(|(_, state)| list_status(&state));
+    Some((stored.header, status.unwrap_or_default()))
 }
 
 /// Gives `folder` its own names for the files that hold the first `end` events of `source`. They then
