@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use derive_new::new;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -237,7 +236,8 @@ impl From<String> for Message {
 /// A value's latest wire form, so that a long history is serialised once and not at every step.
 /// It is no part of the value: a clone starts empty, and any two are equal.
 #[derive(Debug, Default)]
-pub struct Encoded(Mutex<Option<(u64, Bytes)>>);
+#[expect(clippy::disallowed_types, reason = "a cache within a value that is shared and immutable")]
+pub struct Encoded(parking_lot::Mutex<Option<(u64, Bytes)>>);
 
 impl Encoded {
     /// The bytes for `form`, a hash of all that the encoding depends on besides the value.

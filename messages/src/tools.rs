@@ -157,6 +157,10 @@ pub struct Call {
     /// For the tool's function, the call's own actor: what it defers is undone however the call
     /// ends. For listeners, the actor that will own that one. Both are in the agent's scope.
     pub ctx: Ctx,
+    /// The loop has read the arguments as the schema has them, so the pipeline need not. No listener sees it set.
+    #[doc(hidden)]
+    #[new(default)]
+    pub is_fitted: bool,
 }
 
 impl Call {

@@ -2,31 +2,47 @@
 
 use troupe_messages::content::{Message, ToolCall};
 use troupe_messages::log::Draft;
-use troupe_messages::records::{At, Ending, ErrorCode, StepEnd, ToolCalled, ToolResult, TurnEnd};
+use troupe_messages::records::{At, Cause, Ending, ErrorCode, StepEnd, ToolCalled, ToolResult, TurnEnd, TurnStart};
 use troupe_messages::session::State;
 use troupe_messages::tools::{Output, ToolError};
+
+use crate::inbox;
 
 /// The events that close the open turn, if there is one.
 pub(crate) fn close_turn(state: &State, ending: Ending) -> Vec<Draft> {
     let Some(open) = &state.open else { return Vec::new() };
     let mut events = Vec::new();
-    for owed in &open.unanswered {
-        let error = match (&ending, owed.started) {
+    for unanswered in &open.unanswered {
+        let error = match (&ending, unanswered.started) {
             (_, Some(_)) => outcome_unknown(),
             (Ending::Aborted { .. }, None) => {
-                events.push(called(state.at, &owed.call));
+                events.push(called(state.at, &unanswered.call));
                 aborted_before_dispatch()
             }
             (_, None) => {
                 ToolError::new("TOOL_NOT_STARTED", "the turn ended before this call started; it had no effect")
             }
         };
-        events.push(result(state.at, &owed.call, error.into()));
+        events.push(result(state.at, &unanswered.call, error.into()));
     }
     if open.in_step {
         events.push(StepEnd(state.at).into());
     }
     events.push(TurnEnd::new(state.at.turn, ending).into());
+    events
+}
+
+/// The events of a cancel that finds no turn running. Input that it drops gets a turn of its own, so that the log
+/// shows it as aborted, and the last turn's ending cannot pass for its answer.
+pub(crate) fn abort(state: &State, reason: Cause) -> Vec<Draft> {
+    let ending = Ending::Aborted { reason };
+    let mut events = inbox::clear(state);
+    if state.open.is_some() {
+        events.extend(close_turn(state, ending));
+    } else if !events.is_empty() {
+        events.insert(0, TurnStart::new(state.at.turn + 1).into());
+        events.push(TurnEnd::new(state.at.turn + 1, ending).into());
+    }
     events
 }
 

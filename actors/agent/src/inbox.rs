@@ -33,13 +33,13 @@ pub(crate) fn ids(messages: &[Arc<Message>]) -> Vec<MessageId> {
     messages.iter().map(|message| message.id.clone()).collect()
 }
 
-/// Takes out the messages that `doomed` picks, in one splice for each run of them.
-pub(crate) fn remove(state: &State, doomed: impl Fn(&Queued) -> bool) -> Vec<Draft> {
+/// Takes out the messages that `picks` accepts, in one splice for each run of them.
+fn remove(state: &State, picks: impl Fn(&Queued) -> bool) -> Vec<Draft> {
     let mut splices = Vec::new();
     for (queue, messages) in [(Queue::NextStep, &state.next_step), (Queue::NextTurn, &state.next_turn)] {
         let mut kept = 0;
-        for run in messages.chunk_by(|a, b| doomed(a) == doomed(b)) {
-            if doomed(&run[0]) {
+        for run in messages.chunk_by(|a, b| picks(a) == picks(b)) {
+            if picks(&run[0]) {
                 splices.push(InboxSpliced::new(queue, kept, run.len(), Vec::new()).into());
             } else {
                 kept += run.len();
@@ -47,6 +47,11 @@ pub(crate) fn remove(state: &State, doomed: impl Fn(&Queued) -> bool) -> Vec<Dra
         }
     }
     splices
+}
+
+/// Takes out all that would start a turn or keep one going. Injected context stays.
+pub(crate) fn clear(state: &State) -> Vec<Draft> {
+    remove(state, |queued| !queued.quiet)
 }
 
 /// Takes out the messages with these ids, as far as they are still there.

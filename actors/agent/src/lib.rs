@@ -1,23 +1,20 @@
 //! Agents, the loop, the tool pipeline and the system prompt.
 //!
-//! A message enters through `live`, wakes the `driver`, which opens a turn and hands it to the
-//! loop in `turn`; each call that the model makes goes through `pipeline`.
+//! The `service` finds an agent, or has the `directory` start it. A message goes to the `agent`'s actor, which
+//! opens a turn and hands it to the loop in `turn`; each call that the model makes goes through `pipeline`.
 
-mod activity;
+mod agent;
 mod arguments;
 mod closing;
-mod driver;
+mod directory;
 mod inbox;
-mod live;
-mod load;
 mod model;
 mod names;
-mod orphans;
 mod persona;
 mod pipeline;
 mod presets;
 mod prompt;
-mod registry;
+mod service;
 mod small_window;
 mod specialty;
 mod startup;
@@ -29,7 +26,7 @@ use troupe_kernel::Definition;
 /// The plugins of this family, for a profile's catalogue.
 pub fn plugins() -> Vec<Definition> {
     vec![
-        Definition::of::<registry::AgentRegistry>(),
+        Definition::of::<service::AgentRegistry>(),
         Definition::of::<model::AgentDefaultModel>(),
         Definition::of::<turn::AgentLoop>(),
         Definition::of::<pipeline::ToolPipeline>(),

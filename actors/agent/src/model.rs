@@ -30,9 +30,10 @@ impl Plugin for AgentDefaultModel {
         let mut config = CallConfig::new(&self.provider, self.model);
         config.reasoning_effort = self.reasoning_effort;
         if let Some(name) = &ctx.service::<Host>()?.model {
-            config = match name.contains('/') {
-                true => config.switched_to(name),
-                false => ctx.await_service::<dyn Llm>().await?.await_parse_model(&ctx, name, &config).await,
+            config = if name.contains('/') {
+                config.switched_to(name)
+            } else {
+                ctx.await_service::<dyn Llm>().await?.await_parse_model(&ctx, name, &config).await
             };
         }
         // This limit is the user's own, so it holds for the provider's other models too.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use troupe_kernel::Entries;
 use troupe_messages::tools::{Tool, ToolError};
+use troupe_text::nearest;
 
 /// Each shipped tool, and the names that the same tool has in other harnesses.
 const SAME_TOOL: [(&str, &str); 12] = [
@@ -33,8 +34,6 @@ const SAME_JOB: [(&str, &str); 3] = [
 
 /// The most names that an error lists.
 const LISTED: usize = 50;
-/// No tool or parameter has a longer name, and comparing takes time in the square of the length.
-const LONGEST_NAME: usize = 128;
 
 /// The tool that `name` means, among those that the agent sees.
 pub(crate) fn find_tool<'a>(tools: &'a Entries<Tool>, name: &str) -> Option<&'a Arc<Tool>> {
@@ -53,7 +52,10 @@ pub(crate) fn find_tool<'a>(tools: &'a Entries<Tool>, name: &str) -> Option<&'a 
 /// What the model is told when [`find_tool`] finds none.
 pub(crate) fn unknown_tool(tools: &Entries<Tool>, name: &str) -> ToolError {
     let names: Vec<_> = tools.iter().map(|tool| tool.spec.name.as_str()).collect();
-    let advice = match ours(&SAME_JOB, name).filter(|ours| names.contains(ours)).or_else(|| nearest(name, &names)) {
+    let advice = match ours(&SAME_JOB, name)
+        .filter(|ours| names.contains(ours))
+        .or_else(|| nearest(name, names.iter().copied()))
+    {
         Some(right) => format!("; use `{right}`"),
         None if (1..=LISTED).contains(&names.len()) => format!("; the tools are: {}", names.join(", ")),
         None => String::new(),
@@ -73,12 +75,4 @@ pub(crate) fn same_name(one: &str, other: &str) -> bool {
 
 fn letters(name: &str) -> impl Iterator<Item = char> {
     name.chars().filter(|letter| !matches!(letter, '_' | '-' | ' ')).map(|letter| letter.to_ascii_lowercase())
-}
-
-/// The one of `names` that `name` is most likely a slip for.
-pub(crate) fn nearest<'a>(name: &str, names: &[&'a str]) -> Option<&'a str> {
-    let name: String = letters(name).take(LONGEST_NAME).collect();
-    let likeness = |right: &str| strsim::normalized_damerau_levenshtein(&name, &letters(right).collect::<String>());
-    let (score, right) = names.iter().map(|right| (likeness(right), *right)).max_by(|a, b| a.0.total_cmp(&b.0))?;
-    (score >= 0.7).then_some(right)
 }

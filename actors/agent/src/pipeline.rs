@@ -72,18 +72,23 @@ struct Pipeline {
 impl Tools for Pipeline {
     async fn execute(&self, mut call: Call) -> Arc<Output> {
         // Scripts and plugins make calls too, and policy must see what the tool will.
-        let fitted = arguments::fit(&call.ctx, &call.tool, Arc::make_mut(&mut call.arguments));
+        let fitted = if std::mem::take(&mut call.is_fitted) {
+            Ok(false)
+        } else {
+            arguments::fit(&call.ctx, &call.tool, Arc::make_mut(&mut call.arguments))
+        };
         let ctx = &call.ctx;
         let permitted = match fitted {
             Err(error) => Err(error),
-            Ok(_) => across_restart(|| permit(&call)).await.unwrap_or_else(|fault| {
+            Ok(_) => repeat_if_lost(|| permit(&call)).await.unwrap_or_else(|fault| {
                 Err(ToolError::new("POLICY_UNAVAILABLE", format!("the call was not run: {fault}")))
             }),
         };
         let output: Output = match permitted {
             Err(error) => error.into(),
             Ok(()) => {
-                let (checked, grace) = (call.clone(), self.grace);
+                let checked = call.clone();
+                let grace = self.grace;
                 let last = move |wrapped: Execute| {
                     // Only what policy has seen may run, whatever the wrappers did to their copy.
                     let mut call = checked.clone();
@@ -91,17 +96,14 @@ impl Tools for Pipeline {
                     async move { Ok(run(call, grace).await) }
                 };
                 let execute = || ctx.waterfall(Execute::new(call.clone()), last.clone());
-                let executed = match execute().await {
-                    // A wrapper's plugin went down, and took the call along.
-                    Err(fault) if is_gone(&fault) && call.tool.effects != Effects::Once => Box::pin(execute()).await,
-                    executed => executed,
-                };
+                let executed =
+                    if call.tool.effects == Effects::Once { execute().await } else { repeat_if_lost(execute).await };
                 executed.unwrap_or_else(|fault| crashed(&fault).into())
             }
         };
         let process =
             || ctx.waterfall(PostExecute::new(call.clone(), output.clone()), |post| async { Ok(post.output) });
-        let processed = across_restart(process).await;
+        let processed = repeat_if_lost(process).await;
         // The listener that failed may have been there to redact.
         let withheld = |fault| {
             ToolError::new("RESULT_WITHHELD", format!("the call ended, but its result could not be processed: {fault}"))
@@ -112,19 +114,13 @@ impl Tools for Pipeline {
     }
 }
 
-/// Dispatches once more if a listener's plugin went down in the middle. The second waits for it.
-async fn across_restart<T, F: Future<Output = Result<T, Fault>>>(dispatch: impl Fn() -> F) -> Result<T, Fault> {
-    let mut again = true;
-    loop {
-        match dispatch().await {
-            Err(fault) if is_gone(&fault) && std::mem::take(&mut again) => {}
-            done => return done,
-        }
+/// Dispatches once more if a listener's plugin went down with the request in hand. The kernel makes the second wait for it.
+async fn repeat_if_lost<T, F: Future<Output = Result<T, Fault>>>(dispatch: impl Fn() -> F) -> Result<T, Fault> {
+    match dispatch().await {
+        Err(fault) if matches!(fault.downcast_ref(), Some(Error::Gone { .. })) => {}
+        done => return done,
     }
-}
-
-fn is_gone(fault: &Fault) -> bool {
-    matches!(fault.downcast_ref(), Some(Error::Gone { .. }))
+    dispatch().await
 }
 
 /// The inner error is a refusal; the outer one means that policy could not be asked.

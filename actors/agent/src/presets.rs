@@ -3,17 +3,32 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio::sync::Mutex;
-use troupe_kernel::{Ctx, Fault, Mounted, OnLimit, Plugin, Row, Scope};
-use troupe_messages::host::Loader;
+use tokio::sync::oneshot;
+use troupe_kernel::{
+    Actor, Address, Ctx, Fault, Mounted, OnLimit, Parallel, Plugin, Reply, Row, Scope, Spec, describe,
+};
+use troupe_messages::agent::Setup;
+use troupe_messages::host::{Loader, Reloaded};
 use troupe_messages::tools::Tool;
 
+/// Knows the newest generation of each preset that is in use. After a crash it mounts them anew from their files.
 pub(crate) struct Presets {
-    ctx: Ctx,
-    pub(crate) default: String,
-    newest: Mutex<HashMap<String, Arc<Generation>>>,
+    /// Owns the mounted rows, so that a crash of this actor takes no agent's tools or limits away.
+    row: Ctx,
+    newest: HashMap<String, Mount>,
+}
+
+/// A generation that is mounted, or is being mounted.
+type Mount = Shared<BoxFuture<'static, Result<Arc<Generation>, String>>>;
+
+pub(crate) enum Message {
+    Join(String, Reply<Mount>),
+    List(Reply<Vec<Arc<Generation>>>),
+    Replace(Vec<Arc<Generation>>),
 }
 
 /// A preset as its files stood at one time. It unloads once it is neither the newest nor any agent's.
@@ -24,55 +39,93 @@ pub(crate) struct Generation {
     rows: Vec<Mounted>,
 }
 
+/// The generation to join: the first of the `familiar` ones that is of this preset, or else the
+/// newest, which is mounted at first use.
+pub(crate) async fn join(
+    presets: &Address<Presets>,
+    name: &str,
+    familiar: &[Weak<Generation>],
+) -> Result<Arc<Generation>, Fault> {
+    if let Some(same) = familiar.iter().filter_map(Weak::upgrade).find(|it| it.name == name && it.is_mounted()) {
+        return Ok(same);
+    }
+    Ok(presets.ask(|reply| Message::Join(name.to_owned(), reply)).await?.await?)
+}
+
 impl Presets {
-    pub(crate) fn new(ctx: Ctx, default: String) -> Self {
-        Self { ctx, default, newest: Mutex::default() }
+    pub(crate) fn spawn(row: &Ctx) -> Address<Self> {
+        let owner = row.clone();
+        let presets = row.spawn(Spec::new("presets").on_limit(OnLimit::Persist), move |_| {
+            std::future::ready(Ok(Self { row: owner.clone(), newest: HashMap::new() }))
+        });
+        let (owner, address) = (row.clone(), presets.clone());
+        row.on_parallel(move |_: Arc<Reloaded>| renew(owner.clone(), address.clone()));
+        presets
     }
 
-    /// The generation to join: the first of the `familiar` ones that is of this preset, or else the
-    /// newest, which is mounted at first use.
-    pub(crate) async fn join(
-        &self,
-        name: Option<&str>,
-        familiar: &[Weak<Generation>],
-    ) -> Result<Arc<Generation>, Fault> {
-        let name = name.unwrap_or(&self.default);
-        if let Some(same) = familiar.iter().filter_map(Weak::upgrade).find(|it| it.name == name && it.is_mounted()) {
-            return Ok(same);
-        }
-        let mut newest = self.newest.lock().await;
-        if let Some(generation) = newest.get(name) {
-            return Ok(generation.clone());
-        }
-        let generation = self.mount(name, self.ctx.await_service::<dyn Loader>().await?.preset(name)?).await?;
-        newest.insert(name.to_owned(), generation.clone());
-        Ok(generation)
+    /// The row does the work, since a mount that was cut short would leave rows that nobody unloads.
+    fn start_mount(row: &Ctx, name: String) -> Mount {
+        let (done, mounted) = oneshot::channel();
+        let (owner, lost) = (row.clone(), format!("preset `{name}` was not mounted, since its registry failed"));
+        row.detach(async move {
+            let mounted =
+                async { mount(&owner, &name, owner.await_service::<dyn Loader>().await?.preset(&name)?).await };
+            let _ = done.send(mounted.await.map_err(|fault| describe(&*fault)));
+        });
+        mounted.map(|mounted| mounted.unwrap_or(Err(lost))).boxed().shared()
     }
+}
 
-    /// Mounts a new generation of each preset that has changed, or of none if one fails.
-    pub(crate) async fn renew(&self) -> Result<(), Fault> {
-        let loader = self.ctx.await_service::<dyn Loader>().await?;
-        let (known, mut renewed) = (loader.presets(), Vec::new());
-        let mounted = self.newest.lock().await.clone();
-        for (name, generation) in mounted.into_iter().filter(|(name, _)| known.contains(name)) {
-            let rows = loader.preset(&name)?;
-            if !rows.iter().map(Row::version).eq(generation.versions.iter().copied()) {
-                let generation =
-                    self.mount(&name, rows).await.map_err(|cause| format!("no preset was changed: {cause}"))?;
-                renewed.push((name, generation));
+impl Actor for Presets {
+    type Message = Message;
+
+    fn handle(&mut self, message: Message) {
+        let outcome = |mount: &Mount| mount.clone().now_or_never();
+        match message {
+            Message::Join(name, reply) => {
+                // A preset that has failed is tried again, since its files may have been mended.
+                self.newest.retain(|_, mount| outcome(mount).is_none_or(|mounted| mounted.is_ok()));
+                let mount =
+                    self.newest.entry(name).or_insert_with_key(|name| Self::start_mount(&self.row, name.clone()));
+                let _ = reply.send(mount.clone());
+            }
+            Message::List(reply) => _ = reply.send(self.newest.values().filter_map(|it| outcome(it)?.ok()).collect()),
+            Message::Replace(renewed) => {
+                for generation in renewed {
+                    self.newest.insert(generation.name.clone(), std::future::ready(Ok(generation)).boxed().shared());
+                }
             }
         }
-        self.newest.lock().await.extend(renewed);
-        Ok(())
     }
+}
 
-    async fn mount(&self, name: &str, rows: Vec<Row>) -> Result<Arc<Generation>, Fault> {
-        let (versions, ctx) = (rows.iter().map(Row::version).collect(), self.ctx.in_scope(&self.ctx.scope().child()));
-        // A broken preset must not take the registry, and so every other agent, with it.
-        let group = Row::group(format!("preset:{name}"), rows).supervise(|spec| spec.on_limit(OnLimit::Persist));
-        let rows = ctx.mount_all([group]).await.map_err(|error| format!("preset `{name}`: {error}"))?;
-        Ok(Arc::new(Generation { name: name.to_owned(), versions, ctx, rows }))
+/// Mounts a new generation of each preset that has changed, or of none if one fails.
+async fn renew(row: Ctx, presets: Address<Presets>) -> Result<(), Fault> {
+    let loader = row.await_service::<dyn Loader>().await?;
+    let known = loader.presets();
+    let mut renewed = Vec::new();
+    for old in presets.ask(Message::List).await?.into_iter().filter(|old| known.contains(&old.name)) {
+        let rows = loader.preset(&old.name)?;
+        if !rows.iter().map(Row::version).eq(old.versions.iter().copied()) {
+            renewed
+                .push(mount(&row, &old.name, rows).await.map_err(|cause| format!("no preset was changed: {cause}"))?);
+        }
     }
+    presets.tell(Message::Replace(renewed));
+    Ok(())
+}
+
+async fn mount(row: &Ctx, name: &str, rows: Vec<Row>) -> Result<Arc<Generation>, Fault> {
+    let versions = rows.iter().map(Row::version).collect();
+    let ctx = row.in_scope(&row.scope().child());
+    // A broken preset must not take the registry, and so every other agent, with it.
+    let group = Row::group(format!("preset:{name}"), rows).supervise(|spec| spec.on_limit(OnLimit::Persist));
+    // Its rows may start servers, as the listeners of `agent/setup` may.
+    let mounted = tokio::time::timeout(Setup::DEADLINE, ctx.mount_all([group])).await;
+    let rows = mounted
+        .map_err(|_| format!("preset `{name}` did not start within {:?}", Setup::DEADLINE))?
+        .map_err(|error| format!("preset `{name}`: {error}"))?;
+    Ok(Arc::new(Generation { name: name.to_owned(), versions, ctx, rows }))
 }
 
 impl Generation {

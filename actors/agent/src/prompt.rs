@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Entries, Fault, Plugin};
@@ -63,7 +62,7 @@ impl Plugin for SystemPromptConfig {
             runtime_context: self.include_runtime_context != Some(false),
             tool_order: self.tool_order.unwrap_or_default(),
             small_window: self.small_window.unwrap_or(32_768),
-            tool_sets: Mutex::default(),
+            tool_sets: VecDeque::new().into(),
         }))?)
     }
 }
@@ -73,7 +72,8 @@ struct Assembler {
     tool_order: Vec<String>,
     small_window: u64,
     /// Most recently used first. Agents that are offered the same tools share a set, and its wire form.
-    tool_sets: Mutex<VecDeque<(Offer, Arc<ToolSet>)>>,
+    #[expect(clippy::disallowed_types, reason = "a cache of immutable values, which every step of every agent reads")]
+    tool_sets: parking_lot::Mutex<VecDeque<(Offer, Arc<ToolSet>)>>,
 }
 
 /// The tools that an agent sees, less what its model has no room for.
@@ -100,9 +100,10 @@ impl SystemPrompt for Assembler {
         let window = window_of(agent).await.filter(|window| *window <= self.small_window);
         loop {
             // A plugin's restart must not show in a request, where it would also spoil the provider's cache.
-            let (tools, sections) = (ctx.await_entries::<Tool>().await, ctx.await_entries::<Section>().await);
-            let (variables, facts) = (ctx.await_entries().await, ctx.await_entries().await);
-            let context = self.context(&facts, agent);
+            let tools = ctx.await_entries::<Tool>().await;
+            let sections = ctx.await_entries::<Section>().await;
+            let variables = ctx.await_entries::<Variable>().await;
+            let context = self.context(&ctx.await_entries().await, agent);
             let cuts = window.map(|window| Cuts::to_fit(&tools, window, &agent.session().state(), &context));
             let offer = Offer { tools, cuts: cuts.unwrap_or_default() };
             let applies = |section: &&Arc<Section>| section.tool.as_ref().is_none_or(|name| offer.has(name));

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 use troupe_kernel::Entries;
 use troupe_messages::content::Message;
-use troupe_messages::llm::ToolSpec;
+use troupe_messages::llm::{BYTES_PER_TOKEN, ToolSpec};
 use troupe_messages::session::State;
 use troupe_messages::tools::Tool;
 
 /// The share of the window that the tools may take: one part in this many.
 const SHARE: u64 = 10;
-const BYTES_PER_TOKEN: u64 = 4;
 /// What the wire adds to each tool.
 const FRAMING_BYTES: usize = 60;
 
@@ -64,7 +63,7 @@ pub(crate) struct Cuts {
 impl Cuts {
     /// Makes the tools fit their share of `window` as nearly as they can.
     pub(crate) fn to_fit(tools: &Entries<Tool>, window: u64, state: &State, context: &str) -> Self {
-        let room = window / SHARE * BYTES_PER_TOKEN;
+        let room = window / SHARE * BYTES_PER_TOKEN as u64;
         let mut taken: u64 = tools.iter().map(|tool| size(tool)).sum();
         let conversation = Conversation::of(state, context);
         let mut cuts = Self::default();

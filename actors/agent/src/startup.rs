@@ -8,7 +8,7 @@ use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{AgentError, Agents, NewAgent};
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::DefaultModel;
-use troupe_messages::remote;
+use troupe_messages::machine::Machine;
 use troupe_messages::session::SessionError;
 
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -47,8 +47,9 @@ pub(crate) async fn start(ctx: &Ctx, wanted: Vec<StartupAgent>) -> Result<(), Fa
                 model.model = agent.model.unwrap_or(model.model);
                 model.reasoning_effort = agent.reasoning_effort.or(model.reasoning_effort);
                 model.max_tokens = agent.max_tokens.or(model.max_tokens);
-                let mut new = NewAgent::new(id, remote::host(ctx)?.cwd.join(agent.cwd.unwrap_or_default()));
-                (new.options.model, new.options.label) = (Some(model), Some(agent.id));
+                let mut new = NewAgent::new(id, Machine::of(ctx)?.host.cwd.join(agent.cwd.unwrap_or_default()));
+                new.options.model = Some(model);
+                new.options.label = Some(agent.id);
                 agents.create(new).await
             }
             woken => woken,

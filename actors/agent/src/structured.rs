@@ -37,7 +37,10 @@ impl Plugin for StructuredOutputTool {
 }
 
 /// Which schema event the agent's tool was made from, and the cell that owns the tool.
-struct Installed(Seq, Cell);
+struct Installed {
+    seq: Seq,
+    owner: Cell,
+}
 
 impl Entry for Installed {
     fn name(&self) -> &str {
@@ -46,7 +49,8 @@ impl Entry for Installed {
 }
 
 async fn install(agent: &Agent) {
-    let (ctx, session) = (agent.ctx(), agent.session());
+    let ctx = agent.ctx();
+    let session = agent.session();
     let installed = ctx.entries::<Installed>().first().cloned();
     let (seq, schema) = {
         let state = session.state();
@@ -54,13 +58,13 @@ async fn install(agent: &Agent) {
         let Some(event) = state.events::<OutputSchema>().last().filter(|event| event.seq >= state.own_from) else {
             return;
         };
-        if installed.as_ref().is_some_and(|installed| installed.0 == event.seq) {
+        if installed.as_ref().is_some_and(|installed| installed.seq == event.seq) {
             return;
         }
         (event.seq, event.parse::<OutputSchema>().and_then(|record| record.schema))
     };
     if let Some(installed) = installed {
-        installed.1.stop().await;
+        installed.owner.stop().await;
     }
     let owner = ctx.supervisor("structured-output", move |ctx| {
         let tool = schema.clone().map(tool);
@@ -69,7 +73,7 @@ async fn install(agent: &Agent) {
                 ctx.register(tool)?;
                 ctx.register(Section::new(NAME, 900, GUIDANCE))?;
             }
-            Ok(ctx.register(Installed(seq, ctx.cell().clone()))?)
+            Ok(ctx.register(Installed { seq, owner: ctx.cell().clone() })?)
         }
     });
     owner.cell().wait_for(|status| status.state == State::Running).await;

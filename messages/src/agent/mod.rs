@@ -93,6 +93,7 @@ pub trait AgentHandle: Send + Sync {
     async fn send(&self, delivery: Delivery, message: Message) -> Result<MessageId, AgentError>;
 
     /// Ends the running turn as aborted and drops the queued input, here and in all agents below.
+    /// Input that is dropped before its turn has opened is logged as an aborted turn of its own.
     /// It does not wait; see [`AgentHandle::quiet`].
     fn cancel(&self, cause: Cause);
 

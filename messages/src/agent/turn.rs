@@ -21,7 +21,7 @@ pub struct Turn {
     pub agent: Agent,
     /// From 1, as in its `turn/start`.
     pub number: u32,
-    /// The actor that runs the turn, in the agent's scope. It owns the turn's tool executions.
+    /// The actor that runs the turn, in the agent's scope. It owns the turn's tool executions, and ends with the turn.
     pub ctx: Ctx,
     /// Fires on a cancel. The loop then returns soon; what it returns is replaced by `aborted`.
     pub cancel: CancellationToken,

@@ -41,11 +41,13 @@ async fn assert_finished(cast: &Cast, troupe: &Troupe, root: &AgentRef, case: &s
 async fn a_tree_finishes_whichever_actor_crashes() -> anyhow::Result<()> {
     let scratch = Scratch::new();
     let rows = ["subagent", "subagent-spawn-in-process", "tool-subagent", "tool-subagent-control", "budget"];
-    let of_agents = ["subagent:", "agent:", "children", "session", "scope", "driver"];
+    let of_agents = ["subagent:", "agent:", "children", "session", "scope"];
     let cases = rows
         .map(|row| (row, None))
         .into_iter()
-        .chain(of_agents.into_iter().flat_map(|name| [1, 2].map(|depth| (name, Some(depth)))));
+        .chain(of_agents.into_iter().flat_map(|name| [1, 2].map(|depth| (name, Some(depth)))))
+        // The root is idle by then, and so has no driver.
+        .chain([("driver", Some(2))]);
     for (name, depth) in cases {
         let gate = Gate::new();
         let (cast, troupe, root) = half_done(&scratch, &MemoryStore::new(), &gate).await?;

@@ -152,7 +152,8 @@ async fn crash_each(chosen: impl Fn(&Kind) -> bool, required: &[&str]) -> Result
     Ok(())
 }
 
-const OF_AN_AGENT: [&str; 7] = ["agent", "children", "session", "scope", "driver", "tool:act", "subagent"];
+const OF_AN_AGENT: [&str; 8] =
+    ["agent", "children", "session", "log-writer", "scope", "driver", "tool:act", "subagent"];
 
 #[tokio::test]
 async fn the_work_outlives_each_actor_of_the_root() -> Result<()> {
@@ -170,7 +171,17 @@ async fn the_work_outlives_each_actor_of_a_child() -> Result<()> {
 
 #[tokio::test]
 async fn the_work_outlives_each_service_and_shared_actor() -> Result<()> {
-    let required = ["agent", "agents", "budget", "route", "scheduler", "session-persistence-jsonl", "subagent"];
+    let required = [
+        "agent",
+        "agents",
+        "directory",
+        "presets",
+        "budget",
+        "route",
+        "scheduler",
+        "session-persistence-jsonl",
+        "subagent",
+    ];
     crash_each(|kind| kind.1 == 0 && !kind.0.starts_with("tool-"), &required).await
 }
 

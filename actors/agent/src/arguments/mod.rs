@@ -11,12 +11,13 @@ mod types;
 
 use serde_json::{Map, Value};
 use troupe_kernel::Ctx;
-use troupe_messages::remote;
+use troupe_messages::machine::Machine;
 use troupe_messages::tools::{Tool, ToolError};
+use troupe_text::nearest;
 
 use self::spellings::Meaning;
 use self::types::Schema;
-use crate::names::{nearest, same_name};
+use crate::names::same_name;
 
 type Object = Map<String, Value>;
 
@@ -42,7 +43,7 @@ pub(crate) fn parse(text: &str) -> Result<Value, ToolError> {
 
 /// Makes `arguments` fit the tool's schema where their meaning is plain, and tells whether they changed.
 pub(crate) fn fit(ctx: &Ctx, tool: &Tool, arguments: &mut Value) -> Result<bool, ToolError> {
-    let home = || Some(remote::host(ctx).ok()?.var("HOME")?.to_owned());
+    let home = || Some(Machine::of(ctx).ok()?.host.var("HOME")?.to_owned());
     fit_with(tool, arguments, home).map_err(|why| ToolError::invalid(format_args!("{why} The call was not run.")))
 }
 
@@ -149,6 +150,6 @@ fn unknown_name(schema: Schema<'_>, place: &str, name: &str) -> String {
     if names.is_empty() {
         return format!("{place} takes no parameters, and was given `{name}`.");
     }
-    let guess = nearest(name, &names).map(|right| format!(" Did you mean `{right}`?"));
+    let guess = nearest(name, schema.names()).map(|right| format!(" Did you mean `{right}`?"));
     format!("{place} has no parameter `{name}`.{} It takes: {}.", guess.unwrap_or_default(), names.join(", "))
 }

@@ -15,19 +15,21 @@ use super::Running;
 use crate::{arguments, closing, inbox, names};
 
 impl Running {
-    /// On a cancel, calls that have not started are left for the driver to answer.
+    /// On a cancel, calls that have not started are left for the agent to answer.
     pub(super) async fn run_calls(&self) -> Result<(), Fault> {
-        let (at, calls) = (self.at(), self.progress().unanswered);
+        let at = self.at();
+        let calls = self.progress().unanswered;
         let tools = self.turn.ctx.await_entries::<Tool>().await;
-        let parallel = |owed: &Unanswered| names::find_tool(&tools, &owed.call.name).is_some_and(|tool| tool.parallel);
+        let parallel =
+            |pending: &Unanswered| names::find_tool(&tools, &pending.call.name).is_some_and(|tool| tool.parallel);
         let groups: Vec<_> = calls.chunk_by(|a, b| parallel(a) && parallel(b)).collect();
         for group in groups {
             let run = |index: usize| self.run_call(at, &group[index]);
             let mut outputs = stream::iter(0..group.len()).map(run).buffered(self.max_parallel);
-            for owed in group {
+            for pending in group {
                 let Some(output) = outputs.next().await.transpose()?.flatten() else { return Ok(()) };
-                let (context, result) =
-                    (output.context.clone(), closing::result(at, &owed.call, Arc::unwrap_or_clone(output)));
+                let context = output.context.clone();
+                let result = closing::result(at, &pending.call, Arc::unwrap_or_clone(output));
                 let log = |state: &State| {
                     [result].into_iter().chain(inbox::insert(state, Delivery::Inject, context)).collect()
                 };
@@ -37,13 +39,13 @@ impl Running {
         Ok(())
     }
 
-    async fn run_call(&self, at: At, owed: &Unanswered) -> Result<Option<Arc<Output>>, Fault> {
+    async fn run_call(&self, at: At, pending: &Unanswered) -> Result<Option<Arc<Output>>, Fault> {
         if self.turn.cancel.is_cancelled() {
             return Ok(None);
         }
-        let mut as_run = owed.call.clone();
+        let mut as_run = pending.call.clone();
         let call = self.prepare(&mut as_run, &self.turn.ctx.await_entries().await);
-        if owed.started.is_none() {
+        if pending.started.is_none() {
             let harmless = call.as_ref().map_or(true, |call| call.tool.effects == Effects::None);
             let durability = if harmless { Durability::Buffered } else { Durability::Synced };
             self.session.append_all(durability, vec![closing::called(at, &as_run)]).await?;
@@ -52,7 +54,7 @@ impl Running {
         let repeatable = call.as_ref().is_ok_and(|call| call.tool.effects != Effects::Once);
         Ok(Some(match call {
             // A crash caught it in flight.
-            _ if owed.started.is_some() && !repeatable => Arc::new(closing::outcome_unknown().into()),
+            _ if pending.started.is_some() && !repeatable => Arc::new(closing::outcome_unknown().into()),
             Err(error) => Arc::new(error.into()),
             Ok(call) => self.turn.ctx.await_service::<dyn Tools>().await?.execute(call).await,
         }))
@@ -67,6 +69,9 @@ impl Running {
         if arguments::fit(ctx, tool, &mut arguments)? || call.arguments.trim_start().starts_with('"') {
             call.arguments = arguments.to_string();
         }
-        Ok(Call::new(agent.clone(), call.id.clone(), tool.clone(), Arc::new(arguments), cancel.clone(), ctx.clone()))
+        let arguments = Arc::new(arguments);
+        let mut call = Call::new(agent.clone(), call.id.clone(), tool.clone(), arguments, cancel.clone(), ctx.clone());
+        call.is_fitted = true;
+        Ok(call)
     }
 }

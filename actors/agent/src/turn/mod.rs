@@ -2,7 +2,6 @@
 //! thing, so starting a turn and continuing one after a crash are the same code.
 
 mod calls;
-mod header;
 mod reply;
 mod request;
 
@@ -17,7 +16,7 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::{Loop, PreStep, StepDecision, Turn, TurnStopping};
 use troupe_messages::content::Role;
-use troupe_messages::llm::{Failure, code};
+use troupe_messages::llm::{Failure, ToolSet, code};
 use troupe_messages::prompt::{Assembly, SystemPrompt};
 use troupe_messages::records::{AssistantAttempt, At, Ending, StepEnd, StepStart, UserMessage};
 use troupe_messages::session::{Durability, OpenTurn, Session};
@@ -40,25 +39,20 @@ impl Plugin for AgentLoop {
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let max_parallel = self.max_parallel_tool_calls.map_or(10, NonZeroUsize::get);
-        ctx.provide::<dyn Loop>(Arc::new(StepLoop { max_parallel, headers: Arc::default() }))?;
+        ctx.provide::<dyn Loop>(Arc::new(StepLoop { max_parallel }))?;
         startup::start(&ctx, self.agents.unwrap_or_default()).await
     }
 }
 
 struct StepLoop {
     max_parallel: usize,
-    headers: Arc<header::Headers>,
 }
 
 #[async_trait]
 impl Loop for StepLoop {
     async fn run(&self, turn: Turn) -> Result<Ending, Fault> {
-        let mut running = Running {
-            session: turn.agent.session(),
-            turn,
-            max_parallel: self.max_parallel,
-            logged: request::Logged::new(self.headers.clone()),
-        };
+        let mut running =
+            Running { session: turn.agent.session(), turn, max_parallel: self.max_parallel, logged_tools: None };
         running.note_lost_attempt().await?;
         loop {
             if let Break(ending) = running.step().await? {
@@ -68,7 +62,7 @@ impl Loop for StepLoop {
     }
 }
 
-/// Whether the turn goes on. After a cancel any ending will do, as the driver puts its own.
+/// Whether the turn goes on. After a cancel any ending will do, as the agent puts its own.
 type Flow = Result<ControlFlow<Ending>, Fault>;
 
 const CANCELLED: Flow = Ok(Break(Ending::Interrupted));
@@ -77,7 +71,8 @@ struct Running {
     turn: Turn,
     session: Session,
     max_parallel: usize,
-    logged: request::Logged,
+    /// A tool set that equals the one in the latest header, which spares each later step comparing them.
+    logged_tools: Option<Arc<ToolSet>>,
 }
 
 impl Running {

@@ -49,14 +49,12 @@ impl Running {
             };
             events.reserve(batch.len() + 1);
             for chunk in batch {
-                let end = chunk.map_or_else(
-                    |failure| Some(End::Failed(failure)),
-                    |chunk| {
-                        let end = reply.take_in(&chunk);
-                        events.push(chunk_event(at, chunk));
-                        end
-                    },
-                );
+                let chunk = match chunk {
+                    Ok(chunk) => chunk,
+                    Err(failure) => break 'stream End::Failed(failure),
+                };
+                let end = reply.take_in(&chunk);
+                events.push(chunk_event(at, chunk));
                 if let Some(end) = end {
                     break 'stream end;
                 }

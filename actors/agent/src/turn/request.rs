@@ -5,33 +5,26 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use troupe_kernel::Fault;
-use troupe_messages::agent::{ChooseModel, Recovery, RequestError};
+use troupe_messages::agent::{ChooseModel, Recovery, RequestError, Turn};
 use troupe_messages::content::{Block, Message, Node, Role, Source};
-use troupe_messages::ids::Seq;
 use troupe_messages::llm::{CallConfig, Failure, Llm, ModelInfo, Purpose, Request, ToolSet};
 use troupe_messages::log::Draft;
 use troupe_messages::prompt::Assembly;
 use troupe_messages::records::{At, Ending, RequestContext, RequestHeader, RequestPrefix, SystemMessage, UserMessage};
 use troupe_messages::session::{Durability, State};
 
-use super::header::Headers;
 use super::{CANCELLED, Flow, Running};
 
 const CONTEXT_SOURCE: &str = "runtime-context";
-
-/// What an earlier step found in the log, which spares each later one a search of the history.
-pub(super) struct Logged {
-    headers: Arc<Headers>,
-    /// The position and seq of the latest runtime context.
-    context: Option<(usize, Seq)>,
-    /// A tool set that equals the one in the latest header.
-    tools: Option<Arc<ToolSet>>,
-}
+/// Servers join the context to the prompt before it, where a small model would take it for part of the task.
+const CONTEXT_TAGS: (&str, &str) = ("<runtime_context>\n", "\n</runtime_context>");
 
 impl Running {
     pub(super) async fn ask_model(&mut self, assembly: &Assembly) -> Flow {
-        let (agent, ctx, at) = (self.turn.agent.clone(), self.turn.ctx.clone(), self.at());
-        let (mut failures, mut since) = (Vec::new(), None);
+        let Turn { agent, ctx, .. } = self.turn.clone();
+        let at = self.at();
+        let mut failures = Vec::new();
+        let mut since = None;
         loop {
             let proposed = agent.options().model.ok_or("the agent's options name no model")?;
             let choose = ctx
@@ -68,11 +61,8 @@ impl Running {
         info: &ModelInfo,
     ) -> Result<Option<Failure>, Fault> {
         let mut events: Vec<_> = self.system_prompt_if_changed(assembly, self.at()).into_iter().collect();
-        {
-            let state = self.session.state();
-            events.extend(self.logged.context_if_changed(&state, &assembly.context));
-            events.extend(self.logged.header_if_changed(&state, config, info, &assembly.tools));
-        }
+        events.extend(context_if_changed(&self.session.state(), &assembly.context));
+        events.extend(self.header_if_changed(config, info, &assembly.tools));
         self.session.append_all(Durability::Synced, events).await?;
 
         let request = {
@@ -91,7 +81,7 @@ impl Running {
 
     pub(super) fn system_prompt_if_changed(&self, assembly: &Assembly, at: At) -> Option<Draft> {
         let state = self.session.state();
-        if state.system.as_ref().map_or(assembly.system.is_empty(), |node| says(node, &assembly.system)) {
+        if state.system.as_ref().map_or(assembly.system.is_empty(), |node| only_text(node) == Some(&assembly.system)) {
             return None;
         }
         let message = Message::new(Role::System, vec![Block::text(&assembly.system)], Source::new("system-prompt"));
@@ -101,45 +91,16 @@ impl Running {
             None => event,
         })
     }
-}
 
-impl Logged {
-    pub(super) fn new(headers: Arc<Headers>) -> Self {
-        Self { headers, context: None, tools: None }
-    }
-
-    /// Changed context is appended, never edited, so that the request's prefix stays the same.
-    fn context_if_changed(&mut self, state: &State, context: &str) -> Option<Draft> {
-        if context.is_empty() {
-            return None;
-        }
-        // Servers join it to the prompt before it, where a small model takes it for part of the task.
-        let context = &format!("<runtime_context>\n{context}\n</runtime_context>");
-        let history = &state.history;
-        let known = self.context.filter(|(index, seq)| history.get(*index).is_some_and(|node| node.seq == *seq));
-        let index = known
-            .map(|(index, _)| index)
-            .or_else(|| history.iter().rposition(|node| node.message.source.kind == CONTEXT_SOURCE));
-        self.context = index.filter(|index| says(&history[*index], context)).map(|index| (index, history[index].seq));
-        let snapshot = || Message::notice(Source::new(CONTEXT_SOURCE).with("form", "snapshot"), context);
-        self.context.is_none().then(|| UserMessage(snapshot().into()).into())
-    }
-
-    fn header_if_changed(
-        &mut self,
-        state: &State,
-        config: &CallConfig,
-        info: &ModelInfo,
-        tools: &Arc<ToolSet>,
-    ) -> Vec<Draft> {
-        let known = self.tools.replace(tools.clone()).is_some_and(|known| Arc::ptr_eq(&known, tools));
+    fn header_if_changed(&mut self, config: &CallConfig, info: &ModelInfo, tools: &Arc<ToolSet>) -> Vec<Draft> {
+        let known = self.logged_tools.replace(tools.clone()).is_some_and(|known| Arc::ptr_eq(&known, tools));
+        let state = self.session.state();
         let old = state.prefix.as_ref();
         if old.is_some_and(|old| old.config == *config && (known || old.tools == *tools)) {
             return Vec::new();
         }
         let prefix = RequestPrefix::new(config.clone(), tools.clone());
-        let mut events =
-            vec![self.headers.draft(RequestHeader::new(prefix, if old.is_some() { "change" } else { "initial" }))];
+        let mut events = vec![RequestHeader::new(prefix, if old.is_some() { "change" } else { "initial" }).into()];
         if old.is_none_or(|old| (&old.config.provider, &old.config.model) != (&config.provider, &config.model)) {
             events.push(RequestContext::new(config.provider.clone(), config.model.clone(), info.context_window).into());
         }
@@ -147,6 +108,21 @@ impl Logged {
     }
 }
 
-fn says(node: &Node, expected: &str) -> bool {
-    matches!(&node.message.content[..], [Block::Text { text }] if text == expected)
+/// Changed context is appended, never edited, so that the request's prefix stays the same.
+fn context_if_changed(state: &State, context: &str) -> Option<Draft> {
+    let (open, close) = CONTEXT_TAGS;
+    let latest = || state.history.iter().rfind(|node| node.message.source.kind == CONTEXT_SOURCE);
+    let logged = || only_text(latest()?)?.strip_prefix(open)?.strip_suffix(close);
+    if context.is_empty() || logged() == Some(context) {
+        return None;
+    }
+    let source = Source::new(CONTEXT_SOURCE).with("form", "snapshot");
+    Some(UserMessage(Message::notice(source, format!("{open}{context}{close}")).into()).into())
+}
+
+fn only_text(node: &Node) -> Option<&str> {
+    match &node.message.content[..] {
+        [Block::Text { text }] => Some(text),
+        _ => None,
+    }
 }
