@@ -32,14 +32,9 @@ pub(crate) async fn boot(
 ) -> Result<Vec<Mounted>, troupe_kernel::Error> {
     root.provide(host.clone())?;
     root.register(troupe_machine::local(host.clone()))?;
-    let reader = Reader { loader, host };
-    let shared = Arc::new(Shared {
-        root: root.clone(),
-        roster: SetOnce::new(),
-        sources: watch::Sender::new(absolute([reader.usual_sources(), files].concat()).collect()),
-        staged: watch::Sender::default(),
-        reader,
-    });
+    let sources = watch::Sender::new(absolute([usual_sources(&loader, &host), files].concat()).collect());
+    let staged = watch::Sender::default();
+    let shared = Arc::new(Shared { root: root.clone(), loader, host, roster: SetOnce::new(), sources, staged });
     let own = shared.clone();
     let spec = Spec::new("loader").on_limit(OnLimit::Persist);
     let reloader = root.spawn_actor(spec, move |ctx| Reloader::start(ctx, own.clone()));
@@ -53,7 +48,8 @@ pub(crate) async fn boot(
 /// The reloader's config, and the snapshots that it alone publishes.
 struct Shared {
     root: Ctx,
-    reader: Reader,
+    loader: ProfileLoader,
+    host: Arc<Host>,
     /// Set once the profile has booted.
     roster: SetOnce<Arc<Roster>>,
     /// Those of failed attempts too, so that mending a file is noticed.
@@ -70,28 +66,24 @@ struct Handle {
 #[async_trait]
 impl Loader for Handle {
     fn presets(&self) -> Vec<String> {
-        self.shared.reader.loader.environment.presets()
+        self.shared.loader.environment.presets()
     }
 
     fn row(&self, plugin: &str, config: serde_json::Value) -> Result<Row, Fault> {
-        let definition = self.shared.reader.loader.plugin(plugin);
+        let definition = self.shared.loader.plugin(plugin);
         Ok(definition.ok_or_else(|| format!("there is no plugin `{plugin}`"))?.row(config)?)
     }
 
     fn preset(&self, name: &str) -> Result<Vec<Row>, Fault> {
         let mut files = Vec::new();
         let staged = self.shared.staged.borrow().get(name).cloned();
-        let rows = staged.map_or_else(|| self.shared.reader.preset(name, &mut files), Ok);
+        let rows = staged.map_or_else(|| self.shared.preset(name, &mut files), Ok);
         self.reloader.tell(Message::PresetRead { in_use: rows.is_ok().then(|| name.to_owned()), files });
         rows
     }
 
     fn sources(&self) -> watch::Receiver<BTreeSet<PathBuf>> {
         self.shared.sources.subscribe()
-    }
-
-    async fn reload(&self) -> Result<Vec<String>, Fault> {
-        Ok(self.reload_unless(Box::new(|| false)).await?.unwrap_or_default())
     }
 
     async fn reload_unless(&self, stale: Box<dyn Fn() -> bool + Send>) -> Outcome {
@@ -176,8 +168,8 @@ impl Reloader {
         let presets = self.presets_in_use.clone();
         let reading = tokio::task::spawn_blocking(move || {
             let mut files = Vec::new();
-            let config = shared.reader.config(&presets, &mut files);
-            files.extend(shared.reader.usual_sources());
+            let config = shared.config(&presets, &mut files);
+            files.extend(usual_sources(&shared.loader, &shared.host));
             Message::Read { config, files }
         });
         self.ctx.pipe(async move {
@@ -222,18 +214,13 @@ fn absolute(paths: Vec<PathBuf>) -> impl Iterator<Item = PathBuf> {
     paths.into_iter().filter_map(|path| std::path::absolute(path).ok())
 }
 
-/// Reads rows after the boot. Each method adds the files that it read to `files`, even if it fails.
-struct Reader {
-    loader: ProfileLoader,
-    host: Arc<Host>,
+/// The files and folders that shape the profile or would, if they existed.
+fn usual_sources(loader: &ProfileLoader, host: &Host) -> Vec<PathBuf> {
+    [loader.environment.sources(&loader.profile), host.patches.clone()].concat()
 }
 
-impl Reader {
-    /// The files and folders that shape the profile or would, if they existed.
-    fn usual_sources(&self) -> Vec<PathBuf> {
-        [self.loader.environment.sources(&self.loader.profile), self.host.patches.clone()].concat()
-    }
-
+/// Reading rows after the boot. The files that were read are added to `files`, even after a failure.
+impl Shared {
     fn preset(&self, name: &str, files: &mut Vec<PathBuf>) -> Result<Vec<Row>, Fault> {
         let preset = Profile::preset(name, &self.loader.profile, &self.loader.environment)?;
         let rows = self.loader.rows(&preset, files)?;

@@ -85,12 +85,14 @@ pub trait Loader: Send + Sync {
     fn sources(&self) -> tokio::sync::watch::Receiver<BTreeSet<PathBuf>>;
 
     /// Reads them again and applies all that has changed, or nothing. Gives the ids of the changed rows.
-    async fn reload(&self) -> Result<Vec<String>, Fault>;
+    async fn reload(&self) -> Result<Vec<String>, Fault> {
+        Ok(self.reload_unless(Box::new(|| false)).await?.unwrap_or_default())
+    }
 
     /// As [`Loader::reload`], but asks `stale` between reading and applying. If the files have changed
     /// meanwhile, what was read may be half written: nothing is applied, and it gives `None`.
-    async fn reload_unless(&self, stale: Box<dyn Fn() -> bool + Send>) -> Result<Option<Vec<String>>, Fault> {
-        if stale() { Ok(None) } else { self.reload().await.map(Some) }
+    async fn reload_unless(&self, _stale: Box<dyn Fn() -> bool + Send>) -> Result<Option<Vec<String>>, Fault> {
+        Err("this loader cannot read its files again".into())
     }
 }
 

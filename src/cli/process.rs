@@ -10,6 +10,7 @@ use futures::{FutureExt, StreamExt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
@@ -59,10 +60,9 @@ pub(super) fn catch_signals(owns_terminal: bool) -> io::Result<BoxFuture<'static
 }
 
 /// Standard output carries answers and protocols, so diagnostics never go there.
-pub(super) fn log_to_stderr(level: impl Into<tracing::level_filters::LevelFilter>) {
-    let level = level.into();
+pub(super) fn log_to_stderr(level: LevelFilter) {
     // The MCP library quotes addresses and replies, keys and all. Its failures are reported without them.
-    let targets = Targets::new().with_default(level).with_target("rmcp", tracing::level_filters::LevelFilter::OFF);
+    let targets = Targets::new().with_default(level).with_target("rmcp", LevelFilter::OFF);
     let log = tracing_subscriber::fmt()
         .with_ansi(false)
         .log_internal_errors(false)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use config::{Config, File, FileFormat, Source};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use tracing::level_filters::LevelFilter;
 use troupe::kernel::KernelBuilder;
 use troupe_profiles::{Environment, suggest};
@@ -21,22 +21,18 @@ pub(super) struct Settings {
     #[serde(skip)]
     pub(super) file: Option<PathBuf>,
     pub(super) model: Option<String>,
-    #[serde(default)]
-    pub(super) log: Log,
+    /// The least grave diagnostics that are shown.
+    #[serde(deserialize_with = "level")]
+    pub(super) log: LevelFilter,
     arbiters: Option<NonZeroUsize>,
     undo_deadline_ms: Option<NonZeroU32>,
     policy_deadline_ms: Option<NonZeroU32>,
 }
 
-/// The least grave diagnostics that are shown.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub(super) struct Log(LevelFilter);
-
 impl Settings {
     pub(super) fn read(environment: &Environment) -> anyhow::Result<Self> {
         let path = environment.home().join("settings.toml");
-        let mut layers = Config::builder();
+        let mut layers = Config::builder().set_default("log", "warn")?;
         let found = path.metadata().ok();
         if let Some(metadata) = &found {
             ensure!(metadata.len() <= MAX_BYTES, "{}: larger than the limit of 1 MiB", path.display());
@@ -70,22 +66,6 @@ impl Settings {
     }
 }
 
-impl Default for Log {
-    fn default() -> Self {
-        Self(LevelFilter::WARN)
-    }
-}
-
-impl TryFrom<String> for Log {
-    type Error = <LevelFilter as std::str::FromStr>::Err;
-
-    fn try_from(level: String) -> Result<Self, Self::Error> {
-        level.parse().map(Self)
-    }
-}
-
-impl From<Log> for LevelFilter {
-    fn from(log: Log) -> Self {
-        log.0
-    }
+fn level<'de, D: Deserializer<'de>>(name: D) -> Result<LevelFilter, D::Error> {
+    String::deserialize(name)?.parse().map_err(serde::de::Error::custom)
 }

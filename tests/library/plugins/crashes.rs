@@ -1,4 +1,4 @@
-//! Each actor that holds state for plugins, MCP servers, hooks and skills, crashed in the middle of its work.
+//! Each actor that holds state for plugins, MCP servers and hooks, crashed in the middle of its work.
 
 use std::sync::Arc;
 
@@ -59,12 +59,12 @@ impl Scratch {
 }
 
 #[tokio::test]
-async fn an_agent_without_servers_hooks_or_skills_starts_no_actor_for_them() -> Result<()> {
+async fn an_agent_without_servers_or_hooks_starts_no_actor_for_them() -> Result<()> {
     let scratch = Scratch::new();
     let troupe = scratch.with_plugins(&[]).start().await?;
     troupe.agent().create().await?.ask("hello").await?;
 
-    for path in ["mcp-tools", "project-hooks", "own-plugins", "skill/cache"] {
+    for path in ["mcp-tools", "project-hooks"] {
         assert!(actor(&troupe, path).is_err(), "{path}");
     }
     assert!(actor(&troupe, "mcp/pool")?.children().is_empty());
@@ -177,20 +177,21 @@ async fn a_crash_of_the_loader_fails_that_reload_and_the_next_one_works() -> Res
 }
 
 #[tokio::test]
-async fn an_agents_own_guard_holds_through_a_crash_of_the_actor_that_runs_it() -> Result<()> {
+async fn an_agents_own_guard_holds_through_a_crash_and_goes_when_it_is_stopped() -> Result<()> {
     let scratch = Scratch::new();
     let troupe = scratch.with_plugins(&[]).on_approval(|_| async { Verdict::AllowedOnce }).start().await?;
     let agent = troupe.agent().preset("cordis").create().await?;
     let source = "export const apply = (ctx) => ctx.tools.guard(() => 'no globs', {tools: ['glob']});";
     call(&agent, "cordis_define", json!({ "name": "mine", "source": source })).await?;
     call(&agent, "cordis_run", json!({ "name": "mine" })).await?;
-    let plugins = actor(&troupe, "own-plugins")?;
-    crash_at_the_next_call(&troupe, plugins.clone());
+    let plugin = actor(&troupe, "plugin:mine")?;
+    crash_at_the_next_call(&troupe, plugin.clone());
 
     assert!(call(&agent, "glob", json!({ "pattern": "*" })).await?.starts_with("Error"));
     assert_eq!(call(&agent, "glob", json!({ "pattern": "*" })).await?, "Error: no globs");
-    assert_eq!(plugins.status().restarts, 1);
+    assert_eq!(plugin.status().restarts, 1);
     assert_eq!(call(&agent, "cordis_stop", json!({ "name": "mine" })).await?, "Stopped `mine`.");
+    assert!(!call(&agent, "glob", json!({ "pattern": "*" })).await?.starts_with("Error"));
     troupe.shutdown().await;
     Ok(())
 }
@@ -240,21 +241,6 @@ async fn a_guard_whose_file_was_emptied_still_denies_after_a_crash_of_its_reader
 
     assert!(result.contains("has changed since the folder was trusted"), "{result}");
     assert!(!scratch.workspace().join("file").exists());
-    troupe.shutdown().await;
-    Ok(())
-}
-
-#[tokio::test]
-async fn skills_are_found_while_their_cache_restarts() -> Result<()> {
-    let scratch = Scratch::new();
-    scratch.save("skills/pdf/SKILL.md", "Read the first page.");
-    let troupe = crashing_in_each_turn(scratch.with_plugins(&[]), "skill/cache").start().await?;
-    let agent = troupe.agent().create().await?;
-
-    assert!(call(&agent, "skill", json!({ "name": "pdf" })).await?.contains("Read the first page."));
-    scratch.save("skills/pdf/SKILL.md", "---\ndisable-model-invocation: true\n---\nGo.");
-    assert!(call(&agent, "skill", json!({ "name": "pdf" })).await?.contains("only the user can start"));
-    assert_eq!(actor(&troupe, "skill/cache")?.status().restarts, 1);
     troupe.shutdown().await;
     Ok(())
 }

@@ -145,6 +145,24 @@ async fn agents_and_their_children_keep_their_generation_of_a_preset() -> Result
     Ok(())
 }
 
+#[tokio::test]
+async fn a_setting_of_dshs_is_dropped_or_refused_in_a_reload_and_in_a_presets_group() -> Result<()> {
+    let scratch = Scratch::new();
+    let troupe = scratch.with_plugins(&[]).start().await?;
+
+    scratch.save("cordis.patch.yml", "- {id: skill-filesystem, config: {watch: false}}");
+    troupe.reload().await?;
+    scratch.save("cordis.patch.yml", "- {id: llm-deepseek, config: {timeoutMs: 5000}}");
+    assert!(refusal(&troupe).await.contains("use `streamIdleTimeoutMs`"));
+
+    scratch
+        .save("presets/mine.yml", "- {group: true, config: [{name: tool-fs-search, config: {searchMetaMaxBytes: 1}}]}");
+    let refused = troupe.agent().preset("mine").create().await;
+    assert!(refused.is_err_and(|error| error.to_string().contains("use `globMaxResults`")));
+    troupe.shutdown().await;
+    Ok(())
+}
+
 /// Starts with the watcher on, and gives the changed rows of each reload.
 async fn watched(builder: Builder) -> Result<(Troupe, UnboundedReceiver<Vec<String>>)> {
     let (sender, reloads) = unbounded_channel();

@@ -29,7 +29,7 @@ use crate::project::{self, MAX_FILE_BYTES, Warnings};
 use crate::settings::PROJECT_FILES;
 
 /// Runs the command hooks in Claude Code's settings: the user's, and those of a trusted project.
-#[derive(Clone, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct ClaudeCodeHooks {
     /// Use this file alone. It counts as the user's own, so it needs no trust.
@@ -39,41 +39,27 @@ pub(crate) struct ClaudeCodeHooks {
     /// `CLAUDE_PROJECT_DIR` for the user's hooks. Default: the workspace.
     project_dir: Option<PathBuf>,
     /// For a hook that has no `timeout` of its own. Default: 600000.
-    default_timeout_ms: u64,
+    default_timeout_ms: Option<u64>,
     /// How much of a hook's standard error is logged. Default: 500.
-    stderr_summary_max_chars: usize,
+    stderr_summary_max_chars: Option<usize>,
     /// Run hooks inside the agent's sandbox.
     sandbox: bool,
-}
-
-impl Default for ClaudeCodeHooks {
-    fn default() -> Self {
-        Self {
-            config_path: None,
-            plugin_root: None,
-            project_dir: None,
-            default_timeout_ms: 600_000,
-            stderr_summary_max_chars: 500,
-            sandbox: false,
-        }
-    }
 }
 
 impl Plugin for ClaudeCodeHooks {
     const NAME: &'static str = "hooks-claude-code";
     const INJECT: &'static [&'static str] = &["host"];
 
-    async fn start(self, ctx: Ctx) -> Result<(), Fault> {
+    async fn start(mut self, ctx: Ctx) -> Result<(), Fault> {
         let host = ctx.service::<Host>()?;
-        let resolve = |path: &Option<PathBuf>| path.as_ref().map(|path| project::resolve(&host, path));
+        for path in [&mut self.config_path, &mut self.plugin_root, &mut self.project_dir].into_iter().flatten() {
+            *path = project::resolve(&host, path);
+        }
         let usual = || host.claude_home().map(|home| home.join("settings.json")).unwrap_or_default();
-        let file = resolve(&self.config_path).unwrap_or_else(usual);
         let mut shared = Shared {
             ctx: ctx.clone(),
-            plugin_root: resolve(&self.plugin_root),
-            project_dir: resolve(&self.project_dir),
+            file: self.config_path.clone().unwrap_or_else(usual),
             config: self,
-            file,
             own: Arc::default(),
             booted: log::now(),
             warnings: Warnings::default(),
@@ -97,8 +83,6 @@ impl Plugin for ClaudeCodeHooks {
 struct Shared {
     ctx: Ctx,
     config: ClaudeCodeHooks,
-    plugin_root: Option<PathBuf>,
-    project_dir: Option<PathBuf>,
     /// The user's file, and what it says.
     file: PathBuf,
     own: Arc<Settings>,
@@ -144,19 +128,15 @@ impl Shared {
         let ctx = agent.ctx();
         let row = self.ctx.cell().path();
         let of_parent = |parent: &Agent| Some(parent.ctx().entries::<Installed>().named(&row)?.hooks.clone());
-        let hooks = match agent.parent().and_then(of_parent) {
-            Some(hooks) => hooks.inherit(&ctx),
+        let sources = match agent.parent().and_then(of_parent) {
+            Some(hooks) => hooks.sources.iter().map(|source| source.inherit(&ctx)).collect(),
             // A child also gets here while its parent's scope restarts, and must be guarded all the same.
-            None => {
-                let sources = self.sources(&agent).await?;
-                if sources.is_empty() {
-                    return Ok(());
-                }
-                let project_dir = self.project_dir.clone().unwrap_or_else(|| project::workspace(&agent));
-                Hooks { shared: self, sources, project_dir }
-            }
+            None => self.sources(&agent).await?,
         };
-        let hooks = Arc::new(hooks);
+        if sources.is_empty() {
+            return Ok(());
+        }
+        let hooks = Arc::new(Hooks { shared: self, sources });
         ctx.register(Installed { row, hooks: hooks.clone() })?;
         Listeners::install(hooks, &agent);
         Ok(())
@@ -173,7 +153,7 @@ impl Shared {
             return Ok(sources);
         }
         if !self.own.hooks.is_empty() && (is_explicit || is_free(&self.file)) {
-            sources.push(Source::User(self.own.clone()));
+            sources.push(Source::new(&ctx, self.own.clone(), None));
         }
         if is_explicit {
             return Ok(sources);
@@ -186,7 +166,7 @@ impl Shared {
                     continue;
                 }
                 let file = ProjectFile { shared: self.clone(), folder: folder.clone(), path: path.clone() };
-                let source = Source::project(&ctx, Arc::new(file), Arc::default());
+                let source = Source::new(&ctx, Arc::default(), Some(Arc::new(file)));
                 if let Err(fault) = source.refresh().await {
                     // A trusted file that is malformed fails the agent: it may hold guards.
                     self.warnings.skipped(agent, "hooks", &path, &*fault.downcast::<Untrusted>()?);

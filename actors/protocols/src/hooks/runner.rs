@@ -1,12 +1,12 @@
 //! Running the hooks that an event matches.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use troupe_kernel::{Ctx, Fault, describe};
+use troupe_kernel::{Fault, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::ids::MessageId;
 use troupe_messages::policy::{Mode, SandboxPolicy};
@@ -46,16 +46,9 @@ impl<'a> Event<'a> {
 pub(super) struct Hooks {
     pub(super) shared: Arc<Shared>,
     pub(super) sources: Vec<Source>,
-    /// `CLAUDE_PROJECT_DIR` for hooks that come with no project.
-    pub(super) project_dir: PathBuf,
 }
 
 impl Hooks {
-    pub(super) fn inherit(&self, child: &Ctx) -> Self {
-        let sources = self.sources.iter().map(|source| source.inherit(child)).collect();
-        Self { shared: self.shared.clone(), sources, project_dir: self.project_dir.clone() }
-    }
-
     /// Runs the matching hooks side by side. `fields` gives the event's own input, from the name that matched.
     pub(super) async fn fire(&self, agent: &Agent, event: Event<'_>, fields: impl Fn(&str) -> Value) -> Answer {
         let mut answer = Answer::default();
@@ -94,8 +87,11 @@ impl Hooks {
     }
 
     fn command(&self, hook: &Hook, agent: &Agent, project: Option<&Path>) -> Command {
-        let mut variables = vec![("CLAUDE_PROJECT_DIR", project.unwrap_or(&self.project_dir))];
-        variables.extend(self.shared.plugin_root.as_deref().map(|root| ("CLAUDE_PLUGIN_ROOT", root)));
+        let config = &self.shared.config;
+        let workspace = crate::project::workspace(agent.root());
+        let mut variables =
+            vec![("CLAUDE_PROJECT_DIR", project.or(config.project_dir.as_deref()).unwrap_or(&workspace))];
+        variables.extend(config.plugin_root.as_deref().map(|root| ("CLAUDE_PLUGIN_ROOT", root)));
         // A project's relative paths must lead to the files that were trusted, wherever the agent has gone.
         let cwd = project.map_or_else(|| crate::project::workspace(agent), Path::to_owned);
         let command = match &hook.args {
@@ -169,7 +165,7 @@ impl Run {
                 let limits = ctx.await_service::<dyn SandboxPolicy>().await?.limits(&agent).await;
                 command = command.confined(limits.map_err(|error| error.message)?);
             }
-            let limit = hook.timeout.unwrap_or(Duration::from_millis(config.default_timeout_ms));
+            let limit = hook.timeout.unwrap_or(Duration::from_millis(config.default_timeout_ms.unwrap_or(600_000)));
             process::run(&ctx, command, input, limit).await
         };
         let exit: Result<_, Fault> = exit.await;
@@ -181,7 +177,7 @@ impl Run {
         drop(session.append(HookResult {
             decision: answer.decision().to_owned(),
             exit_code: exit.as_ref().ok().map(|exit| exit.code),
-            stderr_summary: stderr.map(|text| shorten(text, shared.config.stderr_summary_max_chars)),
+            stderr_summary: stderr.map(|text| shorten(text, shared.config.stderr_summary_max_chars.unwrap_or(500))),
             duration_ms: began.elapsed().as_millis() as u64,
             run,
         }));

@@ -10,9 +10,10 @@ use super::Shared;
 use super::settings::Settings;
 use crate::trusted;
 
-pub(super) enum Source {
-    User(Arc<Settings>),
-    Project { file: Arc<ProjectFile>, reader: Address<Reader>, trusted: watch::Receiver<Arc<Settings>> },
+pub(super) struct Source {
+    /// For a project's file, what it said when it was last found trusted.
+    settings: watch::Receiver<Arc<Settings>>,
+    project: Option<(Arc<ProjectFile>, Address<Reader>)>,
 }
 
 /// A settings file in a project, which must be trusted whenever one of its hooks runs.
@@ -23,57 +24,48 @@ pub(super) struct ProjectFile {
 }
 
 impl Source {
-    /// Starts the reader of `file` in the agent's scope, with the hooks that are `known` of it so far.
-    pub(super) fn project(agent: &Ctx, file: Arc<ProjectFile>, known: Arc<Settings>) -> Self {
-        let (publisher, trusted) = watch::channel(known);
-        let read = file.clone();
-        let reader = agent.spawn_actor(Spec::new("project-hooks").on_limit(OnLimit::Persist), move |ctx| {
-            std::future::ready(Ok(Reader { ctx, file: read.clone(), trusted: publisher.clone() }))
+    /// Starts with the hooks that are `known`. A project's `file` gets a reader in the agent's scope.
+    pub(super) fn new(agent: &Ctx, known: Arc<Settings>, file: Option<Arc<ProjectFile>>) -> Self {
+        let (trusted, settings) = watch::channel(known);
+        let project = file.map(|file| {
+            let read = file.clone();
+            let start = move |ctx| std::future::ready(Ok(Reader { ctx, file: read.clone(), trusted: trusted.clone() }));
+            (file, agent.spawn_actor(Spec::new("project-hooks").on_limit(OnLimit::Persist), start))
         });
-        Self::Project { file, reader, trusted }
+        Self { settings, project }
     }
 
     /// The same hooks for a child, whose scope may outlive its parent's.
     pub(super) fn inherit(&self, child: &Ctx) -> Self {
-        match self {
-            Self::User(settings) => Self::User(settings.clone()),
-            Self::Project { file, .. } => Self::project(child, file.clone(), self.settings()),
-        }
+        Self::new(child, self.settings(), self.project.as_ref().map(|(file, _)| file.clone()))
     }
 
     pub(super) fn folder(&self) -> Option<&Path> {
-        match self {
-            Self::User(_) => None,
-            Self::Project { file, .. } => Some(&file.folder),
-        }
+        self.project.as_ref().map(|(file, _)| &*file.folder)
     }
 
-    /// For a project's file, what it said when it was last found trusted.
     pub(super) fn settings(&self) -> Arc<Settings> {
-        match self {
-            Self::User(settings) => settings.clone(),
-            Self::Project { trusted, .. } => trusted.borrow().clone(),
-        }
+        self.settings.borrow().clone()
     }
 
     /// What the file says now. It fails unless that is trusted.
     pub(super) async fn refresh(&self) -> Refreshed {
-        match self {
-            Self::User(settings) => Ok(settings.clone()),
-            Self::Project { reader, .. } => reader.ask(Message::Refresh).await?,
+        match &self.project {
+            Some((_, reader)) => reader.ask(Message::Refresh).await?,
+            None => Ok(self.settings()),
         }
     }
 }
 
 type Refreshed = Result<Arc<Settings>, Fault>;
 
-pub(super) enum Message {
+enum Message {
     Refresh(Reply<Refreshed>),
     Read(Refreshed, Reply<Refreshed>),
 }
 
 /// Reads one project file for one agent, and publishes each trusted version.
-pub(super) struct Reader {
+struct Reader {
     ctx: ActorCtx<Self>,
     file: Arc<ProjectFile>,
     /// The last version stays in force through a restart. To forget a guard would be to switch it off.

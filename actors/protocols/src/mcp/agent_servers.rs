@@ -22,6 +22,10 @@ use crate::layout::Layout;
 use crate::project::{self, Warnings};
 use crate::{settings, trusted};
 
+/// The rank of a server from a file or from the parent, and that of one from the front end, which replaces it.
+const LISTED: u8 = 0;
+const ATTACHED: u8 = 1;
+
 /// What the row `mcp` gives agents. They outlive a restart of the row, so they look this up at each use.
 pub(super) struct AgentServers {
     pub(super) pool: Address<Pool>,
@@ -29,11 +33,11 @@ pub(super) struct AgentServers {
     pub(super) warnings: Warnings,
 }
 
-/// A server from a file or from the parent. The first of a name stays.
-struct Listed(Settings);
-
-/// A server from the front end. It replaces a listed one of its name.
-struct Attached(Settings);
+/// A server that the agent wants. Of two with one name the higher rank counts, or else the first.
+struct Wanted {
+    key: String,
+    settings: Settings,
+}
 
 /// The name under which the agent holds its servers in the pool.
 struct Lease(Holder);
@@ -44,15 +48,9 @@ impl Entry for AgentServers {
     }
 }
 
-impl Entry for Listed {
+impl Entry for Wanted {
     fn name(&self) -> &str {
-        &self.0.server.name
-    }
-}
-
-impl Entry for Attached {
-    fn name(&self) -> &str {
-        &self.0.server.name
+        &self.key
     }
 }
 
@@ -69,7 +67,7 @@ impl Mcp for Attacher {
     fn attach(&self, agent: &Agent, servers: Vec<Server>) -> Result<(), Fault> {
         // Of two with one name, the later counts.
         for server in servers.into_iter().rev() {
-            let _ = agent.ctx().register(Attached(Settings { server, cwd: project::workspace(agent), project: None }));
+            want(&agent.ctx(), ATTACHED, Settings { server, cwd: project::workspace(agent), project: None });
         }
         enable(&agent.ctx());
         Ok(())
@@ -81,13 +79,11 @@ pub(super) async fn set_up(agent: &Agent) -> Result<(), Fault> {
     let ctx = agent.ctx();
     let mut has_file = false;
     if let Some(parent) = agent.parent() {
-        for settings in wanted(&parent.ctx()) {
-            ctx.register(Listed(settings))?;
-        }
+        wanted(&parent.ctx()).into_iter().for_each(|settings| want(&ctx, LISTED, settings));
     } else if let Some(servers) = ctx.entries::<AgentServers>().first() {
         has_file = servers.read_files(agent).await?;
     }
-    if has_file || !ctx.entries::<Listed>().is_empty() {
+    if has_file || !ctx.entries::<Wanted>().is_empty() {
         enable(&ctx);
     }
     Ok(())
@@ -102,11 +98,14 @@ pub(super) async fn acquire(ctx: &Ctx) -> Result<Vec<Connection>, Fault> {
     Ok(servers.pool.ask(request).await?)
 }
 
+fn want(ctx: &Ctx, rank: u8, settings: Settings) {
+    let _ = ctx.register(Wanted { key: format!("{rank}:{}", settings.server.name), settings });
+}
+
 fn wanted(ctx: &Ctx) -> Vec<Settings> {
-    let mut by_name = BTreeMap::new();
-    by_name.extend(ctx.entries::<Listed>().iter().map(|listed| (listed.name().to_owned(), listed.0.clone())));
-    by_name.extend(ctx.entries::<Attached>().iter().map(|attached| (attached.name().to_owned(), attached.0.clone())));
-    by_name.into_values().collect()
+    let all = ctx.entries::<Wanted>();
+    let by_name: BTreeMap<_, _> = all.iter().map(|wanted| (&wanted.settings.server.name, &wanted.settings)).collect();
+    by_name.into_values().cloned().collect()
 }
 
 /// Connects in the background, and from now on updates the agent's tools before each step.
@@ -176,10 +175,10 @@ impl AgentServers {
 
     /// The user may trust a project between two turns. If they have not, they have been told.
     async fn read_newly_trusted(&self, agent: &Agent) -> Result<(), Fault> {
-        let listed = agent.ctx().entries::<Listed>();
+        let listed = agent.ctx().entries::<Wanted>();
         for folder in &Layout::at_load(agent).folders {
             let file = folder.join(PROJECT_FILE);
-            if !listed.iter().any(|server| server.0.project.as_ref() == Some(folder))
+            if !listed.iter().any(|server| server.settings.project.as_ref() == Some(folder))
                 && file.exists()
                 && let Ok(bytes) = trusted::read(&agent.ctx(), folder, &file).await
             {
@@ -199,8 +198,7 @@ impl AgentServers {
             match server {
                 Ok((server, _)) if project.is_some() && is_disabled(&server.name) => {}
                 Ok((server, cwd)) => {
-                    let _ =
-                        agent.ctx().register(Listed(Settings { server, cwd, project: project.map(Path::to_owned) }));
+                    want(&agent.ctx(), LISTED, Settings { server, cwd, project: project.map(Into::into) })
                 }
                 Err(why) => self.warnings.warn(format!("skipped in {}: {why}", file.display())),
             }

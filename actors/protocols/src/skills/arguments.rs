@@ -36,7 +36,7 @@ pub(super) fn fill_in(template: &str, names: &[String], typed: &str) -> Result<S
         ("\\", Some(_)) => found[0][1..].to_owned(),
         (backslashes, Some(Some(value))) if added <= MAX_ADDED_BYTES => {
             is_used = true;
-            added = added + value.len();
+            added += value.len();
             format!("{backslashes}{value}")
         }
         _ => found[0].to_owned(),

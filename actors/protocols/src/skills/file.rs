@@ -8,7 +8,6 @@ use crate::discovery::{Category, Found};
 use crate::project;
 
 /// A skill, or a command, which is a skill that is named by its path.
-#[derive(Debug, PartialEq)]
 pub(super) struct Skill {
     pub(super) name: String,
     pub(super) description: String,

@@ -1,7 +1,5 @@
 //! From a name to the text that the model gets.
 
-use std::sync::Arc;
-
 use troupe_kernel::Fault;
 use troupe_markdown::Document;
 use troupe_messages::agent::Agent;
@@ -21,7 +19,7 @@ const UNRUN: &str =
     "\n\nThe commands marked with `!` have not been run. Run them first, and use their output in their place.";
 
 /// The skill that a name stands for. A command in a subfolder also answers to its last part, if no other does.
-pub(super) fn named<'a>(skills: &'a Skills, name: &str) -> Option<&'a Arc<Skill>> {
+pub(super) fn named<'a>(skills: &'a Skills, name: &str) -> Option<&'a Skill> {
     let name = name.to_lowercase();
     let bare = name.strip_prefix(Prompts::PREFIX).unwrap_or(&name);
     let by_last_part = || {

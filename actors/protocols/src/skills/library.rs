@@ -11,7 +11,6 @@ use troupe_messages::agent::Agent;
 use troupe_messages::host::Host;
 use troupe_messages::policy::{Confinement, SandboxPolicy};
 
-use super::cache::{self, Cache, Cached};
 use super::file::Skill;
 use crate::discovery::{self, Category, Folder};
 use crate::layout::Layout;
@@ -91,7 +90,7 @@ pub(super) fn folders(ctx: &Ctx, layout: &Layout) -> Vec<Folder> {
     folders
 }
 
-/// Finds skills, and remembers what their files said.
+/// Finds skills, and reads their files at the start of each turn.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct SkillRegistry {}
@@ -100,14 +99,14 @@ impl Plugin for SkillRegistry {
     const NAME: &'static str = "skill";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide(Arc::new(Library { ctx: ctx.clone(), warnings: Warnings::default() }))?)
+        Ok(ctx.provide(Arc::new(Library::default()))?)
     }
 }
 
-pub(super) type Skills = BTreeMap<String, Arc<Skill>>;
+pub(super) type Skills = BTreeMap<String, Skill>;
 
+#[derive(Default)]
 pub(super) struct Library {
-    ctx: Ctx,
     warnings: Warnings,
 }
 
@@ -132,25 +131,14 @@ impl Library {
             return Ok(Skills::new());
         }
         let files = discovery::find(ctx, &layout, folders, limits, &library.warnings).await?;
-        let cache = library.ctx.find_or_spawn("cache", |_| async { Ok(Cache::default()) });
-        // Without the cache, every file is read.
-        let known = cache.ask(cache::Message::Get).await.unwrap_or_default();
         let read = move || {
             let mut skills = Skills::new();
-            let mut fresh = Vec::new();
             for file in files {
-                let cached = known.get(&file.path).filter(|cached| cached.is_current(&file));
-                match cached.cloned().map_or_else(|| Cached::read(&file), Ok) {
-                    Ok(read) => {
-                        skills.entry(read.skill.name.clone()).or_insert_with(|| read.skill.clone());
-                        if cached.is_none() {
-                            fresh.push((file.path, read));
-                        }
-                    }
+                match project::document(&file.real).and_then(|document| Skill::new(&file, &document)) {
+                    Ok(skill) => _ = skills.entry(skill.name.clone()).or_insert(skill),
                     Err(why) => library.warnings.warn(file.skipped(why)),
                 }
             }
-            cache.tell(cache::Message::Put(fresh));
             skills
         };
         Ok(tokio::task::spawn_blocking(read).await?)

@@ -5,7 +5,6 @@
 
 mod arguments;
 mod attachments;
-mod cache;
 mod file;
 mod invocation;
 mod library;

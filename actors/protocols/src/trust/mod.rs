@@ -6,7 +6,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
-use std::io::{self, Write as _};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +18,6 @@ use tokio::task::spawn_blocking;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::command::Command;
 use troupe_messages::host::Host;
-use troupe_messages::ids::MessageId;
 use troupe_messages::trust::{Trust, Untrusted};
 
 use self::manifest::Manifest;
@@ -182,12 +181,10 @@ fn visible(text: &str) -> String {
 }
 
 fn save(record: &Path, grant: &Grant) -> io::Result<()> {
-    if let Some(directory) = record.parent() {
-        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-    }
-    let draft = record.with_extension(MessageId::random().as_str());
-    let mut file = std::fs::File::create_new(&draft)?;
-    file.write_all(&serde_json::to_vec_pretty(grant)?)?;
-    file.sync_all()?;
-    std::fs::rename(draft, record)
+    let directory = record.parent().unwrap_or(record);
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let draft = tempfile::NamedTempFile::new_in(directory)?;
+    serde_json::to_writer_pretty(&draft, grant)?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist(record).map(drop)?)
 }
