@@ -8,13 +8,11 @@ use troupe_lab::{Provider, Reply, World, eventually, script};
 /// Answers the handshake, and saves the prompt.
 const GREETING: &str = r#"
 echo 'a banner'
-answer() { printf '{"jsonrpc":"2.0","id":%s,"result":%s}\n' "$(printf '%s' "$1" | sed -E 's/.*"id":("[^"]*"|[0-9]+).*/\1/')" "$2"; }
-read -r request; answer "$request" '{"protocolVersion":1}'
-read -r request; answer "$request" '{"sessionId":"s"}'
+read -r _; echo '{"jsonrpc":"2.0","id":"initialize","result":{"protocolVersion":1}}'
+read -r _; echo '{"jsonrpc":"2.0","id":"session/new","result":{"sessionId":"s"}}'
 read -r prompt; printf '%s\n' "$prompt" >> prompts
-update() { echo '{"jsonrpc":"2.0","method":"session/update","params":{"sessionId":"s","update":'"$1"'}}'; }
-say() { update '{"sessionUpdate":"agent_message_chunk","content":{"type":"text","text":"'"$1"'"}}'; }
-finish() { answer "$prompt" '{"stopReason":"end_turn"}'; }
+say() { echo '{"method":"session/update","params":{"update":{"sessionUpdate":"agent_message_chunk","content":{"text":"'"$1"'"}}}}'; }
+finish() { echo '{"id":"session/prompt","result":{"stopReason":"end_turn"}}'; }
 "#;
 
 /// A world whose tool `other` starts a shell script that speaks ACP.
@@ -48,9 +46,8 @@ fn outcome(world: &World) -> Value {
 #[test]
 fn it_is_held_to_the_sandbox_and_gets_no_key_and_no_permission() {
     let (_provider, world) = world(
-        r#"echo '{"jsonrpc":"2.0","id":7,"method":"session/request_permission","params":{
-             "sessionId":"s","toolCall":{"toolCallId":"c"},"options":[
-             {"kind":"allow_once","optionId":"yes","name":"Yes"},{"kind":"reject_once","optionId":"no","name":"No"}]}}' | tr -d '\n'; echo
+        r#"echo '{"id":7,"method":"session/request_permission","params":{"options":[
+             {"kind":"allow_once","optionId":"yes"},{"kind":"reject_once","optionId":"no"}]}}' | tr -d '\n'; echo
            read -r answer; echo "$answer" > answer; touch ../outside; say "key=$DEEPSEEK_API_KEY."; finish"#,
     );
 
@@ -70,6 +67,7 @@ fn what_troupe_does_not_know_is_refused_or_passed_over() {
     let (_provider, world) = world(
         r#"echo '{"jsonrpc":"2.0","id":7,"method":"fs/read_text_file","params":{"sessionId":"s","path":"/a"}}'
            read -r refusal; echo "$refusal" > refusal
+           update() { echo '{"method":"session/update","params":{"update":'"$1"'}}'; }
            say before; update '{"sessionUpdate":"not_invented_yet"}'
            update '{"sessionUpdate":"tool_call","toolCallId":"c","title":"Look"}'; say after; finish"#,
     );

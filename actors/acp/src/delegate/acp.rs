@@ -1,30 +1,24 @@
 //! Any agent that speaks version 1 of the Agent Client Protocol on its standard streams.
+//!
+//! Only the fields that troupe needs are read, so an agent that leaves out others, or adds kinds of its own, works.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::pin::pin;
 
-use agent_client_protocol::schema::ProtocolVersion;
-use agent_client_protocol::v1::ConnectionTo;
-use agent_client_protocol::v1::schema::{
-    CancelNotification, ContentBlock, ContentChunk, InitializeRequest, NewSessionRequest, PermissionOption,
-    PermissionOptionKind, PromptRequest, RequestPermissionOutcome, RequestPermissionRequest, RequestPermissionResponse,
-    SelectedPermissionOutcome, SessionNotification, SessionUpdate, StopReason,
-};
-use agent_client_protocol::{
-    Agent, Client, Error, Lines, UntypedMessage, is_incoming_transport_closed, on_receive_notification,
-    on_receive_request,
-};
 use async_trait::async_trait;
-use futures::{TryStreamExt, sink, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::{Value, json};
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
 use troupe_messages::llm::FinishKind;
 
-use super::reply::{ChunkSender, Reply};
+use super::process::{Process, text};
+use super::reply::Reply;
 use super::{Program, Protocol, Task};
+
+const VERSION: u64 = 1;
+const METHOD_NOT_FOUND: i64 = -32601;
 
 /// Delegates to an ACP agent.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -84,88 +78,64 @@ impl Plugin for AcpAgent {
     }
 }
 
-#[async_trait(?Send)]
+#[async_trait]
 impl Protocol for Permission {
-    async fn run(&self, task: Task, reply: &mut Reply) -> Result<Option<FinishKind>, Fault> {
-        let Task { prompt, directory, input, mut output } = task;
-        let outgoing = sink::unfold(input, async |mut input, line: String| {
-            input.write(&(line + "\n")).await;
-            Ok(input)
-        });
-        let incoming = stream::poll_fn(move |context| output.poll_recv(context)).map_ok(|object| object.to_string());
-        let chunks = reply.chunks.clone();
-        let client = Client
-            .v1()
-            .on_receive_notification(
-                async |notification: SessionNotification, _| pass_on(notification.update, reply).await,
-                on_receive_notification!(),
-            )
-            .on_receive_request(
-                async |request: RequestPermissionRequest, responder, _| {
-                    responder.respond(self.choose(&request.options))
-                },
-                on_receive_request!(),
-            )
-            // Otherwise a request that names a session would wait for a handler of that session.
-            .on_receive_request(
-                async |_: UntypedMessage, responder, _| responder.respond_with_error(Error::method_not_found()),
-                on_receive_request!(),
-            );
-        let ask = async |agent| ask(agent, directory, prompt, chunks).await;
-        match client.connect_with(Lines::new(outgoing, incoming), ask).await {
-            Ok(StopReason::EndTurn) => Ok(Some(FinishKind::Stop)),
-            Ok(StopReason::MaxTokens) => Ok(Some(FinishKind::MaxTokens)),
-            Ok(other) => Err(format!("it stopped with {}", serde_json::to_string(&other)?).into()),
-            Err(error) if is_incoming_transport_closed(&error) => Ok(None),
-            Err(error) => Err(error.into()),
+    async fn run(&self, task: Task, process: &mut Process, reply: &mut Reply) -> Result<FinishKind, Fault> {
+        let hello = json!({"protocolVersion": VERSION, "clientCapabilities": {}});
+        let version = &self.call("initialize", hello, process, reply).await?["protocolVersion"];
+        if version != VERSION {
+            return Err(format!("it speaks ACP version {version}, and troupe speaks {VERSION}").into());
+        }
+        let place = json!({"cwd": task.directory.to_string_lossy(), "mcpServers": []});
+        let session = &self.call("session/new", place, process, reply).await?["sessionId"];
+        let prompt = json!({"sessionId": session, "prompt": [{"type": "text", "text": task.prompt}]});
+        process.cancel = Some(json!({"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": session}}));
+        let answer = self.call("session/prompt", prompt, process, reply).await;
+        process.cancel = None;
+        match text(&answer?["stopReason"]) {
+            "end_turn" => Ok(FinishKind::Stop),
+            "max_tokens" => Ok(FinishKind::MaxTokens),
+            other => Err(format!("it stopped with `{other}`").into()),
         }
     }
-}
-
-async fn ask(
-    agent: ConnectionTo<Agent>,
-    directory: PathBuf,
-    prompt: String,
-    chunks: ChunkSender,
-) -> Result<StopReason, Error> {
-    let version = agent.send_request(InitializeRequest::new(ProtocolVersion::V1)).block_task().await?.protocol_version;
-    if version != ProtocolVersion::V1 {
-        return Err(Error::invalid_request().data(format!("it speaks ACP version {version}, and troupe speaks 1")));
-    }
-    let session = agent.send_request(NewSessionRequest::new(directory)).block_task().await?.session_id;
-    if chunks.is_closed() {
-        return Ok(StopReason::Cancelled);
-    }
-    let mut answer = pin!(agent.send_request(PromptRequest::new(session.clone(), vec![prompt.into()])).block_task());
-    tokio::select! {
-        answer = &mut answer => return Ok(answer?.stop_reason),
-        () = chunks.closed() => agent.send_notification(CancelNotification::new(session))?,
-    }
-    Ok(answer.await?.stop_reason)
-}
-
-async fn pass_on(update: SessionUpdate, reply: &mut Reply) -> Result<(), Error> {
-    match update {
-        SessionUpdate::AgentMessageChunk(ContentChunk { content: ContentBlock::Text(content), .. }) => {
-            reply.add_text(&content.text).await;
-        }
-        SessionUpdate::ToolCall(call) => reply.log_tool_use(&call.title).await.map_err(Error::into_internal_error)?,
-        _ => {}
-    }
-    Ok(())
 }
 
 impl Permission {
-    fn choose(self, options: &[PermissionOption]) -> RequestPermissionResponse {
-        let kinds = match self {
-            Self::Allow => [PermissionOptionKind::AllowOnce, PermissionOptionKind::AllowAlways],
-            Self::Reject => [PermissionOptionKind::RejectOnce, PermissionOptionKind::RejectAlways],
-        };
-        RequestPermissionResponse::new(match kinds.iter().find_map(|kind| options.iter().find(|it| it.kind == *kind)) {
-            Some(option) => {
-                RequestPermissionOutcome::Selected(SelectedPermissionOutcome::new(option.option_id.clone()))
+    /// Makes a request, and serves the agent until it answers. Each method is called once, so its name is the id.
+    async fn call(self, method: &str, params: Value, process: &mut Process, reply: &mut Reply) -> Result<Value, Fault> {
+        process.send(json!({"jsonrpc": "2.0", "id": method, "method": method, "params": params})).await;
+        loop {
+            let message = process.receive().await?;
+            let update = &message["params"]["update"];
+            match (message["method"].as_str(), message.get("id")) {
+                (None, Some(id)) if id == method && message["error"].is_null() => return Ok(message["result"].clone()),
+                (None, Some(id)) if id == method => return Err(format!("{method} failed: {}", message["error"]).into()),
+                (Some("session/update"), None) => match text(&update["sessionUpdate"]) {
+                    "agent_message_chunk" => reply.add_text(text(&update["content"]["text"])).await,
+                    "tool_call" => reply.log_tool_use(text(&update["title"])).await?,
+                    _ => {}
+                },
+                (Some("session/request_permission"), Some(id)) => {
+                    let outcome = self.choose(&message["params"]["options"]);
+                    process.send(json!({"jsonrpc": "2.0", "id": id, "result": {"outcome": outcome}})).await;
+                }
+                (Some(_), Some(id)) => {
+                    let error = json!({"code": METHOD_NOT_FOUND, "message": "this client has no such method"});
+                    process.send(json!({"jsonrpc": "2.0", "id": id, "error": error})).await;
+                }
+                _ => {}
             }
-            None => RequestPermissionOutcome::Cancelled,
-        })
+        }
+    }
+
+    fn choose(self, options: &Value) -> Value {
+        let kinds = match self {
+            Self::Allow => ["allow_once", "allow_always"],
+            Self::Reject => ["reject_once", "reject_always"],
+        };
+        match kinds.iter().find_map(|kind| options.as_array()?.iter().find(|option| option["kind"] == *kind)) {
+            Some(option) => json!({"outcome": "selected", "optionId": option["optionId"]}),
+            None => json!({"outcome": "cancelled"}),
+        }
     }
 }

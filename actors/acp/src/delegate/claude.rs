@@ -7,7 +7,7 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Chunk, FinishKind, Usage};
 
-use super::process::text;
+use super::process::{Process, text};
 use super::reply::Reply;
 use super::{CodingAgent, Protocol, Sandbox, Task};
 
@@ -34,7 +34,7 @@ impl Plugin for ClaudeCode {
     }
 }
 
-#[async_trait(?Send)]
+#[async_trait]
 impl Protocol for PermissionMode {
     fn arguments(&self, _: Sandbox) -> Vec<&'static str> {
         let mode = match self {
@@ -54,9 +54,10 @@ impl Protocol for PermissionMode {
         ]
     }
 
-    async fn run(&self, mut task: Task, reply: &mut Reply) -> Result<Option<FinishKind>, Fault> {
-        task.input.finish_with(&task.prompt).await;
-        while let Some(event) = task.output.recv().await.transpose()? {
+    async fn run(&self, task: Task, process: &mut Process, reply: &mut Reply) -> Result<FinishKind, Fault> {
+        process.feed(&task.prompt).await;
+        loop {
+            let event = process.receive().await?;
             match text(&event["type"]) {
                 // The others come from subagents of its own.
                 "assistant" if event["parent_tool_use_id"].is_null() => {
@@ -74,8 +75,8 @@ impl Protocol for PermissionMode {
                         kinds.map(|kind| event["usage"][format!("{kind}_tokens")].as_u64().unwrap_or_default());
                     reply.send(Chunk::Usage { usage: Usage::new(input, output, read, written) }).await;
                     return match (text(&event["subtype"]), event["is_error"] == true) {
-                        ("success", false) if event["stop_reason"] == "max_tokens" => Ok(Some(FinishKind::MaxTokens)),
-                        ("success", false) => Ok(Some(FinishKind::Stop)),
+                        ("success", false) if event["stop_reason"] == "max_tokens" => Ok(FinishKind::MaxTokens),
+                        ("success", false) => Ok(FinishKind::Stop),
                         ("success", true) => Err(text(&event["result"]).into()),
                         (other, _) => Err(format!("it stopped with `{other}`: {}", event["errors"]).into()),
                     };
@@ -83,6 +84,5 @@ impl Protocol for PermissionMode {
                 _ => {}
             }
         }
-        Ok(None)
     }
 }

@@ -7,7 +7,7 @@ use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Chunk, FinishKind, Usage};
 
-use super::process::text;
+use super::process::{Process, text};
 use super::reply::Reply;
 use super::{CodingAgent, Protocol, Sandbox, Task};
 
@@ -32,7 +32,7 @@ impl Plugin for Codex {
     }
 }
 
-#[async_trait(?Send)]
+#[async_trait]
 impl Protocol for PermissionMode {
     fn arguments(&self, sandbox: Sandbox) -> Vec<&'static str> {
         let permission = match (sandbox, self) {
@@ -45,9 +45,10 @@ impl Protocol for PermissionMode {
         ["exec", "--json", "--ephemeral", "--skip-git-repo-check"].into_iter().chain(permission).chain(["-"]).collect()
     }
 
-    async fn run(&self, mut task: Task, reply: &mut Reply) -> Result<Option<FinishKind>, Fault> {
-        task.input.finish_with(&task.prompt).await;
-        while let Some(event) = task.output.recv().await.transpose()? {
+    async fn run(&self, task: Task, process: &mut Process, reply: &mut Reply) -> Result<FinishKind, Fault> {
+        process.feed(&task.prompt).await;
+        loop {
+            let event = process.receive().await?;
             let item = &event["item"];
             match (text(&event["type"]), text(&item["type"])) {
                 ("item.completed", "agent_message") => reply.add_paragraph(text(&item["text"])).await,
@@ -61,11 +62,10 @@ impl Protocol for PermissionMode {
                     let cached = count("cached_input_tokens");
                     let input = count("input_tokens").saturating_sub(cached);
                     reply.send(Chunk::Usage { usage: Usage::new(input, count("output_tokens"), cached, 0) }).await;
-                    return Ok(Some(FinishKind::Stop));
+                    return Ok(FinishKind::Stop);
                 }
                 _ => {}
             }
         }
-        Ok(None)
     }
 }

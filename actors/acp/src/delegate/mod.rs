@@ -27,27 +27,25 @@ use troupe_messages::tools::ToolError;
 pub(crate) use self::acp::AcpAgent;
 pub(crate) use self::claude::ClaudeCode;
 pub(crate) use self::codex::Codex;
-use self::process::{Input, Output};
+use self::process::Process;
 use self::reply::Reply;
 
 /// How one kind of agent is started and spoken to.
-#[async_trait(?Send)]
+#[async_trait]
 trait Protocol: Send + Sync + 'static {
     /// What follows the row's own arguments.
     fn arguments(&self, _: Sandbox) -> Vec<&'static str> {
         Vec::new()
     }
 
-    /// Hands over the task, and passes on what the agent does until it has finished. None if its output ends first.
-    async fn run(&self, task: Task, reply: &mut Reply) -> Result<Option<FinishKind>, Fault>;
+    /// Hands over the task, and passes on what the agent does until it has finished.
+    async fn run(&self, task: Task, process: &mut Process, reply: &mut Reply) -> Result<FinishKind, Fault>;
 }
 
 /// What to ask of a program that has just started.
 struct Task {
     prompt: String,
     directory: PathBuf,
-    input: Input,
-    output: Output,
 }
 
 /// Whose sandbox holds the program.

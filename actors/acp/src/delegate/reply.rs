@@ -26,7 +26,7 @@ pub(super) type ChunkSender = mpsc::Sender<Result<Chunk, Failure>>;
 
 pub(super) struct Reply {
     session: Session,
-    pub(super) chunks: ChunkSender,
+    chunks: ChunkSender,
     text: String,
     starts_paragraph: bool,
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
 use troupe_kernel::{Ctx, Fault, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::content::{History, Message, Role};
@@ -99,36 +98,24 @@ impl Program {
         let child = subprocess.spawn(command).await.map_err(|error| {
             format!("{}. Install it, or mend `command` in the row of this provider", describe(&error))
         })?;
-        let (process, input, output) = Process::attach(ctx, child);
+        let mut process = Process::attach(ctx, child);
         let mut reply = Reply::new(session, chunks.clone());
-        let cancelled = async {
-            chunks.closed().await;
-            sleep(SHORT_WAIT).await;
-        };
-        let signal_grace = self.signal_grace_ms.map_or(SIGNAL_GRACE, Duration::from_millis);
         let outcome = tokio::select! {
-            outcome = self.protocol.run(Task { prompt, directory, input, output }, &mut reply) => outcome,
-            () = cancelled => {
-                process.tree.terminate(signal_grace).await;
-                return Ok(());
-            }
-        };
-        let outcome = match outcome {
-            Ok(Some(kind)) => Ok(kind),
-            Ok(None) => Err(format!("it ended without an answer ({})", process.status().await)),
-            Err(fault) => Err(describe(&*fault)),
+            biased;
+            () = chunks.closed() => Err("it was cancelled".into()),
+            outcome = self.protocol.run(Task { prompt, directory }, &mut process, &mut reply) => outcome,
         };
 
         // Its processes end before the reply does.
         let eof_grace = self.eof_grace_ms.map_or(EOF_GRACE, Duration::from_millis);
-        let _ = timeout(if outcome.is_ok() { eof_grace } else { SHORT_WAIT }, process.tree.exit()).await;
-        process.tree.terminate(signal_grace).await;
+        let signal_grace = self.signal_grace_ms.map_or(SIGNAL_GRACE, Duration::from_millis);
+        process.end(if outcome.is_ok() { eof_grace } else { SHORT_WAIT }, signal_grace).await;
         let mut cause = match outcome {
             Ok(kind) => {
                 reply.finish(kind).await;
                 return Ok(());
             }
-            Err(cause) => cause,
+            Err(fault) => describe(&*fault),
         };
         for (what, quote) in [("Its last words", reply.last_words()), ("Its error output", &process.stderr().await)] {
             if !quote.is_empty() {
