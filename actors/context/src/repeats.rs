@@ -145,7 +145,15 @@ fn same_call(one: &ToolCall, other: &ToolCall) -> bool {
 }
 
 fn listed(patterns: &[String], name: &str) -> bool {
-    patterns.iter().any(|pattern| fast_glob::glob_match(pattern, name))
+    patterns.iter().any(|pattern| matches(pattern, name))
+}
+
+/// Only `*` is special.
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
+    between.and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1))).is_some()
 }
 
 /// Ends a turn that has taken too many steps.
@@ -209,6 +217,12 @@ mod tests {
         assert_eq!(verdicts(&plugin, &[&["read {}"][..]; 12], "progress $"), "..r.r..r....");
         assert_eq!(verdicts(&plugin, &[&["job_output {}"][..]; 12], "same"), "..r.r..r....");
         assert_eq!(verdicts(&plugin, &[&["read {}"; 4][..]; 3], "same"), "rrS");
+    }
+
+    #[test]
+    fn only_a_star_is_special_in_a_pattern() {
+        assert!(matches("mcp*", "mcp__files/read") && matches("a[0]", "a[0]"));
+        assert!(!matches("!read", "grep") && !matches("rea?", "read"));
     }
 
     #[test]

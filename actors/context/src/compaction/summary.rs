@@ -21,8 +21,15 @@ const TASK: &str = "Write a summary of the conversation so far. It will replace 
 
 const ATTEMPTS: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const TRANSIENT: [&str; 6] =
-    [code::RATE_LIMIT, code::SERVER, code::TRANSPORT, code::TIMEOUT, code::STREAM_CLOSED, code::EMPTY_RESPONSE];
+const TRANSIENT: [&str; 7] = [
+    code::RATE_LIMIT,
+    code::SERVER,
+    code::TRANSPORT,
+    code::TIMEOUT,
+    code::STREAM_CLOSED,
+    code::EMPTY_RESPONSE,
+    code::CRASHED,
+];
 /// With these two, a summary costs a bounded number of requests.
 const MAX_PARTS: usize = 256;
 const SMALLEST_PART: usize = 1 << 10;

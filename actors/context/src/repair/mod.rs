@@ -13,7 +13,7 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Next, Plugin};
 use troupe_messages::agent::{Agent, TurnStopping};
 use troupe_messages::content::{Block, History, Message, Node, Role, Source, ToolCall};
-use troupe_messages::llm::{BlockType, Chunk, Chunks, Failure, Finish, FinishKind, Purpose, Request, ToolSet};
+use troupe_messages::llm::{BlockType, Chunk, Failure, Finish, FinishKind, Purpose, Request, ToolSet};
 
 use self::text_calls::TextCall;
 
@@ -35,71 +35,57 @@ impl Plugin for ReplyRepair {
                 return next.run(request).await;
             }
             let repairs = repairs_in_a_row(&request.history);
-            let watcher = Watcher {
+            let mut watcher = Watcher {
                 agent: request.agent.clone(),
                 tools: request.tools.clone(),
                 warned: repairs > 0,
                 last_chance: repairs >= max_repairs,
                 ..Watcher::default()
             };
-            Ok(watcher.watch(next.run(request).await?))
+            Ok(next.run(request).await?.flat_map(move |chunk| stream::iter(watcher.see(chunk))).boxed())
         });
         // First, since hooks and goals must not take such a reply for the end.
         ctx.first().on_serial(|stopping: Arc<TurnStopping>| async move {
             let Some(stall) = latest_stall(&stopping) else { return Ok(None) };
-            stopping.agent.steer(Message::notice(Source::new(Self::NAME), stall.advice())).await?;
+            stopping.agent.steer(Message::notice(Source::new(Self::NAME), stall.advice)).await?;
             Ok(Some(()))
         });
         Ok(())
     }
 }
 
-#[derive(Clone, Copy)]
-enum Stall {
-    CallAsText,
-    /// It gives a result, though no tool has run.
-    ResultAsText,
-    NoAnswer,
+/// What is wrong with a reply.
+struct Stall {
+    /// For the model.
+    advice: &'static str,
+    /// For the user, if the advice does not help.
+    failure: &'static str,
 }
 
-impl Stall {
-    /// What is wrong with a reply that says `text` and makes no call.
-    fn of(text: &str, tools: &ToolSet, history: &[Node]) -> Option<Self> {
-        match text.trim() {
-            "" => Some(Self::NoAnswer),
-            _ if text_calls::find(text, tools).is_some() => Some(Self::CallAsText),
-            // After a real result, small models put a true answer in the same tags.
-            text if text_calls::is_result(text) && !tools.specs.is_empty() && !has_result(history) => {
-                Some(Self::ResultAsText)
-            }
-            _ => None,
-        }
-    }
+const CALL_AS_TEXT: Stall = Stall {
+    advice: "Your reply holds a tool call as text, so nothing ran. Make it as a real tool call, or end your reply \
+             with valid JSON in this form: <tool_call>{\"name\": \"…\", \"arguments\": {…}}</tool_call>\n\
+             If you only meant to show it, put it in a code block and add a sentence after it.",
+    failure: "the model keeps writing tool calls or their results as text; check that the server uses the \
+              model's own chat template and tool parser, or choose another model",
+};
+/// It gives a result, though no tool has run.
+const RESULT_AS_TEXT: Stall =
+    Stall { advice: "Only tools write results. Call a tool, or answer in a plain sentence.", ..CALL_AS_TEXT };
+const NO_ANSWER: Stall = Stall {
+    advice: "Your reply had no answer and no tool call. Call a tool, or give your answer.",
+    failure: "the model keeps ending its reply with no answer and no tool call; check the server's reasoning \
+              parser, or choose another model",
+};
 
-    fn advice(self) -> &'static str {
-        match self {
-            Self::CallAsText => {
-                "Your reply holds a tool call as text, so nothing ran. Make it as a real tool call, or end your reply \
-                 with valid JSON in this form: <tool_call>{\"name\": \"…\", \"arguments\": {…}}</tool_call>\n\
-                 If you only meant to show it, put it in a code block and add a sentence after it."
-            }
-            Self::ResultAsText => "Only tools write results. Call a tool, or answer in a plain sentence.",
-            Self::NoAnswer => "Your reply had no answer and no tool call. Call a tool, or give your answer.",
-        }
-    }
-
-    fn failure(self) -> Failure {
-        let why = match self {
-            Self::CallAsText | Self::ResultAsText => {
-                "the model keeps writing tool calls or their results as text; check that the server uses the \
-                 model's own chat template and tool parser, or choose another model"
-            }
-            Self::NoAnswer => {
-                "the model keeps ending its reply with no answer and no tool call; check the server's reasoning \
-                 parser, or choose another model"
-            }
-        };
-        Failure::new("STALLED_REPLY", why)
+/// What is wrong with a reply that says `text` and makes no call.
+fn stall_in(text: &str, tools: &ToolSet, history: &[Node]) -> Option<Stall> {
+    match text.trim() {
+        "" => Some(NO_ANSWER),
+        _ if text_calls::find(text, tools).is_some() => Some(CALL_AS_TEXT),
+        // After a real result, small models put a true answer in the same tags.
+        text if text_calls::is_result(text) && !tools.specs.is_empty() && !has_result(history) => Some(RESULT_AS_TEXT),
+        _ => None,
     }
 }
 
@@ -112,7 +98,7 @@ fn latest_stall(stopping: &TurnStopping) -> Option<Stall> {
         return None;
     }
     let reply = &state.history.last().filter(|node| node.message.role == Role::Assistant)?.message;
-    Stall::of(&reply.text(), &state.prefix.as_ref()?.tools, &state.history)
+    stall_in(&reply.text(), &state.prefix.as_ref()?.tools, &state.history)
 }
 
 /// Whether a tool has given a result since a person last spoke.
@@ -144,35 +130,26 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn watch(mut self, chunks: Chunks) -> Chunks {
-        let passed_on = chunks.flat_map(move |chunk| {
-            let in_its_place = chunk.as_ref().ok().and_then(|chunk| self.see(chunk));
-            let unchanged = in_its_place.is_none().then_some(chunk);
-            stream::iter(unchanged.into_iter().chain(in_its_place.unwrap_or_default()))
-        });
-        passed_on.boxed()
-    }
-
-    /// What to send in place of `chunk`, if anything else.
-    fn see(&mut self, chunk: &Chunk) -> Option<Vec<Result<Chunk, Failure>>> {
-        match chunk {
-            Chunk::BlockEnd { index, block } => {
+    /// What to pass on for `chunk`.
+    fn see(&mut self, chunk: Result<Chunk, Failure>) -> Vec<Result<Chunk, Failure>> {
+        match &chunk {
+            Ok(Chunk::BlockEnd { index, block }) => {
                 self.next_index = self.next_index.max(index.saturating_add(1));
-                match block {
-                    Block::Text { text } => {
-                        self.text.push_str(text);
-                        self.text_indexes.push(*index);
-                    }
-                    Block::ToolCall(_) => self.made_a_call = true,
-                    _ => {}
+                self.made_a_call |= matches!(block, Block::ToolCall(_));
+                if let Block::Text { text } = block {
+                    self.text.push_str(text);
+                    self.text_indexes.push(*index);
                 }
-                None
             }
-            Chunk::Finish { reason, .. } if reason.kind != FinishKind::MaxTokens && !self.made_a_call => self.ending(),
-            _ => None,
+            Ok(Chunk::Finish { reason, .. }) if reason.kind != FinishKind::MaxTokens && !self.made_a_call => {
+                return self.ending().unwrap_or_else(|| vec![chunk]);
+            }
+            _ => {}
         }
+        vec![chunk]
     }
 
+    /// What takes the place of the reply's finish, if anything.
     fn ending(&self) -> Option<Vec<Result<Chunk, Failure>>> {
         // Only a call in a wrapper is run. Any other reply is searched once, when its turn is about to stop.
         if text_calls::has_wrapper(&self.text)
@@ -181,8 +158,8 @@ impl Watcher {
         {
             return Some(self.as_calls(before, calls).into_iter().map(Ok).collect());
         }
-        let stall = self.last_chance.then(|| Stall::of(&self.text, &self.tools, &self.history()))??;
-        Some(vec![Err(stall.failure())])
+        let stall = self.last_chance.then(|| stall_in(&self.text, &self.tools, &self.history()))??;
+        Some(vec![Err(Failure::new("STALLED_REPLY", stall.failure))])
     }
 
     /// Read anew, since holding the request's through a whole stream would make the next append copy it.
