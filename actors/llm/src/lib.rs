@@ -19,7 +19,7 @@ use troupe_kernel::Definition;
 use troupe_messages::llm::Failure;
 
 #[doc(hidden)]
-pub use wire::{decode_chat, decode_messages, decode_responses};
+pub use wire::{decode_chat, decode_messages};
 
 /// The plugins of this family, for a profile's catalogue.
 pub fn plugins() -> Vec<Definition> {

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use troupe::Troupe;
 use troupe::kernel::State;
 use troupe::messages::accounts::Accounts;
+use troupe::messages::command::Commands;
 use troupe::messages::log::Draft;
 use troupe::testing::{Gate, Reply, ScriptedModel};
 
@@ -172,6 +173,43 @@ async fn keys_that_two_runtimes_store_at_once_are_all_kept() -> Result<()> {
     for troupe in runtimes {
         troupe.shutdown().await;
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_key_that_another_runtime_stores_goes_with_the_next_request() -> Result<()> {
+    let url = serve(|head, _| {
+        let key = head.lines().find_map(|line| line.strip_prefix("authorization: Bearer "));
+        json!({"choices": [{"message": {"content": key}}]}).to_string()
+    })?;
+    let scratch = Scratch::new();
+    let builder = || scratch.builder().env("LLAMA_CPP_BASE_URL", url.clone()).model("llama-cpp/m");
+    let [troupe, other] = [builder().start().await?, builder().start().await?];
+    let agent = troupe.agent().create().await?;
+
+    for key in ["first-key", "second-key"] {
+        other.service::<dyn Accounts>().await?.store_key("llama-cpp", key).await?;
+        assert_eq!(agent.ask("which key?").await?, key);
+    }
+    troupe.shutdown().await;
+    other.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_summary_whose_request_is_lost_to_a_crash_is_asked_for_again() -> Result<()> {
+    let scratch = Scratch::new();
+    let replies = [Reply::say("many words ".repeat(2000)), Reply::fail("CRASHED", "lost"), Reply::say("a summary")];
+    let troupe = scratch.builder().scripted(ScriptedModel::new(replies)).start().await?;
+    let agent = troupe.agent().create().await?;
+    agent.ask("hi").await?;
+    let agent = agent.load().await?;
+    agent.quiet().await;
+
+    let outcome = troupe.service::<dyn Commands>().await?.run(&agent, "/compact").await.context("no such command")?;
+
+    assert!(outcome.as_ref().is_ok_and(|text| text.starts_with("Compacted")), "{outcome:?}");
+    troupe.shutdown().await;
     Ok(())
 }
 

@@ -1,13 +1,12 @@
 //! The provider of [`Accounts`] and [`Credentials`].
 
 use async_trait::async_trait;
-use troupe_kernel::Ctx;
+use troupe_kernel::{BlockingPool, Ctx};
 use troupe_messages::accounts::{Account, Accounts};
 use troupe_messages::credentials::Credentials;
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, Route, code};
 
-use super::cache::Change;
 use super::{HttpProvider, credentials};
 
 pub(crate) struct KeyStore(pub(crate) Ctx);
@@ -42,12 +41,7 @@ impl Accounts for KeyStore {
             return Err(refusal(format!("{name} is set in the environment, which wins over a stored key; unset it")));
         }
         let key = key.to_owned();
-        tokio::task::spawn_blocking(move || credentials::store(&host, &name, &key)).await.map_err(crate::crashed)??;
-        // Providers may share a key.
-        for provider in providers.iter().filter(|provider| provider.known().key.is_some()) {
-            provider.apply(Change::ForgetKey).await?;
-        }
-        Ok(())
+        tokio::task::spawn_blocking(move || credentials::store(&host, &name, &key)).await.map_err(crate::crashed)?
     }
 }
 
@@ -55,7 +49,7 @@ impl Accounts for KeyStore {
 impl Credentials for KeyStore {
     async fn key(&self, service: &str, name: &str) -> Result<String, Failure> {
         let host = self.0.service::<Host>().map_err(|error| Failure::new(code::AUTH, error.to_string()))?;
-        let key = credentials::find(&host, name).await?;
+        let key = credentials::find(&host, name, &BlockingPool::default()).await?;
         Ok(key.ok_or_else(|| credentials::missing(&host, service, name))?.secret)
     }
 }

@@ -1,4 +1,4 @@
-//! What has been found out about a provider: its key, its HTTP version, and what its server says of each model.
+//! What has been found out about a provider: its HTTP version, and what its server says of each model.
 //!
 //! One actor owns this and publishes it whole, so a request reads it without a message. After a crash it is empty,
 //! and the next request finds everything out again.
@@ -11,8 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use troupe_kernel::{Actor, ActorCtx, Address, Ctx, OnLimit, Reply, Spec};
 
-use super::credentials::Key;
-use super::discovery::{self, ServerInfo};
+use super::discovery::{Probe, ServerInfo};
 use super::endpoint::Endpoint;
 
 /// Agents can name models, so past this many all are forgotten.
@@ -21,8 +20,6 @@ const KEPT_MODELS: usize = 256;
 #[derive(Clone, Default)]
 pub(super) struct Known {
     pub(super) models: HashMap<String, ServerInfo>,
-    /// What the last search found, which may be that there is no key.
-    pub(super) key: Option<Option<Arc<Key>>>,
     /// That of the latest response. Until there is one, the address is more likely wrong than down.
     pub(super) http_version: Option<Version>,
     /// A proxy in front of Ollama passes on only its OpenAI paths.
@@ -30,11 +27,8 @@ pub(super) struct Known {
 }
 
 pub(super) enum Change {
-    Key(Option<Arc<Key>>),
     HttpVersion(Version),
     LacksOllamaApi,
-    /// The credentials file may have been mended.
-    ForgetKey,
     /// The server may have been restarted with other settings.
     ForgetModel(String),
 }
@@ -89,13 +83,9 @@ impl Cache {
         let spec = Spec::new(format!("provider:{}", endpoint.name)).on_limit(OnLimit::Persist);
         ctx.spawn_actor(spec, move |ctx| {
             published.send_replace(Arc::default());
-            std::future::ready(Ok(Self {
-                ctx,
-                endpoint: endpoint.clone(),
-                known: Known::default(),
-                published: published.clone(),
-                waiting: HashMap::new(),
-            }))
+            let endpoint = endpoint.clone();
+            let published = published.clone();
+            async { Ok(Self { ctx, endpoint, known: Known::default(), published, waiting: HashMap::new() }) }
         })
     }
 
@@ -103,14 +93,13 @@ impl Cache {
         let waiting = self.waiting.entry(model.clone()).or_default();
         waiting.push(reply);
         if waiting.len() == 1 {
-            let probe = runtime.spawn(discovery::probe(self.endpoint.clone(), model.clone()));
+            let probe = runtime.spawn(Probe { endpoint: self.endpoint.clone(), model: model.clone() }.ask());
             self.ctx.pipe(async { Message::Discovered(model, probe.await.ok().flatten().map(Box::new)) });
         }
     }
 
     fn apply(&mut self, change: Change) {
         match change {
-            Change::Key(key) => self.known.key = Some(key),
             Change::HttpVersion(version) => self.known.http_version = Some(version),
             Change::LacksOllamaApi if self.known.lacks_ollama_api => {}
             Change::LacksOllamaApi => {
@@ -121,7 +110,6 @@ impl Cache {
                     self.endpoint.url_setting()
                 );
             }
-            Change::ForgetKey => self.known.key = None,
             Change::ForgetModel(model) => _ = self.known.models.remove(&model),
         }
     }

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use troupe_kernel::BlockingPool;
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, code};
 
@@ -33,13 +34,13 @@ struct Credentials {
 }
 
 /// Looks in the environment, then in the files.
-pub(super) async fn find(host: &Arc<Host>, name: &str) -> Result<Option<Key>, Failure> {
+pub(super) async fn find(host: &Arc<Host>, name: &str, pool: &BlockingPool) -> Result<Option<Key>, Failure> {
     if let Some(key) = key(host.var(name).unwrap_or_default(), name.to_owned())? {
         return Ok(Some(key));
     }
     let host = host.clone();
     let name = name.to_owned();
-    tokio::task::spawn_blocking(move || from_files(&host, &name)).await.map_err(crate::crashed)?
+    pool.run(move || from_files(&host, &name)).await.map_err(crate::crashed)?
 }
 
 /// Looks in troupe's home, then in dsh's. It blocks.

@@ -11,7 +11,7 @@ use troupe_messages::llm::{Price, Tier};
 
 use super::endpoint::Endpoint;
 use super::network::read_start;
-use super::table::{Efforts, Facts};
+use super::table::{self, Efforts, Facts};
 use crate::wire::{Vendor, Wire};
 
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -39,14 +39,10 @@ pub(super) enum Server {
     Ollama,
 }
 
-/// What the server says of `model`. None, here and below, if it is down or still starting.
-pub(super) async fn probe(endpoint: Arc<Endpoint>, model: String) -> Option<ServerInfo> {
-    Probe { endpoint: &endpoint, model: &model }.ask().await
-}
-
-struct Probe<'a> {
-    endpoint: &'a Endpoint,
-    model: &'a str,
+/// Asks an endpoint's server about one model.
+pub(super) struct Probe {
+    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) model: String,
 }
 
 /// An answer to a request. The body is a string unless it is JSON.
@@ -56,15 +52,16 @@ struct Page {
     body: Value,
 }
 
-impl Probe<'_> {
-    async fn ask(&self) -> Option<ServerInfo> {
-        let Self { endpoint, model } = *self;
+impl Probe {
+    /// None, here and below, if the server is down or still starting.
+    pub(super) async fn ask(self) -> Option<ServerInfo> {
+        let Self { endpoint, model } = &self;
         if endpoint.configured_wire() == Wire::Ollama {
             return self.ask_ollama().await;
         }
         let service = endpoint.service();
         let facts = match service.vendor {
-            Vendor::Anthropic if model.starts_with("claude") && service.table().get(model).is_none() => {
+            Vendor::Anthropic if model.starts_with("claude") && table::facts(service.name, model).is_none() => {
                 from_anthropic(&self.get(&format!("/v1/models/{model}")).await?.body)
             }
             Vendor::OpenRouter => from_openrouter(&self.get(&format!("/v1/model/{model}")).await?.body["data"]),
@@ -89,7 +86,7 @@ impl Probe<'_> {
         let mut props = self.get("/props").await?;
         if props.body["role"] == "router" {
             let mut url = self.url("/props")?;
-            url.query_pairs_mut().append_pair("model", self.model);
+            url.query_pairs_mut().append_pair("model", &self.model);
             props = self.send(url, None, LOADING_DEADLINE).await?;
         }
         // These are the words of Go's web server, so few others get the second request.
@@ -106,7 +103,7 @@ impl Probe<'_> {
             return None;
         }
         let mut found = from_ollama(&page.body);
-        let is_chosen = found.facts.window.or(self.endpoint.given_window(self.model, true)).is_some();
+        let is_chosen = found.facts.window.or(self.endpoint.given_window(&self.model, true)).is_some();
         if !is_chosen && !found.lacks_tools && found.largest_window > Some(OLLAMA_WINDOW) {
             found.facts.window = self.ollamas_own_window().await.filter(|window| *window > OLLAMA_WINDOW);
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use reqwest::Url;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use tokio::sync::OnceCell;
+use troupe_kernel::BlockingPool;
 use troupe_messages::host::Host;
 use troupe_messages::llm::{Failure, code};
 
@@ -13,6 +14,7 @@ use super::credentials::{self, Key};
 use super::network::Network;
 use super::preset::Preset;
 use super::settings::Settings;
+use super::table;
 use crate::wire::{Vendor, Wire};
 
 pub(super) struct Endpoint {
@@ -25,6 +27,8 @@ pub(super) struct Endpoint {
     /// The known service that is there.
     hosting: Option<&'static Preset>,
     network: OnceCell<Network>,
+    /// Reads the credentials file on a few threads, however many requests start at once.
+    pool: BlockingPool,
 }
 
 impl Endpoint {
@@ -37,7 +41,8 @@ impl Endpoint {
             url.set_path(preset.path);
         }
         let hosting = url.as_ref().and_then(Preset::hosting);
-        Self { name: name.to_owned(), settings, preset, host, url, hosting, network: OnceCell::new() }
+        let name = name.to_owned();
+        Self { name, settings, preset, host, url, hosting, network: OnceCell::new(), pool: BlockingPool::default() }
     }
 
     pub(super) fn configured_wire(&self) -> Wire {
@@ -56,7 +61,7 @@ impl Endpoint {
 
     /// The models that are configured, then those that are built in.
     pub(super) fn models(&self) -> Vec<String> {
-        let built_in = self.service().table().names().filter(|name| self.settings.model(name).is_none());
+        let built_in = table::names(self.service().name).filter(|name| self.settings.model(name).is_none());
         self.settings.model_names().map(String::from).chain(built_in.map(String::from)).collect()
     }
 
@@ -114,9 +119,10 @@ impl Endpoint {
         self.settings.api_key_env.clone().or_else(|| self.preset.key_variable())
     }
 
+    /// It is looked up for each request, so one that has just been stored or removed counts at once.
     pub(super) async fn find_key(&self) -> Result<Option<Key>, Failure> {
         let Some(name) = self.key_name() else { return Ok(None) };
-        let key = credentials::find(&self.host, &name).await?;
+        let key = credentials::find(&self.host, &name, &self.pool).await?;
         if key.is_none() && (self.preset.needs_key() || self.settings.api_key_env.is_some()) {
             return Err(credentials::missing(&self.host, &self.name, &name));
         }

@@ -1,10 +1,12 @@
 //! One request to a provider, up to its acceptance. A refusal that has a known workaround is sent again at once.
 
-use std::sync::Arc;
+use std::convert::Infallible;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::{StreamExt, stream};
 use reqwest::header::CONTENT_LENGTH;
-use reqwest::{Response, Version};
+use reqwest::{Body, Response, Version};
 use tokio::time::{sleep, timeout};
 use troupe_messages::llm::{BYTES_PER_TOKEN, Chunks, Failure, Request, code};
 
@@ -21,7 +23,7 @@ const SMALLEST_CAP: u64 = 4096;
 /// Sends the request, and gives the reply once the provider has accepted it.
 pub(super) async fn open(provider: HttpProvider, request: Request) -> Result<Chunks, Failure> {
     let name = request.config.model.clone();
-    let key = provider.key().await?;
+    let key = provider.endpoint.find_key().await?;
     if let Some(probe) = provider.probe(&name) {
         probe.await?;
     }
@@ -47,7 +49,7 @@ struct Exchange<'a> {
     provider: &'a HttpProvider,
     lease: Lease,
     model: Model<'a>,
-    key: Option<Arc<Key>>,
+    key: Option<Key>,
     request: Request,
     prompt: Prompt,
 }
@@ -75,8 +77,11 @@ impl Exchange<'_> {
                 has_lowered_cap = true;
                 self.request.config.max_tokens = Some(cap);
             } else {
-                self.forget_after(&failure).await?;
-                return Err(refusal::advise(failure, &self.model, self.key.as_deref(), &self.request));
+                if [code::AUTH, crate::code::UNREACHABLE].contains(&failure.code.as_str()) {
+                    // What the server said under a wrong key, or before it was restarted, may no longer hold.
+                    self.provider.apply(Change::ForgetModel(self.model.name.to_owned())).await?;
+                }
+                return Err(refusal::advise(failure, &self.model, self.key.as_ref(), &self.request));
             }
         }
     }
@@ -88,9 +93,11 @@ impl Exchange<'_> {
         let sending = async {
             loop {
                 let extra = endpoint.settings.extra_body(self.model.name);
-                let body = dialect.body(&self.request.config, &self.prompt, extra);
-                let request = self.lease.client.post(url.clone()).headers(endpoint.headers(self.key.as_deref()));
-                match request.header(CONTENT_LENGTH, body.size()).body(body).send().await {
+                let frames = dialect.body(&self.request.config, &self.prompt, extra);
+                let size: usize = frames.iter().map(Bytes::len).sum();
+                let body = Body::wrap_stream(stream::iter(frames).map(Ok::<_, Infallible>));
+                let request = self.lease.client.post(url.clone()).headers(endpoint.headers(self.key.as_ref()));
+                match request.header(CONTENT_LENGTH, size).body(body).send().await {
                     // Nothing tells when other code closes a file, so this looks again.
                     Err(error) if out_of_descriptors(&error) => {
                         sleep(Duration::from_millis(fastrand::u64(50..250))).await
@@ -109,7 +116,7 @@ impl Exchange<'_> {
         if response.status().is_success() {
             Ok(response)
         } else {
-            Err(refusal::read(response, self.key.as_deref()).await)
+            Err(refusal::read(response, self.key.as_ref()).await)
         }
     }
 
@@ -123,16 +130,6 @@ impl Exchange<'_> {
             let advice = format!("check the network and {}", self.provider.endpoint.url_setting());
             Failure::new(code::TRANSPORT, format!("cannot connect to {origin}: {cause}; {advice}"))
         }
-    }
-
-    /// What the server said under a wrong key, or before it was restarted, may no longer hold.
-    async fn forget_after(&self, failure: &Failure) -> Result<(), Failure> {
-        match failure.code.as_str() {
-            code::AUTH => self.provider.apply(Change::ForgetKey).await?,
-            crate::code::UNREACHABLE => {}
-            _ => return Ok(()),
-        }
-        self.provider.apply(Change::ForgetModel(self.model.name.to_owned())).await
     }
 
     /// Ollama itself answers 404 only for a model that it lacks, and then says so.

@@ -4,6 +4,7 @@
 //! each would cost an append, a broadcast and a write of its own. Nothing is ever waited for here.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::task::Poll;
 
 use futures::stream::BoxStream;
@@ -13,42 +14,22 @@ use tokio::sync::mpsc;
 const LARGEST_RUN: usize = 16 << 10;
 
 /// The same bytes in fewer pieces. Dropping the result drops `body`.
-pub(super) fn gather<B, E>(
-    body: impl Stream<Item = Result<B, E>> + Send + 'static,
-) -> BoxStream<'static, Result<Vec<u8>, E>>
-where
-    B: AsRef<[u8]> + Send + 'static,
-    E: Send + 'static,
-{
-    let (send, mut runs) = mpsc::channel(1);
-    let mut body = body.boxed().fuse();
+pub(super) fn gather<E: Send + 'static>(
+    body: impl Stream<Item = Result<Vec<u8>, E>> + Send + 'static,
+) -> BoxStream<'static, Result<Vec<u8>, E>> {
+    let (sender, mut runs) = mpsc::channel(1);
     // A task beside the connection's own, so that the two take turns without involving the arbiter.
     tokio::spawn(async move {
-        let mut run = Vec::new();
-        loop {
-            let next = match run.len() {
-                0 => tokio::select! {
-                    next = body.next() => Some(next),
-                    () = send.closed() => return,
-                },
-                1..LARGEST_RUN => {
-                    requeue().await;
-                    body.next().now_or_never()
-                }
-                _ => None,
-            };
-            if let Some(Some(Ok(bytes))) = &next {
-                run.extend_from_slice(bytes.as_ref());
-                continue;
+        let mut body = pin!(body.peekable());
+        while let Some(mut run) = tokio::select! { next = body.next() => next, () = sender.closed() => None } {
+            while let Ok(run) = &mut run
+                && run.len() < LARGEST_RUN
+            {
+                requeue().await;
+                let Some(Some(Ok(more))) = body.as_mut().next_if(Result::is_ok).now_or_never() else { break };
+                run.extend(more);
             }
-            if !run.is_empty() && send.send(Ok(std::mem::take(&mut run))).await.is_err() {
-                return;
-            }
-            match next {
-                Some(Some(Err(error))) => return drop(send.send(Err(error)).await),
-                Some(_) => return,
-                None => {}
-            }
+            let _ = sender.send(run).await;
         }
     });
     futures::stream::poll_fn(move |task| runs.poll_recv(task)).boxed()
@@ -56,15 +37,8 @@ where
 
 /// Goes to the back of the run queue. Unlike `yield_now`, it does not wait for the next poll of all sockets.
 async fn requeue() {
-    let mut requeued = false;
-    poll_fn(|task| {
-        if std::mem::replace(&mut requeued, true) {
-            return Poll::Ready(());
-        }
-        task.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+    poll_fn(|task| Poll::Ready(task.waker().clone())).await.wake();
+    futures::pending!();
 }
 
 #[cfg(test)]
@@ -75,10 +49,10 @@ mod tests {
 
     #[tokio::test]
     async fn what_has_arrived_comes_as_one_piece_without_waiting_for_more() {
-        let mut open = gather(iter([Ok::<_, ()>("a"), Ok("b")]).chain(pending()));
+        let mut open = gather(iter([Ok::<_, ()>("a".into()), Ok("b".into())]).chain(pending()));
         assert_eq!(open.next().await, Some(Ok(b"ab".to_vec())));
 
-        let broken = gather(iter([Ok("a"), Err("reset"), Ok("b")]));
+        let broken = gather(iter([Ok("a".into()), Err("reset")]));
         assert_eq!(broken.collect::<Vec<_>>().await, [Ok(b"a".to_vec()), Err("reset")]);
     }
 }

@@ -32,7 +32,6 @@ use troupe_messages::subprocess::SecretVariable;
 
 pub(crate) use self::accounts::KeyStore;
 use self::cache::{Cache, Change, Known, Message};
-use self::credentials::Key;
 use self::endpoint::Endpoint;
 use self::model::Model;
 use self::preset::{DEEPSEEK, Preset};
@@ -146,15 +145,6 @@ impl HttpProvider {
         let info = known.models.get(name).copied().unwrap_or_default();
         let endpoint = &*self.endpoint;
         Model { endpoint, settings: &endpoint.settings, name, info, lacks_ollama_api: known.lacks_ollama_api }
-    }
-
-    async fn key(&self) -> Result<Option<Arc<Key>>, Failure> {
-        if let Some(key) = &self.known().key {
-            return Ok(key.clone());
-        }
-        let key = self.endpoint.find_key().await?.map(Arc::new);
-        self.apply(Change::Key(key.clone())).await?;
-        Ok(key)
     }
 
     /// Asks the server about a model, unless it has answered before.

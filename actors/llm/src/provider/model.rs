@@ -6,7 +6,7 @@ use super::discovery::{OLLAMA_WINDOW, Server, ServerInfo};
 use super::endpoint::Endpoint;
 use super::preset::Preset;
 use super::settings::{Settings, Thinking, Timeouts};
-use super::table::Facts;
+use super::table::{self, Facts};
 use crate::wire::{CacheRetention, Dialect, Vendor, Wire};
 
 const DEEPSEEK_EFFORTS: &[&str] = &["off", "low", "high", "max"];
@@ -114,7 +114,7 @@ impl Model<'_> {
 
     fn listed(&self) -> Facts {
         let service = self.endpoint.service();
-        let mut facts = match (service.table().get(self.name), service.vendor) {
+        let mut facts = match (table::facts(service.name, self.name), service.vendor) {
             (Some(facts), _) => facts,
             (None, Vendor::DeepSeek) => DEEPSEEK_LIMITS,
             (None, _) => {
@@ -154,12 +154,7 @@ impl Model<'_> {
             wire,
             vendor: if wire == Wire::Ollama { Vendor::Ollama } else { vendor },
             cache: self.settings.cache_retention,
-            compat: self
-                .endpoint
-                .settings
-                .model(self.name)
-                .and_then(|model| model.compat)
-                .unwrap_or(self.settings.compat),
+            compat: self.settings.model(self.name).and_then(|model| model.compat).unwrap_or(self.settings.compat),
             window: if wire == Wire::Ollama { self.facts().window } else { None },
             reads_tags: !(separates_reasoning && self.endpoint.is_hosted()),
         }

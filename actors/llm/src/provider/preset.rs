@@ -1,13 +1,13 @@
 //! The shipped providers, which are the rows of `routes.json`.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
 use reqwest::Url;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::settings::Settings;
-use super::table::{Facts, Table};
+use super::table::{self, Facts};
 use crate::wire::{Vendor, Wire};
 
 /// The provider that has a profile row of its own, as in dsh.
@@ -46,8 +46,6 @@ pub(super) struct Preset {
     pub(super) max_tokens: Option<u64>,
     #[allow(dead_code, reason = "scripts/refresh-models reads it")]
     catalogue: IgnoredAny,
-    #[serde(skip)]
-    table: OnceLock<Table>,
 }
 
 impl Preset {
@@ -114,16 +112,12 @@ impl Preset {
         self.url_variable.map(str::to_owned).or_else(|| Some(format!("{}_BASE_URL", self.variables?)))
     }
 
-    pub(super) fn table(&self) -> &Table {
-        self.table.get_or_init(|| Table::of(self.name))
-    }
-
     /// What a model's maker lists of it, under a name such as `anthropic/claude-opus-5.5` or `anthropic.claude-opus-5`.
     pub(super) fn facts_from_maker(model: &str) -> Option<Facts> {
         let name = model.rsplit('/').next()?;
         let name = name.rsplit_once("anthropic.").map_or(name, |(_, name)| name);
-        let table = Self::maker_of(name)?.table();
-        table.get(name).or_else(|| table.get(&name.replace('.', "-")))
+        let maker = Self::maker_of(name)?.name;
+        table::facts(maker, name).or_else(|| table::facts(maker, &name.replace('.', "-")))
     }
 }
 
@@ -145,7 +139,7 @@ mod tests {
 
     #[test]
     fn a_resold_model_is_found_under_its_makers_name() {
-        let opus = Preset::named("anthropic").table().get("claude-opus-5-5");
+        let opus = table::facts("anthropic", "claude-opus-5-5");
         assert!(opus.is_some());
         for name in ["anthropic/claude-opus-5.5", "us.anthropic.claude-opus-5-5", "claude-opus-5-5"] {
             assert_eq!(Preset::facts_from_maker(name), opus, "{name}");

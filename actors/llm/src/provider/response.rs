@@ -1,10 +1,9 @@
 //! A response that a provider has accepted, read as a reply's chunks.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::BoxStream;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::Response;
 use tokio::time::{Instant, timeout, timeout_at};
 use troupe_messages::llm::{Chunk, Chunks, Failure, Price, code};
@@ -19,9 +18,9 @@ use crate::wire::Decoder;
 /// How long the end of the body may lag the end of the reply. Reading it keeps the connection usable.
 const LINGER: Duration = Duration::from_millis(50);
 
-pub(super) fn read(response: Response, lease: Lease, decoder: Decoder, key: Option<Arc<Key>>, model: &Model) -> Chunks {
+pub(super) fn read(response: Response, lease: Lease, decoder: Decoder, key: Option<Key>, model: &Model) -> Chunks {
     let reader = Box::new(Reader {
-        body: Some((gather(response.bytes_stream()), lease)),
+        body: Some((gather(response.bytes_stream().map_ok(Vec::from)), lease)),
         decoder,
         timeouts: model.timeouts(),
         last_bytes: Instant::now(),
@@ -38,7 +37,7 @@ struct Reader {
     timeouts: Timeouts,
     last_bytes: Instant,
     last_content: Instant,
-    key: Option<Arc<Key>>,
+    key: Option<Key>,
     /// The model's price, if it depends on the prompt's length. Such a cost cannot be worked out from sums later.
     tiered: Option<Price>,
 }
@@ -76,7 +75,7 @@ impl Reader {
 
     fn redact_and_price(&self, mut item: Result<Chunk, Failure>) -> Result<Chunk, Failure> {
         match (&mut item, &self.tiered) {
-            (Err(failure), _) => failure.message = redact(&failure.message, self.key.as_deref()),
+            (Err(failure), _) => failure.message = redact(&failure.message, self.key.as_ref()),
             (Ok(Chunk::Usage { usage }), Some(price)) if usage.nano_dollars.is_none() => {
                 *usage = usage.costing(price.for_prompt(usage.prompt_tokens()).of(usage));
             }

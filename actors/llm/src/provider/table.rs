@@ -1,8 +1,11 @@
 //! What is known of models before any patch: the rows of `models.tsv`, which `scripts/refresh-models` writes.
 
+use std::sync::LazyLock;
+
 use troupe_messages::llm::{EFFORTS, Price, Tier};
 
-const ROWS: &str = include_str!("models.tsv");
+const TEXT: &str = include_str!("models.tsv");
+static ROWS: LazyLock<Vec<Row>> = LazyLock::new(|| TEXT.lines().filter_map(Row::parse).collect());
 
 /// What a table or a server says of one model.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -45,30 +48,22 @@ impl Efforts {
     }
 }
 
-/// The models of one provider, newest first.
-pub(super) struct Table(Vec<Row>);
-
 struct Row {
+    provider: &'static str,
     model: &'static str,
     /// A retired model is no longer offered, but stored sessions need its price.
     retired: bool,
     facts: Facts,
 }
 
-impl Table {
-    pub(super) fn of(provider: &str) -> Self {
-        let rows = ROWS.lines().filter_map(|line| line.strip_prefix(provider)?.strip_prefix('\t'));
-        Self(rows.filter_map(Row::parse).collect())
-    }
+/// The models that a provider offers, newest first.
+pub(super) fn names(provider: &str) -> impl Iterator<Item = &'static str> {
+    ROWS.iter().filter(move |row| row.provider == provider && !row.retired).map(|row| row.model)
+}
 
-    pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.0.iter().filter(|row| !row.retired).map(|row| row.model)
-    }
-
-    pub(super) fn get(&self, model: &str) -> Option<Facts> {
-        let find = |model: &str| self.0.iter().find(|row| row.model == model).map(|row| row.facts);
-        find(model).or_else(|| find(without_date(model)?))
-    }
+pub(super) fn facts(provider: &str, model: &str) -> Option<Facts> {
+    let find = |model: &str| ROWS.iter().find(|row| row.model == model && row.provider == provider);
+    find(model).or_else(|| find(without_date(model)?)).map(|row| row.facts)
 }
 
 /// A dated snapshot is the same model as its plain name.
@@ -82,8 +77,8 @@ fn without_date(model: &str) -> Option<&str> {
 
 impl Row {
     fn parse(line: &'static str) -> Option<Self> {
-        let fields: Vec<_> = line.split('\t').collect();
-        let [model, state, window, output, efforts, rates, above, higher_rates] = fields[..] else { return None };
+        let fields = Vec::from_iter(line.split('\t')).try_into().ok().filter(|_| !line.starts_with('#'))?;
+        let [provider, model, state, window, output, efforts, rates, above, higher_rates]: [&str; 9] = fields;
         let mut price = parse_price(rates);
         if let Some(price) = &mut price {
             price.long_prompt =
@@ -91,7 +86,7 @@ impl Row {
         }
         let efforts = (efforts != "-").then(|| Efforts::such_that(|name| efforts.split(',').any(|it| it == name)));
         let facts = Facts { window: window.parse().ok(), output: output.parse().ok(), efforts, price };
-        Some(Self { model, retired: state == "retired", facts })
+        Some(Self { provider, model, retired: state == "retired", facts })
     }
 }
 
@@ -110,16 +105,15 @@ mod tests {
 
     #[test]
     fn every_row_is_read_by_a_shipped_provider() {
-        let read: usize = Preset::shipped().map(|preset| preset.table().0.len()).sum();
-        assert_eq!(read, ROWS.lines().filter(|line| !line.starts_with('#')).count());
+        let read = ROWS.iter().filter(|row| Preset::named(row.provider).name == row.provider).count();
+        assert_eq!(read, TEXT.lines().filter(|line| !line.starts_with('#')).count());
     }
 
     #[test]
     fn every_model_of_the_large_vendors_has_a_window_and_a_price() {
         for provider in ["deepseek-official", "anthropic", "openai", "gemini", "xai"] {
-            let table = Table::of(provider);
-            assert!(table.names().count() > 1, "{provider}");
-            for Row { model, facts, .. } in table.0 {
+            assert!(names(provider).count() > 1, "{provider}");
+            for Row { model, facts, .. } in ROWS.iter().filter(|row| row.provider == provider) {
                 assert!(facts.window.is_some() && facts.price.is_some(), "{model}");
             }
         }

@@ -127,6 +127,12 @@ pub(super) fn not_a_reply(body: &str) -> Failure {
     Failure::new(code::INVALID_REQUEST, message)
 }
 
+/// The failure of an event that is not what its wire says.
+pub(super) fn malformed(problem: impl std::fmt::Display, event: &str) -> Failure {
+    let message = format!("the provider sent an event that cannot be read ({problem}): {}", excerpt(event));
+    Failure::new(crate::code::MALFORMED_RESPONSE, message)
+}
+
 /// A hinted wait of `amount` times `unit` seconds.
 pub(crate) fn wait(amount: &str, unit: f64) -> Option<Duration> {
     let seconds = amount.trim().parse::<f64>().ok().filter(|amount| amount.is_finite())? * unit;
@@ -134,7 +140,7 @@ pub(crate) fn wait(amount: &str, unit: f64) -> Option<Duration> {
 }
 
 /// The start of a server's text, on one line and safe for a terminal.
-pub(super) fn excerpt(text: &str) -> String {
+fn excerpt(text: &str) -> String {
     text.trim().chars().take(LONGEST_EXCERPT).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 

@@ -2,11 +2,10 @@
 //! provider would refuse for ever after.
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
 
 use bytes::Bytes;
-use serde_json::Value;
-use serde_json::value::RawValue;
-use troupe_messages::attachments::Image;
+use serde_json::{Map, Value};
 use troupe_messages::content::{Block, Message, Node, Role, ToolCall};
 
 use super::Target;
@@ -23,7 +22,6 @@ pub(super) const NO_TEXT: &str = "(no text)";
 pub(super) enum Part<'a> {
     /// Text in the user's role. A result whose call is gone becomes one.
     Input(&'a Message),
-    /// With whether something before it was replaced after it was written.
     Reply(&'a Message, Context),
     Result(&'a Message, Called<'a>),
 }
@@ -52,6 +50,7 @@ impl<'a> Called<'a> {
     }
 }
 
+/// Whether something before a reply was replaced after it was written.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Context {
     Intact,
@@ -95,30 +94,18 @@ pub(super) fn walk(Span { nodes, mut newest }: Span, mut visit: impl FnMut(Part<
     }
 }
 
-fn answer(reply: &Message, mut rest: &[Node], visit: &mut impl FnMut(Part<'_>)) {
-    let answers = |node: &Node, call: &ToolCall| node.message.tool_call_id.as_ref() == Some(&call.id);
-    let mut calls = reply.calls().peekable();
-    while let [next, after @ ..] = rest
-        && let Some(call) = calls.next_if(|call| answers(next, call))
-    {
-        visit(Part::Result(&next.message, Called { reply, call }));
-        rest = after;
+fn answer(reply: &Message, rest: &[Node], visit: &mut impl FnMut(Part<'_>)) {
+    let mut rest: VecDeque<_> = rest.iter().map(|node| &*node.message).collect();
+    for call in reply.calls() {
+        let position = rest.iter().position(|message| message.tool_call_id.as_ref() == Some(&call.id));
+        let result = match position.and_then(|position| rest.remove(position)) {
+            Some(result) => result,
+            None => &Message::tool_result(&call.id, vec![Block::text(LOST_RESULT)], true),
+        };
+        visit(Part::Result(result, Called { reply, call }));
     }
-    let mut used = Vec::new();
-    for call in calls {
-        match (0..rest.len()).find(|at| answers(&rest[*at], call) && !used.contains(at)) {
-            Some(at) => {
-                used.push(at);
-                visit(Part::Result(&rest[at].message, Called { reply, call }));
-            }
-            None => {
-                let lost = Message::tool_result(&call.id, vec![Block::text(LOST_RESULT)], true);
-                visit(Part::Result(&lost, Called { reply, call }));
-            }
-        }
-    }
-    for at in (0..rest.len()).filter(|at| !used.contains(at)) {
-        visit(Part::Input(&rest[at].message));
+    for message in rest {
+        visit(Part::Input(message));
     }
 }
 
@@ -142,35 +129,25 @@ pub(super) fn reasoning(reply: &Message) -> String {
 /// A part of a prompt or a result.
 pub(super) enum Piece<'a> {
     Text(&'a str),
-    Image(InlineImage<'a>),
-}
-
-pub(super) struct InlineImage<'a> {
-    pub(super) media_type: &'a str,
-    pub(super) base64: &'a str,
-}
-
-impl InlineImage<'_> {
-    pub(super) fn url(&self) -> String {
-        format!("data:{};base64,{}", self.media_type, self.base64)
-    }
+    Image { media_type: &'a str, base64: &'a str },
 }
 
 impl<'a> Piece<'a> {
-    pub(super) fn of(image: &'a Image, target: &Target<'a>) -> Self {
-        let found = target.images.get(&image.attachment_id);
-        found
-            .map_or(Self::Text(LOST_IMAGE), |base64| Self::Image(InlineImage { media_type: &image.media_type, base64 }))
+    /// An image, or text that says something.
+    pub(super) fn of(block: &'a Block, target: &Target<'a>) -> Option<Self> {
+        match block {
+            Block::Text { text } if !text.trim().is_empty() => Some(Self::Text(text)),
+            Block::Image { attachment } => Some(match target.images.get(&attachment.attachment_id) {
+                Some(base64) => Self::Image { media_type: &attachment.media_type, base64 },
+                None => Self::Text(LOST_IMAGE),
+            }),
+            _ => None,
+        }
     }
 }
 
-/// The text blocks that say something, and the images, in order.
-pub(super) fn pieces<'a>(message: &'a Message, target: &Target<'a>) -> impl Iterator<Item = Piece<'a>> {
-    message.content.iter().filter_map(|block| match block {
-        Block::Text { text } if !text.trim().is_empty() => Some(Piece::Text(text)),
-        Block::Image { attachment } => Some(Piece::of(attachment, target)),
-        _ => None,
-    })
+pub(super) fn data_url(media_type: &str, base64: &str) -> String {
+    format!("data:{media_type};base64,{base64}")
 }
 
 /// The message's text blocks as paragraphs, for wires that take one string. Never empty.
@@ -188,26 +165,10 @@ pub(super) fn reply_text(reply: &Message) -> String {
     }
 }
 
-/// What the adapter noted when a reply arrived. It is empty for another model's reply, whose
-/// signatures this one would refuse.
-#[derive(Clone, Copy)]
-pub(super) struct Replay<'a>(&'a Value);
-
-impl<'a> Replay<'a> {
-    pub(super) fn of(reply: &'a Message, target: &Target<'_>) -> Self {
-        let state = reply.source.details.get("replayState").filter(|_| is_own(reply, target));
-        Self(state.unwrap_or(&Value::Null))
-    }
-
-    /// A note on the whole reply, or null.
-    pub(super) fn response(self, key: &str) -> &'a Value {
-        &self.0["response"][key]
-    }
-
-    /// A note on one block, or null.
-    pub(super) fn block(self, index: usize, key: &str) -> &'a Value {
-        &self.0["blocks"][index][key]
-    }
+/// What the adapter noted of the whole `response` and of its `blocks` when a reply arrived. It is null for another
+/// model's reply, whose signatures this one would refuse.
+pub(super) fn notes<'a>(reply: &'a Message, target: &Target<'_>) -> &'a Value {
+    reply.source.details.get("replayState").filter(|_| is_own(reply, target)).unwrap_or(&Value::Null)
 }
 
 /// Whether the model that is addressed wrote this reply, and has not refused the history since.
@@ -226,11 +187,14 @@ pub(super) fn latest_generation(history: &[Node]) -> u64 {
     latest.map_or(0, |node| generation(&node.message))
 }
 
-/// A call's arguments as the model wrote them if they are a JSON object, and else `{}`.
-pub(super) fn arguments(call: &ToolCall) -> &RawValue {
-    // `RawValue` alone would let through a lone surrogate or a nesting that servers refuse.
-    let usable = serde_json::from_str::<Value>(&call.arguments).is_ok_and(|value| value.is_object());
-    serde_json::from_str(if usable { &call.arguments } else { "{}" }).unwrap_or(RawValue::NULL)
+/// A call's arguments, if they are a JSON object. Servers refuse any others, so `{}` is sent for those.
+pub(super) fn arguments(call: &ToolCall) -> Option<Map<String, Value>> {
+    serde_json::from_str(&call.arguments).ok()
+}
+
+/// The same as the model wrote them, for the wires that take a string.
+pub(super) fn arguments_text(call: &ToolCall) -> &str {
+    if arguments(call).is_some() { call.arguments.trim() } else { "{}" }
 }
 
 /// `name` if it is up to `longest` of `[A-Za-z0-9_-]`, as ids and tool names must be. Otherwise one

@@ -14,7 +14,6 @@ mod tags;
 mod tests;
 mod usage;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -22,12 +21,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
 use troupe_messages::llm::{CallConfig, Chunk, Failure, Request, ToolSpec, code};
 
-pub(crate) use self::body::Body;
 use self::reply::Reply;
-use self::sse::{Event, Sse};
+use self::sse::Sse;
 use self::tags::Tags;
 
 /// A wire format.
@@ -171,28 +170,25 @@ impl Dialect {
         prompt
     }
 
-    /// The whole body: the settings, with the user's `extra` fields over them, then the prompt.
+    /// The body's frames: the settings, with the user's `extra` fields over them, then the prompt.
     pub(crate) fn body<'a>(
         self,
         config: &CallConfig,
         prompt: &Prompt,
         extra: impl IntoIterator<Item = &'a Map<String, Value>>,
-    ) -> Body {
-        let mut settings =
-            Map::from_iter([("model".into(), config.model.as_str().into()), ("stream".into(), true.into())]);
-        let mut set = |key: &str, value: Value| drop(settings.insert(key.to_owned(), value));
+    ) -> Vec<Bytes> {
+        let mut settings = json!({"model": config.model, "stream": true});
         match self.wire {
-            Wire::Messages => messages::encode::settings(self, config, &mut set),
-            Wire::Chat => chat::encode::settings(self, config, &mut set),
-            Wire::Responses => responses::encode::settings(config, &mut set),
-            Wire::Ollama => chat::ollama::settings(self, config, &mut set),
+            Wire::Messages => messages::encode::settings(self, config, &mut settings),
+            Wire::Chat => chat::encode::settings(self, config, &mut settings),
+            Wire::Responses => responses::encode::settings(config, &mut settings),
+            Wire::Ollama => chat::ollama::settings(self, config, &mut settings),
         }
         for fields in extra {
             body::merge(&mut settings, fields);
         }
         let head = body::json(&settings);
-        let segments = [head.slice(..head.len() - 1)].into_iter().chain(prompt.segments.iter().cloned());
-        Body { segments: segments.chain(["}".into()]).collect() }
+        body::frames(&[&[head.slice(..head.len() - 1)], &prompt.segments[..], &["}".into()]].concat())
     }
 
     /// A decoder for the reply to `prompt`.
@@ -214,8 +210,8 @@ impl Dialect {
     fn cache_control(self) -> Option<Value> {
         match self.cache {
             CacheRetention::None => None,
-            CacheRetention::Short => Some(serde_json::json!({"type": "ephemeral"})),
-            CacheRetention::Long => Some(serde_json::json!({"type": "ephemeral", "ttl": "1h"})),
+            CacheRetention::Short => Some(json!({"type": "ephemeral"})),
+            CacheRetention::Long => Some(json!({"type": "ephemeral", "ttl": "1h"})),
         }
     }
 }
@@ -226,7 +222,10 @@ trait Reader: Send {
     fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure>;
 
     /// Takes a whole reply, from a server that answers with one JSON object in the place of a stream.
-    fn whole(&mut self, body: &str, reply: &mut Reply) -> Result<(), Failure>;
+    fn whole(&mut self, body: &str, reply: &mut Reply) -> Result<(), Failure> {
+        self.event(body, reply)?;
+        self.end(reply)
+    }
 
     /// The body has ended. Finishes the reply, if what came amounts to one.
     fn end(&mut self, _: &mut Reply) -> Result<(), Failure> {
@@ -250,13 +249,17 @@ impl Decoder {
             Wire::Responses => (Box::<responses::decode::Responses>::default(), "responses"),
             Wire::Ollama => (Box::new(chat::ollama::Ollama), "ollama"),
         };
-        let sse = if wire == Wire::Ollama { Sse::of_json_lines() } else { Sse::default() };
-        Self { sse, reader, reply: Reply::new(kind), tags: reads_tags.then(Tags::default) }
+        Self {
+            sse: Sse::new(wire == Wire::Ollama),
+            reader,
+            reply: Reply::new(kind),
+            tags: reads_tags.then(Tags::default),
+        }
     }
 
     pub(crate) fn feed(&mut self, bytes: &[u8]) {
         let Self { sse, reader, reply, .. } = self;
-        if let Err(failure) = sse.feed(bytes, |event| Self::dispatch(event, &mut **reader, reply)) {
+        if let Err(failure) = sse.feed(bytes, &mut |data| Self::dispatch(data, &mut **reader, reply)) {
             reply.fail(failure);
         }
     }
@@ -264,7 +267,7 @@ impl Decoder {
     /// The body has ended, cleanly or for `cause`. The reply has then ended too.
     pub(crate) fn end(&mut self, cause: Option<Failure>) {
         let Self { sse, reader, reply, .. } = self;
-        let last = sse.end(|event| Self::dispatch(event, &mut **reader, reply));
+        let last = sse.end(&mut |data| Self::dispatch(data, &mut **reader, reply));
         // A last event that does not parse was cut short.
         let last =
             last.or_else(|failure| if failure.code == crate::code::MALFORMED_RESPONSE { Ok(()) } else { Err(failure) });
@@ -292,12 +295,8 @@ impl Decoder {
         }
     }
 
-    fn dispatch(event: Event<'_>, reader: &mut dyn Reader, reply: &mut Reply) -> Result<(), Failure> {
-        match event {
-            _ if reply.has_ended() => Ok(()),
-            Event::Data(data) => reader.event(data, reply),
-            Event::Error(text) => Err(errors::classify(None, text)),
-        }
+    fn dispatch(data: &[u8], reader: &mut dyn Reader, reply: &mut Reply) -> Result<(), Failure> {
+        if reply.has_ended() { Ok(()) } else { reader.event(&String::from_utf8_lossy(data), reply) }
     }
 
     /// The next chunk that is ready.
@@ -315,20 +314,18 @@ impl Decoder {
 }
 
 /// Parses an event. One that is not what its wire says fails the attempt, and is never skipped.
-fn parse<'a, T: Deserialize<'a>>(data: &'a str) -> Result<T, Failure> {
-    serde_json::from_str(data).map_err(|error| {
-        let message = format!("the provider sent an event that cannot be read ({error}): {}", errors::excerpt(data));
-        Failure::new(crate::code::MALFORMED_RESPONSE, message)
-    })
+fn parse<T: DeserializeOwned>(data: &str) -> Result<T, Failure> {
+    serde_json::from_str(data).map_err(|error| errors::malformed(error, data))
 }
 
-/// A string of an event that is only looked at. serde borrows into a `Cow` only when it is a whole field.
-#[derive(Default, Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
 /// The string, where absent and null count as empty.
-fn text<'a>(field: &'a Option<Text<'_>>) -> &'a str {
-    field.as_ref().map_or("", |text| &text.0)
+fn text(field: &Option<String>) -> &str {
+    field.as_deref().unwrap_or_default()
+}
+
+/// The string under `key`, likewise.
+fn field<'a>(object: &'a Value, key: &str) -> &'a str {
+    object[key].as_str().unwrap_or_default()
 }
 
 fn decode<'a>(wire: Wire, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
@@ -346,9 +343,4 @@ pub fn decode_messages<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Re
 /// As [`decode_messages`], for Chat Completions.
 pub fn decode_chat<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
     decode(Wire::Chat, pieces)
-}
-
-/// As [`decode_messages`], for Responses.
-pub fn decode_responses<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Result<Chunk, Failure>> {
-    decode(Wire::Responses, pieces)
 }

@@ -19,13 +19,17 @@ const LOOP_IN_ARGUMENTS: usize = 64 << 10;
 /// A block as it grows.
 pub(super) struct Draft {
     pub(super) kind: BlockType,
+    /// The index that the provider last gave it.
+    pub(super) index: Option<i64>,
     pub(super) content: String,
+    /// A call's arguments, if no delta brings any.
+    pub(super) first_arguments: Option<String>,
     pub(super) id: CallId,
     pub(super) name: String,
     /// What is needed to send the block back, such as its signature.
     pub(super) notes: Map<String, Value>,
     deltas: usize,
-    complete: bool,
+    pub(super) complete: bool,
 }
 
 /// Why the provider stopped, in no wire's words.
@@ -62,23 +66,28 @@ impl Reply {
         self.notes.insert(key.to_owned(), value.into());
     }
 
-    /// Starts a block, and gives its index.
-    pub(super) fn start(&mut self, kind: BlockType) -> Result<usize, Failure> {
-        let index = self.blocks.len();
-        if index == MOST_BLOCKS {
+    /// Starts a block that the provider has given `index`, and gives its position.
+    pub(super) fn start(&mut self, kind: BlockType, index: Option<i64>) -> Result<usize, Failure> {
+        if let Some(text) = self.open_text.take() {
+            self.complete(text);
+        }
+        let position = self.blocks.len();
+        if position == MOST_BLOCKS {
             return Err(Failure::new(crate::code::MALFORMED_RESPONSE, "the reply has over 10,000 blocks"));
         }
         self.blocks.push(Draft {
             kind,
+            index,
             content: String::new(),
+            first_arguments: None,
             id: "".into(),
             name: String::new(),
             notes: Map::new(),
             deltas: 0,
             complete: false,
         });
-        self.ready.push_back(Ok(Chunk::BlockStart { index: index as u32, block_type: kind }));
-        Ok(index)
+        self.ready.push_back(Ok(Chunk::BlockStart { index: position as u32, block_type: kind }));
+        Ok(position)
     }
 
     /// Gives a call its id and name. A blank one overwrites nothing.
@@ -134,21 +143,10 @@ impl Reply {
         if text.is_empty() {
             return Ok(None);
         }
-        let block = match self.open_text.filter(|block| self.blocks[*block].kind == kind) {
-            Some(block) => block,
-            None => {
-                self.end_text();
-                self.start(kind)?
-            }
-        };
+        let open = self.open_text.filter(|block| self.blocks[*block].kind == kind);
+        let block = open.map_or_else(|| self.start(kind, None), Ok)?;
         self.open_text = Some(block);
         self.extend(block, text).map(|()| self.open_text)
-    }
-
-    pub(super) fn end_text(&mut self) {
-        if let Some(block) = self.open_text.take() {
-            self.complete(block);
-        }
     }
 
     /// Nothing more will be added to this block.
@@ -159,7 +157,8 @@ impl Reply {
             let block = match draft.kind {
                 BlockType::Reasoning => Block::Reasoning { text },
                 BlockType::ToolCall => {
-                    let arguments = if text.trim().is_empty() { "{}".to_owned() } else { text };
+                    let given = Some(text).filter(|text| !text.trim().is_empty()).or(draft.first_arguments.take());
+                    let arguments = given.unwrap_or_else(|| "{}".to_owned());
                     Block::ToolCall(ToolCall::new(draft.id.clone(), draft.name.as_str(), arguments))
                 }
                 _ => Block::Text { text },

@@ -3,9 +3,9 @@
 //! Beyond the standard, this reads llama.cpp's `error:` field and a last event without its blank
 //! line, bounds an event's size, and keeps a body that is no event stream at all.
 
-use encoding_rs::UTF_8;
 use troupe_messages::llm::Failure;
 
+use super::errors;
 use crate::code;
 
 const LARGEST_EVENT: usize = 32 << 20;
@@ -14,10 +14,8 @@ const IDLE_CAPACITY: usize = 1024;
 /// What is kept of a body that is not JSON either, to quote it.
 const OTHER_TEXT: usize = 4096;
 
-pub(super) enum Event<'a> {
-    Data(&'a str),
-    Error(&'a str),
-}
+/// Takes the data of each event. A failure ends the reading.
+type Emit<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), Failure>;
 
 #[derive(Default)]
 pub(super) struct Sse {
@@ -33,15 +31,11 @@ pub(super) struct Sse {
 }
 
 impl Sse {
-    pub(super) fn of_json_lines() -> Self {
-        Self { json_lines: true, ..Self::default() }
+    pub(super) fn new(json_lines: bool) -> Self {
+        Self { json_lines, ..Self::default() }
     }
 
-    pub(super) fn feed(
-        &mut self,
-        mut bytes: &[u8],
-        mut emit: impl FnMut(Event<'_>) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+    pub(super) fn feed(&mut self, mut bytes: &[u8], emit: Emit<'_>) -> Result<(), Failure> {
         while let Some(&first) = bytes.first() {
             if std::mem::take(&mut self.after_carriage_return) && first == b'\n' {
                 bytes = &bytes[1..];
@@ -53,11 +47,11 @@ impl Sse {
             }
             let Some(end) = end else { break };
             if self.line.is_empty() {
-                self.take_line(&bytes[..end], &mut emit)?;
+                self.take_line(&bytes[..end], emit)?;
             } else {
                 let mut line = std::mem::take(&mut self.line);
                 line.extend_from_slice(&bytes[..end]);
-                self.take_line(&line, &mut emit)?;
+                self.take_line(&line, emit)?;
             }
             self.after_carriage_return = bytes[end] == b'\r';
             bytes = &bytes[end + 1..];
@@ -66,7 +60,7 @@ impl Sse {
         Ok(())
     }
 
-    pub(super) fn end(&mut self, emit: impl FnMut(Event<'_>) -> Result<(), Failure>) -> Result<(), Failure> {
+    pub(super) fn end(&mut self, emit: Emit<'_>) -> Result<(), Failure> {
         self.after_carriage_return = false;
         self.feed(b"\n\n", emit)
     }
@@ -76,16 +70,11 @@ impl Sse {
         (!self.seen_data && self.other.len() > 8).then(|| String::from_utf8_lossy(&self.other).into_owned())
     }
 
-    fn take_line(
-        &mut self,
-        line: &[u8],
-        emit: &mut impl FnMut(Event<'_>) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+    fn take_line(&mut self, line: &[u8], emit: Emit<'_>) -> Result<(), Failure> {
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
         if line.is_empty() {
             let data = self.data.trim_ascii();
-            let emitted =
-                if data.is_empty() { Ok(()) } else { emit(Event::Data(&UTF_8.decode_without_bom_handling(data).0)) };
+            let emitted = if data.is_empty() { Ok(()) } else { emit(data) };
             self.data.clear();
             self.data.shrink_to(IDLE_CAPACITY);
             return emitted;
@@ -95,10 +84,10 @@ impl Sse {
             self.data.extend_from_slice(data);
             self.data.push(b'\n');
         } else if let Some(error) = line.strip_prefix(b"error:") {
-            return emit(Event::Error(&String::from_utf8_lossy(error)));
+            return Err(errors::classify(None, &String::from_utf8_lossy(error)));
         } else if self.json_lines && self.other.is_empty() && line.starts_with(b"{") && line.ends_with(b"}") {
             self.seen_data = true;
-            return emit(Event::Data(&UTF_8.decode_without_bom_handling(line).0));
+            return emit(line);
         } else if ![":", "event:", "id:", "retry:"].iter().any(|field| line.starts_with(field.as_bytes())) {
             let line = line.trim_ascii();
             let may_be_a_reply = !self.seen_data && self.other.first().or(line.first()) == Some(&b'{');

@@ -1,6 +1,7 @@
 //! Joins the pieces of tool calls. Servers leave out indexes and ids, repeat them, and change them midway.
 
 use serde::de::IgnoredAny;
+use troupe_messages::llm::BlockType;
 
 use crate::wire::reply::Draft;
 
@@ -12,36 +13,16 @@ pub(super) struct Piece<'a> {
     pub(super) arguments: &'a str,
 }
 
-/// The calls of a reply so far.
-#[derive(Default)]
-pub(super) struct Calls(Vec<Call>);
-
-struct Call {
-    /// The index that the server last gave it.
-    index: Option<i64>,
-    block: usize,
-}
-
-impl Calls {
-    pub(super) fn add(&mut self, index: Option<i64>, block: usize) {
-        self.0.push(Call { index, block });
-    }
-
-    /// The block of the call that `piece` adds to, unless it starts another.
-    pub(super) fn continued_by(&mut self, piece: &Piece<'_>, blocks: &[Draft]) -> Option<usize> {
-        let same_id = |call: &Call| !piece.id.is_empty() && blocks[call.block].id.as_str() == piece.id;
-        let same_index = |call: &Call| piece.index.is_some() && call.index == piece.index;
-        // Of those that match equally well, this is the latest.
-        let call = self.0.iter_mut().max_by_key(|call| (same_id(call), same_index(call)))?;
-        let draft = &blocks[call.block];
-        let new_id = !piece.id.is_empty() && !draft.id.as_str().is_empty() && !same_id(call);
-        let new_index = piece.index.is_some() && !same_index(call);
-        if starts_another(piece, draft, new_id, new_index) {
-            return None;
-        }
-        call.index = piece.index.or(call.index);
-        Some(call.block)
-    }
+/// The position of the call that `piece` adds to, unless it starts another.
+pub(super) fn continued_by(piece: &Piece<'_>, blocks: &[Draft]) -> Option<usize> {
+    let same_id = |call: &Draft| !piece.id.is_empty() && call.id.as_str() == piece.id;
+    let same_index = |call: &Draft| piece.index.is_some() && call.index == piece.index;
+    let calls = blocks.iter().enumerate().filter(|(_, block)| block.kind == BlockType::ToolCall);
+    // Of those that match equally well, this is the latest.
+    let (position, call) = calls.max_by_key(|(_, call)| (same_id(call), same_index(call)))?;
+    let new_id = !piece.id.is_empty() && !call.id.as_str().is_empty() && !same_id(call);
+    let new_index = piece.index.is_some() && !same_index(call);
+    (!starts_another(piece, call, new_id, new_index)).then_some(position)
 }
 
 fn starts_another(piece: &Piece<'_>, call: &Draft, new_id: bool, new_index: bool) -> bool {

@@ -7,46 +7,45 @@ use troupe_messages::llm::{CallConfig, Request};
 
 use super::ollama;
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, Called, Part, Piece, Replay, identifier};
+use crate::wire::history::{self, Called, Part, Piece, identifier};
 use crate::wire::reply::REASONING_DETAILS;
 use crate::wire::spans::{self, Span};
 use crate::wire::{CapField, Dialect, Target, Vendor, Wire};
 
 const LONGEST_ID: usize = 40;
 /// Mistral's models refuse a user's message straight after a result.
-const AFTER_RESULTS: &str = r#"{"role":"assistant","content":"I have the results."}"#;
+const AFTER_RESULTS: &str = r#"{"role":"assistant","content":"I have the results."},"#;
 /// What Gemini takes in place of a signature, on calls that it did not make.
 const NO_SIGNATURE: &str = "skip_thought_signature_validator";
 
-pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
+pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, body: &mut Value) {
     let Dialect { vendor, compat, .. } = dialect;
     if compat.supports_usage_in_streaming.unwrap_or(vendor != Vendor::Mistral) {
-        set("stream_options", json!({"include_usage": true}));
+        body["stream_options"] = json!({"include_usage": true});
     }
     if let Some(cap) = config.max_tokens {
         // OpenAI's own models refuse the old name, and other servers may not know the new one.
         let from_openai = vendor == Vendor::OpenAi
             || ["gpt-5", "gpt-6", "o1", "o3", "o4"].iter().any(|family| config.model.starts_with(family));
         match compat.max_tokens_field.or(from_openai.then_some(CapField::MaxCompletionTokens)) {
-            Some(CapField::MaxCompletionTokens) => set("max_completion_tokens", cap.into()),
-            _ => set("max_tokens", cap.into()),
+            Some(CapField::MaxCompletionTokens) => body["max_completion_tokens"] = cap.into(),
+            _ => body["max_tokens"] = cap.into(),
         }
     }
-    if let Some(effort) = config.reasoning_effort.as_deref().filter(|_| compat.supports_reasoning_effort != Some(false))
-    {
+    let takes_effort = compat.supports_reasoning_effort != Some(false);
+    if let Some(effort) = config.reasoning_effort.as_deref().filter(|_| takes_effort) {
         let level = if effort == "off" { "none" } else { effort };
         match vendor {
-            Vendor::OpenRouter => set("reasoning", json!({"effort": level})),
+            Vendor::OpenRouter => body["reasoning"] = json!({"effort": level}),
             _ if effort == "off" && thinks_like_deepseek(dialect, config) => {
-                set("thinking", json!({"type": "disabled"}))
+                body["thinking"] = json!({"type": "disabled"})
             }
-            _ => set("reasoning_effort", level.into()),
+            _ => body["reasoning_effort"] = level.into(),
         }
     }
-    if let Some(control) =
-        dialect.cache_control().filter(|_| vendor == Vendor::OpenRouter && config.model.starts_with("anthropic/"))
-    {
-        set("cache_control", control);
+    let must_ask_to_cache = vendor == Vendor::OpenRouter && config.model.starts_with("anthropic/");
+    if let Some(control) = dialect.cache_control().filter(|_| must_ask_to_cache) {
+        body["cache_control"] = control;
     }
 }
 
@@ -76,93 +75,73 @@ pub(in crate::wire) fn prompt(target: &Target<'_>, request: &Request, out: &mut 
 
 fn messages(span: Span, target: &Target<'_>, out: &mut Vec<Bytes>) {
     let is_ollama = target.dialect.wire == Wire::Ollama;
-    let is_mistral = !is_ollama && is_mistral(target);
-    let mut messages = Messages { out, is_ollama, separator: "", input: None, images: Vec::new(), before_input: None };
+    let mut input = Input::default();
     history::walk(span, |part| match part {
         Part::Input(message) => {
-            messages.push_input(part.encoded(target, || json_inside(&history::paragraphs(message))));
-            messages.show(message, target);
+            input.texts.push(part.encoded(target, || json_inside(&history::paragraphs(message))));
+            input.add_images(message, target);
         }
         Part::Reply(message, _) => {
-            messages.end_input();
-            messages.before_input = None;
+            std::mem::take(&mut input).write(target, out);
             let write = if is_ollama { ollama::reply } else { reply };
-            messages.push(part.encoded(target, || json(&write(message, target))));
+            out.extend([part.encoded(target, || json(&write(message, target))), ",".into()]);
         }
         Part::Result(message, call) => {
             let write = if is_ollama { ollama::result } else { result };
-            messages.push(part.encoded(target, || json(&write(message, call, target))));
-            messages.before_input = is_mistral.then_some(AFTER_RESULTS);
-            messages.show(message, target);
+            out.extend([part.encoded(target, || json(&write(message, call, target))), ",".into()]);
+            input.follows_results = true;
+            input.add_images(message, target);
         }
     });
-    messages.end_input();
-    messages.out.extend((messages.separator == AFTER_TEXT).then(|| r#""}"#.into()));
+    input.write(target, out);
+    out.pop_if(|last| *last == ",");
 }
 
-/// Closes a user's message of plain text, before another message.
-const AFTER_TEXT: &str = r#""},"#;
-
-/// The list of messages, as it is written.
-struct Messages<'a> {
-    out: &'a mut Vec<Bytes>,
-    is_ollama: bool,
-    separator: &'static str,
-    /// A message that must come first, if the next one is the user's.
-    before_input: Option<&'static str>,
-    /// Where the open user's message starts in `out`.
-    input: Option<usize>,
-    /// Only a user's message can show images, so those of results wait here for the next.
-    images: Vec<Bytes>,
+/// The user's message between two replies. It is one, as many chat templates demand that roles alternate.
+#[derive(Default)]
+struct Input {
+    texts: Vec<Bytes>,
+    /// Only a user's message can show images, so those of results are here too.
+    images: Vec<Value>,
+    follows_results: bool,
 }
 
-impl Messages<'_> {
-    fn push(&mut self, message: Bytes) {
-        self.out.extend([std::mem::replace(&mut self.separator, ",").into(), message]);
-    }
-
-    /// Inputs in a row become one message, as many chat templates demand that roles alternate.
-    fn push_input(&mut self, text: Bytes) {
-        if self.input.is_some() {
-            self.out.push(r"\n\n".into());
-        } else {
-            if let Some(message) = self.before_input.take() {
-                self.push(message.into());
-            }
-            self.push(r#"{"role":"user","content":""#.into());
-            self.input = Some(self.out.len() - 1);
-        }
-        self.out.push(text);
-    }
-
-    fn show(&mut self, message: &Message, target: &Target<'_>) {
-        for image in message.images() {
-            let part = match Piece::of(image, target) {
-                // Its list holds nothing but images.
-                Piece::Text(_) if self.is_ollama => continue,
-                Piece::Image(image) if self.is_ollama => image.base64.into(),
-                Piece::Text(text) => json!({"type": "text", "text": text}),
-                Piece::Image(image) => json!({"type": "image_url", "image_url": {"url": image.url()}}),
-            };
-            self.images.extend([",".into(), json(&part)]);
+impl Input {
+    fn add_images(&mut self, message: &Message, target: &Target<'_>) {
+        let is_ollama = target.dialect.wire == Wire::Ollama;
+        for block in message.content.iter().filter(|block| matches!(block, Block::Image { .. })) {
+            self.images.push(match Piece::of(block, target) {
+                Some(Piece::Image { base64, .. }) if is_ollama => base64.into(),
+                Some(Piece::Image { media_type, base64 }) => {
+                    json!({"type": "image_url", "image_url": {"url": history::data_url(media_type, base64)}})
+                }
+                // Ollama's list holds nothing but images.
+                Some(Piece::Text(text)) if !is_ollama => json!({"type": "text", "text": text}),
+                _ => continue,
+            });
         }
     }
 
-    fn end_input(&mut self) {
-        if self.input.is_none() && !self.images.is_empty() {
-            self.push_input("The images of the results above:".into());
+    fn write(self, target: &Target<'_>, out: &mut Vec<Bytes>) {
+        if self.texts.is_empty() && self.images.is_empty() {
+            return;
         }
-        let Some(start) = self.input.take() else { return };
-        if self.images.is_empty() {
-            self.separator = AFTER_TEXT;
-        } else if self.is_ollama {
-            self.images[0] = r#"","images":["#.into();
-            self.out.extend(self.images.drain(..).chain(["]}".into()]));
-        } else {
-            self.out.push(r#""}"#.into());
-            self.out[start] = r#"{"role":"user","content":[{"type":"text","text":""#.into();
-            self.out.extend(self.images.drain(..).chain(["]}".into()]));
+        let is_ollama = target.dialect.wire == Wire::Ollama;
+        if self.follows_results && !is_ollama && is_mistral(target) {
+            out.push(AFTER_RESULTS.into());
         }
+        let (before_text, before_images, end) = match (self.images.is_empty(), is_ollama) {
+            (true, _) => (r#"{"role":"user","content":""#, "", r#""}"#),
+            (false, true) => (r#"{"role":"user","content":""#, r#"","images":["#, "]}"),
+            (false, false) => (r#"{"role":"user","content":[{"type":"text","text":""#, r#""},"#, "]}"),
+        };
+        let mut texts = self.texts.into_iter();
+        out.extend([before_text.into(), texts.next().unwrap_or_else(|| "The images of the results above:".into())]);
+        out.extend(texts.flat_map(|text| [r"\n\n".into(), text]));
+        if !self.images.is_empty() {
+            out.extend([before_images.into(), json_inside(&self.images)]);
+        }
+        out.extend([end.into(), ",".into()]);
     }
 }
 
@@ -182,22 +161,20 @@ fn result(message: &Message, call: Called<'_>, target: &Target<'_>) -> Value {
 }
 
 fn reply(message: &Message, target: &Target<'_>) -> Value {
-    let replay = Replay::of(message, target);
+    let notes = history::notes(message, target);
+    let noted = |key: &str| notes["blocks"].as_array()?.iter().find_map(|block| block[key].as_str());
     let model = &target.config.model;
-    let details = Some(replay.response(REASONING_DETAILS)).filter(|details| details.is_array());
-    let signed =
-        details.is_some() || (0..message.content.len()).any(|index| replay.block(index, "signature").is_string());
-    let unsigned = (model.contains("gemini") && !signed).then_some(NO_SIGNATURE);
-    let blocks = || message.content.iter().enumerate();
+    let details = Some(&notes["response"][REASONING_DETAILS]).filter(|details| details.is_array());
+    let is_signed = details.is_some() || noted("signature").is_some();
+    let unsigned = (model.contains("gemini") && !is_signed).then_some(NO_SIGNATURE);
     let reasoning = history::reasoning(message);
-    let field = blocks().find_map(|(index, _)| replay.block(index, "field").as_str());
     let mut calls = Vec::new();
-    for (index, block) in blocks() {
+    for (index, block) in message.content.iter().enumerate() {
         let Block::ToolCall(call) = block else { continue };
-        let function = json!({"name": identifier(&call.name, 64), "arguments": history::arguments(call).get()});
+        let function = json!({"name": identifier(&call.name, 64), "arguments": history::arguments_text(call)});
         let id = call_id(Called { reply: message, call }, target);
         let mut call = json!({"id": id, "type": "function", "function": function});
-        if let Some(signature) = replay.block(index, "signature").as_str().or(unsigned) {
+        if let Some(signature) = notes["blocks"][index]["signature"].as_str().or(unsigned) {
             call["extra_content"] = json!({"google": {"thought_signature": signature}});
         }
         calls.push(call);
@@ -211,7 +188,7 @@ fn reply(message: &Message, target: &Target<'_>) -> Value {
         // Kimi takes an empty one for none.
         wire["reasoning_content"] =
             if reasoning.is_empty() && model.starts_with("kimi-") { " " } else { &reasoning }.into();
-    } else if let Some(field) = field {
+    } else if let Some(field) = noted("field") {
         wire[field] = reasoning.into();
     }
     if !calls.is_empty() {

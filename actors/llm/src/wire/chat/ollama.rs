@@ -2,30 +2,27 @@
 //!
 //! Its tools and its list of messages are laid out as Chat's. Its stream is one JSON object to a line.
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use troupe_messages::content::Message;
 use troupe_messages::llm::{BlockType, CallConfig, Failure, Usage};
 
-use super::decode::CallDelta;
 use crate::wire::history::{self, Called, identifier};
 use crate::wire::reply::{Reply, Stop};
-use crate::wire::{Dialect, Reader, Target, Text, errors, parse, text};
+use crate::wire::usage::count;
+use crate::wire::{Dialect, Reader, Target, errors, field, parse};
 
-pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
+pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, body: &mut Value) {
     // Otherwise it drops old messages from a long prompt, and old tokens during a long reply.
-    set("truncate", false.into());
-    set("shift", false.into());
+    body["truncate"] = false.into();
+    body["shift"] = false.into();
     let options = [("num_ctx", dialect.window), ("num_predict", config.max_tokens)];
-    set("options", options.into_iter().filter_map(|(name, value)| Some((name, value?))).collect());
+    body["options"] = options.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
     match config.reasoning_effort.as_deref() {
         None => {}
-        Some("off") => set("think", false.into()),
-        Some("minimal" | "low") => set("think", "low".into()),
-        Some("medium") => set("think", "medium".into()),
-        Some(_) => set("think", "high".into()),
+        Some("off") => body["think"] = false.into(),
+        Some("minimal" | "low") => body["think"] = "low".into(),
+        Some("medium") => body["think"] = "medium".into(),
+        Some(_) => body["think"] = "high".into(),
     }
 }
 
@@ -36,8 +33,8 @@ pub(super) fn reply(message: &Message, target: &Target<'_>) -> Value {
         wire["thinking"] = thinking.into();
     }
     let calls = message.calls().map(|call| {
-        let function = json!({"name": identifier(&call.name, 64), "arguments": history::arguments(call)});
-        json!({"id": call.id, "function": function})
+        let arguments = history::arguments(call).unwrap_or_default();
+        json!({"id": call.id, "function": {"name": identifier(&call.name, 64), "arguments": arguments}})
     });
     let calls: Vec<_> = calls.collect();
     if !calls.is_empty() {
@@ -51,54 +48,31 @@ pub(super) fn result(message: &Message, Called { call, .. }: Called<'_>, _: &Tar
     json!({"role": "tool", "tool_call_id": call.id, "tool_name": name, "content": history::paragraphs(message)})
 }
 
-#[derive(Deserialize)]
-struct Event<'a> {
-    #[serde(borrow)]
-    message: Option<Piece<'a>>,
-    #[serde(default)]
-    done: bool,
-    done_reason: Option<Text<'a>>,
-    prompt_eval_count: Option<u64>,
-    eval_count: Option<u64>,
-    error: Option<IgnoredAny>,
-}
-
-#[derive(Default, Deserialize)]
-struct Piece<'a> {
-    #[serde(borrow)]
-    thinking: Option<Text<'a>>,
-    content: Option<Text<'a>>,
-    /// They have Chat's shape, and always come whole.
-    tool_calls: Option<Vec<CallDelta<'a>>>,
-}
-
 pub(in crate::wire) struct Ollama;
 
 impl Reader for Ollama {
     fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure> {
-        let event: Event<'_> = parse(data)?;
-        if event.error.is_some() {
+        let event: Value = parse(data)?;
+        if !event["error"].is_null() {
             return Err(errors::classify(None, data));
         }
-        let piece = event.message.unwrap_or_default();
-        reply.write(BlockType::Reasoning, text(&piece.thinking))?;
-        reply.write(BlockType::Text, text(&piece.content))?;
-        for CallDelta { id, function, .. } in piece.tool_calls.into_iter().flatten() {
-            let function = function.unwrap_or_default();
-            reply.end_text();
-            let block = reply.start(BlockType::ToolCall)?;
-            reply.identify(block, text(&id), text(&function.name));
-            reply.extend(block, function.arguments.map_or("", RawValue::get))?;
+        let message = &event["message"];
+        reply.write(BlockType::Reasoning, field(message, "thinking"))?;
+        reply.write(BlockType::Text, field(message, "content"))?;
+        // Calls always come whole.
+        for call in message["tool_calls"].as_array().into_iter().flatten() {
+            let arguments = &call["function"]["arguments"];
+            let block = reply.start(BlockType::ToolCall, None)?;
+            reply.identify(block, field(call, "id"), field(&call["function"], "name"));
+            if !arguments.is_null() {
+                reply.extend(block, &arguments.to_string())?;
+            }
             reply.complete(block);
         }
-        if !event.done {
+        if event["done"] != true {
             return Ok(());
         }
-        reply.usage = Some(Usage::new(event.prompt_eval_count.unwrap_or(0), event.eval_count.unwrap_or(0), 0, 0));
-        reply.finish(if text(&event.done_reason) == "length" { Stop::OutOfTokens } else { Stop::Done })
-    }
-
-    fn whole(&mut self, body: &str, reply: &mut Reply) -> Result<(), Failure> {
-        self.event(body, reply)
+        reply.usage = Some(Usage::new(count(&event["prompt_eval_count"]), count(&event["eval_count"]), 0, 0));
+        reply.finish(if event["done_reason"] == "length" { Stop::OutOfTokens } else { Stop::Done })
     }
 }

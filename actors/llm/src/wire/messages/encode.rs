@@ -1,16 +1,12 @@
 //! Writes a Messages request.
 
-use std::borrow::Cow;
-
 use bytes::Bytes;
-use serde::Serialize;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use troupe_messages::content::{Block, Message};
 use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::body::json_inside;
-use crate::wire::history::{self, Called, Context, NO_TEXT, Part, Piece, Replay, identifier};
+use crate::wire::history::{self, Called, Context, NO_TEXT, Part, Piece, identifier};
 use crate::wire::spans::{self, Span};
 use crate::wire::{Dialect, Prompt, Target, Vendor};
 
@@ -21,52 +17,16 @@ const SMALLEST_BUDGET: u64 = 1024;
 const BUDGETED: [&str; 5] = ["claude-3", "-4-0", "-4-1", "-4-2025", "-4-5"];
 const BEFORE_CLAUDE_5: [&str; 2] = ["claude-3", "-4"];
 
-#[derive(Serialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum WireBlock<'a> {
-    Text {
-        text: &'a str,
-    },
-    Image {
-        source: ImageSource<'a>,
-    },
-    Thinking {
-        thinking: &'a str,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        signature: Option<&'a str>,
-    },
-    RedactedThinking {
-        data: &'a str,
-    },
-    ToolUse {
-        id: String,
-        name: Cow<'a, str>,
-        input: &'a RawValue,
-    },
-    ToolResult {
-        tool_use_id: String,
-        content: Vec<WireBlock<'a>>,
-        is_error: bool,
-    },
-}
-
-#[derive(Serialize)]
-#[serde(tag = "type", rename = "base64")]
-struct ImageSource<'a> {
-    media_type: &'a str,
-    data: &'a str,
-}
-
-pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
+pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, body: &mut Value) {
     let cap = config.max_tokens.unwrap_or(DEFAULT_CAP);
-    set("max_tokens", cap.into());
+    body["max_tokens"] = cap.into();
     match config.reasoning_effort.as_deref() {
         // These think unasked, and by default keep that from us, together with their remarks between calls.
         None if is_claude(config) && !BEFORE_CLAUDE_5.iter().any(|mark| config.model.contains(mark)) => {
-            set("thinking", json!({"type": "adaptive", "display": "summarized"}));
+            body["thinking"] = json!({"type": "adaptive", "display": "summarized"});
         }
         None => {}
-        Some("off") => set("thinking", json!({"type": "disabled"})),
+        Some("off") => body["thinking"] = json!({"type": "disabled"}),
         Some(effort) if BUDGETED.iter().any(|mark| config.model.contains(mark)) => {
             let wanted = match effort {
                 "minimal" | "low" => 2048,
@@ -74,7 +34,7 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
                 _ => 16_384,
             };
             if cap >= 2 * SMALLEST_BUDGET {
-                set("thinking", json!({"type": "enabled", "budget_tokens": u64::min(wanted, cap / 2)}));
+                body["thinking"] = json!({"type": "enabled", "budget_tokens": u64::min(wanted, cap / 2)});
             }
         }
         Some(effort) => {
@@ -83,13 +43,13 @@ pub(in crate::wire) fn settings(dialect: Dialect, config: &CallConfig, set: &mut
                 _ if is_claude(config) => json!({"type": "adaptive", "display": "summarized"}),
                 _ => json!({"type": "adaptive"}),
             };
-            set("thinking", thinking);
-            set("output_config", json!({"effort": if effort == "minimal" { "low" } else { effort }}));
+            body["thinking"] = thinking;
+            body["output_config"] = json!({"effort": if effort == "minimal" { "low" } else { effort }});
         }
     }
     if let Some(control) = cache_control(dialect) {
         // At the top level the breakpoint moves with the conversation, and no message is rewritten.
-        set("cache_control", control);
+        body["cache_control"] = control;
     }
 }
 
@@ -158,61 +118,63 @@ fn messages(span: Span, target: &Target<'_>, binding: Option<&str>, out: &mut Ve
 /// Claude binds reasoning to the system prompt, tools and messages before it. Others do not care.
 fn judge_context<'a>(part: Part<'a>, target: &Target<'_>, binding: Option<&str>) -> Part<'a> {
     let Part::Reply(message, context) = part else { return part };
-    let rebound = |now| Replay::of(message, target).response("binding").as_str().is_some_and(|then| then != now);
+    let rebound = |now| history::notes(message, target)["response"]["binding"].as_str().is_some_and(|it| it != now);
     let edited = binding.is_some_and(|now| context == Context::Edited || rebound(now));
     Part::Reply(message, if edited { Context::Edited } else { Context::Intact })
 }
 
-fn blocks<'a>(message: &'a Message, target: &Target<'a>) -> Vec<WireBlock<'a>> {
-    let blocks = history::pieces(message, target).map(|piece| match piece {
-        Piece::Text(text) => WireBlock::Text { text },
-        Piece::Image(image) => {
-            WireBlock::Image { source: ImageSource { media_type: image.media_type, data: image.base64 } }
+fn text_block(text: &str) -> Value {
+    json!({"type": "text", "text": text})
+}
+
+fn blocks(message: &Message, target: &Target<'_>) -> Vec<Value> {
+    let blocks = message.content.iter().filter_map(|block| Piece::of(block, target)).map(|piece| match piece {
+        Piece::Text(text) => text_block(text),
+        Piece::Image { media_type, base64 } => {
+            json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
         }
     });
     blocks.collect()
 }
 
-fn input<'a>(message: &'a Message, target: &Target<'a>) -> Vec<WireBlock<'a>> {
+fn input(message: &Message, target: &Target<'_>) -> Vec<Value> {
     let blocks = blocks(message, target);
-    if blocks.is_empty() { vec![WireBlock::Text { text: NO_TEXT }] } else { blocks }
+    if blocks.is_empty() { vec![text_block(NO_TEXT)] } else { blocks }
 }
 
-fn result<'a>(message: &'a Message, call: Called<'_>, target: &Target<'a>) -> WireBlock<'a> {
+fn result(message: &Message, call: Called<'_>, target: &Target<'_>) -> Value {
     let is_error = message.is_error == Some(true);
     let content = if is_error { input(message, target) } else { blocks(message, target) };
-    WireBlock::ToolResult { tool_use_id: call.wire_id(target), content, is_error }
+    json!({"type": "tool_result", "tool_use_id": call.wire_id(target), "content": content, "is_error": is_error})
 }
 
-fn reply<'a>(message: &'a Message, context: Context, target: &Target<'_>) -> Vec<WireBlock<'a>> {
-    let replay = Replay::of(message, target);
+fn reply(message: &Message, context: Context, target: &Target<'_>) -> Vec<Value> {
+    let notes = &history::notes(message, target)["blocks"];
     let is_deepseek = target.dialect.vendor == Vendor::DeepSeek || target.config.model.starts_with("deepseek-");
     let takes_unsigned = is_deepseek || !checks_signatures(target) && history::is_own(message, target);
     let blocks = message.content.iter().enumerate().filter_map(|(index, block)| match block {
-        Block::Text { text } if !text.trim().is_empty() => Some(WireBlock::Text { text }),
+        Block::Text { text } if !text.trim().is_empty() => Some(text_block(text)),
         Block::Reasoning { text } if context == Context::Intact => {
-            if let Some(data) = replay.block(index, "redacted").as_str().filter(|_| !is_deepseek) {
-                return Some(WireBlock::RedactedThinking { data });
+            match (notes[index]["redacted"].as_str(), notes[index]["signature"].as_str()) {
+                (Some(data), _) if !is_deepseek => Some(json!({"type": "redacted_thinking", "data": data})),
+                (_, Some(signature)) => Some(json!({"type": "thinking", "thinking": text, "signature": signature})),
+                (_, None) => takes_unsigned.then(|| json!({"type": "thinking", "thinking": text})),
             }
-            let signature = replay.block(index, "signature").as_str();
-            (signature.is_some() || takes_unsigned).then_some(WireBlock::Thinking { thinking: text, signature })
         }
-        Block::ToolCall(call) => Some(WireBlock::ToolUse {
-            id: Called { reply: message, call }.wire_id(target),
-            name: identifier(&call.name, 64),
-            input: history::arguments(call),
-        }),
+        Block::ToolCall(call) => {
+            let id = Called { reply: message, call }.wire_id(target);
+            let input = history::arguments(call).unwrap_or_default();
+            Some(json!({"type": "tool_use", "id": id, "name": identifier(&call.name, 64), "input": input}))
+        }
         _ => None,
     });
     let mut blocks: Vec<_> = blocks.collect();
-    if !matches!(blocks.last(), Some(WireBlock::Text { .. } | WireBlock::ToolUse { .. }))
-        && message.calls().next().is_none()
-    {
-        blocks.push(WireBlock::Text { text: NO_TEXT });
+    if message.calls().next().is_none() && blocks.last().is_none_or(|last| last["type"] != "text") {
+        blocks.push(text_block(NO_TEXT));
     }
     // DeepSeek refuses a request with tools while any reply lacks reasoning, even one that was written without.
-    if is_deepseek && !blocks.iter().any(|block| matches!(block, WireBlock::Thinking { .. })) {
-        blocks.insert(0, WireBlock::Thinking { thinking: "", signature: None });
+    if is_deepseek && !blocks.iter().any(|block| block["type"] == "thinking") {
+        blocks.insert(0, json!({"type": "thinking", "thinking": ""}));
     }
     blocks
 }

@@ -7,22 +7,22 @@ use troupe_messages::llm::{CallConfig, Request};
 
 use crate::wire::Target;
 use crate::wire::body::{json, json_inside};
-use crate::wire::history::{self, Called, NO_TEXT, Part, Piece, Replay, identifier};
+use crate::wire::history::{self, Called, NO_TEXT, Part, Piece, identifier};
 use crate::wire::spans::{self, Span};
 
 const SMALLEST_CAP: u64 = 16;
 
-pub(in crate::wire) fn settings(config: &CallConfig, set: &mut impl FnMut(&str, Value)) {
+pub(in crate::wire) fn settings(config: &CallConfig, body: &mut Value) {
     // The log is the only state, so reasoning must come back to us, from the models that have any.
-    set("store", false.into());
+    body["store"] = false.into();
     if !config.model.starts_with("gpt-4") {
-        set("include", json!(["reasoning.encrypted_content"]));
+        body["include"] = json!(["reasoning.encrypted_content"]);
     }
     if let Some(cap) = config.max_tokens {
-        set("max_output_tokens", cap.max(SMALLEST_CAP).into());
+        body["max_output_tokens"] = cap.max(SMALLEST_CAP).into();
     }
     if let Some(effort) = config.reasoning_effort.as_deref() {
-        set("reasoning", json!({"effort": if effort == "off" { "none" } else { effort }}));
+        body["reasoning"] = json!({"effort": if effort == "off" { "none" } else { effort }});
     }
 }
 
@@ -68,25 +68,27 @@ fn items(span: Span, target: &Target<'_>, out: &mut Vec<Bytes>) {
 /// The content of a message that shows images.
 fn with_images(message: &Message, target: &Target<'_>) -> Option<Value> {
     message.images().next()?;
-    let parts = history::pieces(message, target).map(|piece| match piece {
+    let parts = message.content.iter().filter_map(|block| Piece::of(block, target)).map(|piece| match piece {
         Piece::Text(text) => json!({"type": "input_text", "text": text}),
-        Piece::Image(image) => json!({"type": "input_image", "image_url": image.url(), "detail": "auto"}),
+        Piece::Image { media_type, base64 } => {
+            json!({"type": "input_image", "image_url": history::data_url(media_type, base64), "detail": "auto"})
+        }
     });
     Some(parts.collect())
 }
 
 /// Items go without their ids, which would refer to what the server did not store.
 fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
-    let replay = Replay::of(message, target);
+    let notes = &history::notes(message, target)["blocks"];
     let text_item = |text: &str| {
         let content = json!([{"type": "output_text", "text": text}]);
         json!({"type": "message", "role": "assistant", "content": content})
     };
     let items = message.content.iter().enumerate().filter_map(|(index, block)| match block {
-        Block::Reasoning { .. } => Some(replay.block(index, "item").clone()).filter(Value::is_object),
+        Block::Reasoning { .. } => Some(notes[index]["item"].clone()).filter(Value::is_object),
         Block::Text { text } if !text.trim().is_empty() => {
             let mut item = text_item(text);
-            if let Some(phase) = replay.block(index, "phase").as_str() {
+            if let Some(phase) = notes[index]["phase"].as_str() {
                 item["phase"] = phase.into();
             }
             Some(item)
@@ -95,7 +97,7 @@ fn reply(message: &Message, target: &Target<'_>) -> Vec<Value> {
             "type": "function_call",
             "call_id": Called { reply: message, call }.wire_id(target),
             "name": identifier(&call.name, 64),
-            "arguments": history::arguments(call).get(),
+            "arguments": history::arguments_text(call),
         })),
         _ => None,
     });

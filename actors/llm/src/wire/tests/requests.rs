@@ -34,11 +34,7 @@ fn request(history: impl IntoIterator<Item = Message>) -> Request {
 }
 
 fn bytes(target: (Wire, Vendor), request: &Request) -> Vec<u8> {
-    let body = dialect(target).body(&request.config, &dialect(target).prompt(request), []);
-    let declared = body.size();
-    let bytes: Vec<u8> = body.flatten().collect();
-    assert_eq!(declared, bytes.len());
-    bytes
+    dialect(target).body(&request.config, &dialect(target).prompt(request), []).concat()
 }
 
 fn body(target: (Wire, Vendor), request: &Request) -> Value {
@@ -336,7 +332,7 @@ fn ollama_is_asked_for_a_window_and_to_cut_nothing() {
     request.images.insert("picture".into(), "AAAA".into());
     let dialect = Dialect { window: Some(20_000), ..dialect((Wire::Ollama, Vendor::Ollama)) };
     let body = dialect.body(&request.config, &dialect.prompt(&request), []);
-    let sent: Value = serde_json::from_slice(&Vec::from_iter(body.flatten())).unwrap();
+    let sent: Value = serde_json::from_slice(&body.concat()).unwrap();
     let expected = json!({
         "model": "m", "stream": true, "truncate": false, "shift": false, "think": "high",
         "options": {"num_ctx": 20_000, "num_predict": 9000},

@@ -264,6 +264,8 @@ fn an_error_or_a_bad_event_inside_a_success_fails_the_attempt() {
         (Wire::Chat, r#"data: {"choices":[{"error":{"code":"server_error","message":"upstream"}}]}"#, "SERVER"),
         (Wire::Chat, r#"error: {"code":400,"type":"exceed_context_size_error"}"#, "CONTEXT_WINDOW_EXCEEDED"),
         (Wire::Chat, "data: {not json", "MALFORMED_RESPONSE"),
+        (Wire::Chat, r#"data: {"choices":[{"delta":{"content":7}}]}"#, "MALFORMED_RESPONSE"),
+        (Wire::Responses, r#"data: {"type":"response.output_text.delta","delta":7}"#, "MALFORMED_RESPONSE"),
         (Wire::Chat, r#"{"error":{"message":"Insufficient Balance"}}"#, "QUOTA"),
         (Wire::Chat, "<!doctype html>\n<title>Sign in</title>", "INVALID_REQUEST"),
         (Wire::Responses, r#"data: {"type":"error","code":"rate_limit_exceeded","message":"slow"}"#, "RATE_LIMIT"),
