@@ -47,7 +47,7 @@ pub(super) fn start(holder: &Agent) {
 /// How long the holder's tree has been at work.
 pub(super) fn elapsed(holder: &Agent) -> Duration {
     match holder.ctx().entries::<Clock>().first() {
-        Some(clock) => clock.read(),
+        Some(clock) => clock.elapsed(),
         None => Duration::from_millis(totals::spent(holder).time_ms),
     }
 }
@@ -72,12 +72,12 @@ impl Clock {
         Ok(self)
     }
 
-    fn read(self) -> Duration {
+    fn elapsed(self) -> Duration {
         self.before + self.since.elapsed()
     }
 
     fn log(self, holder: &Agent) {
-        let time_ms = self.read().as_millis().try_into().unwrap_or(u64::MAX);
+        let time_ms = self.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         totals::update(holder, move |spent| spent.time_ms = spent.time_ms.max(time_ms));
     }
 }
