@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use troupe_messages::agent::{Agent, AgentError, NewAgent, Resume};
 use troupe_messages::ids::SessionId;
-use troupe_messages::log::{Draft, Header};
+use troupe_messages::log::Draft;
 use troupe_messages::machine::Machine;
 
 use crate::settings::{Current, Settings};
@@ -84,7 +84,7 @@ impl Client {
             new.records = records;
             return self.create(new, settings).await;
         }
-        self.check_stored(&self.sessions().await?.header(&id).await?, workspace.as_deref()).await?;
+        self.check_stored(&id, workspace.as_deref()).await?;
         let agents = self.agents().await?;
         match mode {
             Mode::Resume(Resume::Repair) => {
@@ -134,8 +134,10 @@ impl Client {
         Ok(self.agents().await?.create(new).await?)
     }
 
-    async fn check_stored(&self, header: &Header, expected: Option<&Path>) -> Result<()> {
-        let Header { id, cwd, .. } = header;
+    /// Refuses a subagent's session, and one whose workspace is gone or is not the `expected` one.
+    pub async fn check_stored(&self, id: &SessionId, expected: Option<&Path>) -> Result<()> {
+        let header = self.sessions().await?.header(id).await?;
+        let cwd = &header.cwd;
         if let Some(owner) = header.owner() {
             return Err(Error::refused(format!("session {id} is a subagent's; resume its parent, {owner}")));
         }

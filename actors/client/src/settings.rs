@@ -4,11 +4,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use troupe_kernel::describe;
 use troupe_messages::agent::{Agent, AgentError, Options, OutputSchema};
+use troupe_messages::budget::{Budget, Budgets};
 use troupe_messages::host::Loader;
 use troupe_messages::llm::{CallConfig, DefaultModel, Llm};
 use troupe_messages::log::Draft;
 use troupe_messages::session::{Durability, State};
-use troupe_messages::subagent::{Budget, Budgets};
 
 use crate::{Client, Error, Result};
 

@@ -29,10 +29,9 @@ impl Ticket {
         Self { _loaded: agent.pin(), agent, task }
     }
 
-    /// A ticket for the task that the agent was given last, as after a resume.
+    /// A ticket for whatever the agent is given last, as after a resume.
     pub fn latest(agent: Agent) -> Self {
-        let task = Task::latest(&agent.session().state());
-        Self::new(agent, task)
+        Self::new(agent, Task::Latest)
     }
 
     /// The agent.

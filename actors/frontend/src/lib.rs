@@ -3,14 +3,14 @@
 mod headless;
 mod outbox;
 mod sdk;
-mod work;
 
 use std::time::Duration;
 
+use troupe_client::{Stop, patch_flags, signalled};
 use troupe_kernel::Definition;
-use troupe_messages::frontend::{Stop, patch_flags, signalled};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
+use troupe_messages::workflow::{Workflow, Workflows};
 use troupe_text::quoted;
 
 /// The plugins of this family.
@@ -20,12 +20,12 @@ pub fn plugins() -> Vec<Definition> {
 
 const FAILED: u8 = 1;
 /// How long, after a signal, an app waits for its output to be read.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const FLUSH_GRACE: Duration = Duration::from_secs(2);
 
 /// Completes, with the exit code, when a signal has left no more time for output to be read.
-async fn impatience(stop: Stop) -> u8 {
+async fn flush_deadline(stop: Stop) -> u8 {
     let signal = stop.await;
-    tokio::time::sleep(LAST_WORDS).await;
+    tokio::time::sleep(FLUSH_GRACE).await;
     signalled(signal)
 }
 
@@ -33,4 +33,11 @@ async fn impatience(stop: Stop) -> u8 {
 fn resume_command(host: &Host, id: &SessionId) -> String {
     let separator = if id.as_str().starts_with('-') { " --" } else { "" };
     format!("troupe resume{}{separator} {}", patch_flags(host), quoted(id.as_str()))
+}
+
+/// One of the workflows that come with troupe.
+fn shipped(workflows: &dyn Workflows, name: &str) -> Result<Workflow, String> {
+    let all = workflows.shipped();
+    let names = all.iter().map(|workflow| workflow.name.as_str()).collect::<Vec<_>>().join(", ");
+    all.into_iter().find(|workflow| workflow.name == name).ok_or(format!("{name:?} is not one of {names}"))
 }

@@ -24,6 +24,8 @@ pub enum Task {
     },
     /// A run of a workflow.
     Workflow(RunId),
+    /// Whichever prompt or run is the newest when the log is judged.
+    Latest,
 }
 
 impl Task {
@@ -31,18 +33,9 @@ impl Task {
     pub fn of_prompt(state: &State, message: &MessageId) -> Self {
         // A resend starts no turn, so the answer that is there stands.
         if state.seen.contains(message) {
-            return Self::Prompt { from: state.last_prompt.unwrap_or(0), turn: 0 };
+            return Self::Latest;
         }
         Self::Prompt { from: state.next_seq, turn: state.at.turn + 1 }
-    }
-
-    /// The newest prompt or workflow run that a person gave the session.
-    pub fn latest(state: &State) -> Self {
-        let prompt = state.last_prompt;
-        match persons_run(state) {
-            Some((start, run)) if Some(start) > prompt => Self::Workflow(run),
-            _ => Self::Prompt { from: prompt.unwrap_or(0), turn: 0 },
-        }
     }
 }
 
@@ -101,13 +94,18 @@ impl Facts {
     pub(super) fn of(state: &State, task: &Task) -> Self {
         match task {
             Task::Prompt { from, turn } => Self::of_prompt(state, *from, *turn),
-            Task::Workflow(run) => Self {
-                unfinished: has_open_run(state),
-                is_workflow: true,
-                report: Report::of(state, run),
-                ..Self::default()
+            Task::Workflow(run) => Self::of_workflow(state, run),
+            Task::Latest => match persons_run(state) {
+                Some((start, run)) if Some(start) > state.last_prompt && !state.has_work() => {
+                    Self::of_workflow(state, &run)
+                }
+                _ => Self::of_prompt(state, state.last_prompt.unwrap_or(0), 0),
             },
         }
+    }
+
+    fn of_workflow(state: &State, run: &RunId) -> Self {
+        Self { unfinished: has_open_run(state), is_workflow: true, report: Report::of(state, run), ..Self::default() }
     }
 
     fn of_prompt(state: &State, from: Seq, turn: u32) -> Self {

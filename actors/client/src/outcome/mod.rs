@@ -90,7 +90,7 @@ impl Outcome {
 
     /// Judges the latest task in a log.
     pub fn latest(state: &State, holder: &Holder) -> Option<Self> {
-        Self::of(state, &Task::latest(state), holder)
+        Self::of(state, &Task::Latest, holder)
     }
 
     /// Judges the latest task of a loaded agent. It waits for a person if any agent below it does.

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser};
-use troupe_messages::subagent::Budget;
+use troupe_client::{BudgetChange, Settings};
+use troupe_messages::budget::Budget;
 
 pub(super) const FOOTNOTES: &str = "Also, --patch <FILE> applies a patch and --model <PROVIDER/MODEL> picks the model.\n\n\
      Exit codes: 0 done, 1 failed, 3 a budget ran out, 130 Ctrl-C, 143 SIGTERM";
@@ -64,17 +65,14 @@ pub(super) struct Common {
 }
 
 impl Common {
-    /// Whether any limit is given.
-    pub(super) fn has_limits(&self) -> bool {
-        self.budget(Budget::default()) != Budget::default()
-    }
-
-    /// `stored`, with the limits that are given in the place of its own.
-    pub(super) fn budget(&self, stored: Budget) -> Budget {
-        let mut given = Budget::default();
-        (given.max_cost, given.max_tokens, given.max_steps) = (self.max_cost, self.max_tokens_total, self.max_steps);
-        given.max_time_ms = self.max_time.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
-        given.or(&stored)
+    /// The limits that are given. Each takes the place of the session's own, and leaves the others in force.
+    pub(super) fn settings(&self) -> Settings {
+        let mut limits = Budget::default();
+        limits.max_cost = self.max_cost;
+        limits.max_tokens = self.max_tokens_total;
+        limits.max_steps = self.max_steps;
+        limits.max_time_ms = self.max_time.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
+        Settings { budget: BudgetChange::merging(limits), ..Settings::default() }
     }
 }
 
@@ -96,14 +94,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_new_limit_leaves_the_others_in_force() {
-        let first = Start::parse_from(["--max-cost", "$2.5", "--max-steps=3", "--max-time", "1m 30s"]);
-        let second = Continue::parse_from(["--max-steps", "9"]);
+    fn limits_are_read_as_people_write_them() {
+        let start = Start::parse_from(["--max-cost", "$2.5", "--max-steps=3", "--max-time", "1m 30s"]);
 
-        let budget = second.common.budget(first.common.budget(Budget::default()));
-
-        let expected = serde_json::json!({"maxCost": 2.5, "maxSteps": 9, "maxTimeMs": 90_000});
-        assert_eq!(serde_json::to_value(budget).unwrap(), expected);
+        let expected = serde_json::json!({"maxCost": 2.5, "maxSteps": 3, "maxTimeMs": 90_000});
+        assert_eq!(
+            start.common.settings().budget,
+            Some(BudgetChange::Merge(serde_json::from_value(expected).unwrap()))
+        );
     }
 
     #[test]

@@ -3,38 +3,31 @@
 mod arguments;
 mod board;
 mod console;
+mod files;
 mod open;
-mod progress;
 mod task;
-mod verdict;
 mod workflow;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use clap::Parser;
-use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use troupe_client::{Client, FailCause, Outcome, Stop, StopCause, Ticket, provide_app, signalled};
 use troupe_kernel::{Ctx, Fault, Plugin, describe};
-use troupe_messages::agent::{Agent, Agents};
-use troupe_messages::frontend::{Stop, run_app, signalled};
-use troupe_messages::host::{App, Host};
+use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
-use troupe_messages::session::Logged;
 use troupe_messages::subagent::{ChildFinished, ChildStarted};
 use troupe_messages::workflow::has_open_run;
 use troupe_text::glimpse;
 
 use self::arguments::{Continue, Start};
 use self::console::Console;
-use self::open::Opened;
-use self::verdict::{Problem, Verdict};
-use crate::{FAILED, impatience, resume_command};
+use crate::{FAILED, flush_deadline, resume_command};
 
 const OUT_OF_BUDGET: u8 = 3;
 /// How often a run reloads an agent that was unloaded under it with work left.
-const REVIVALS: usize = 3;
+const RELOADS: usize = 3;
 
 /// Runs one task and exits. The settings are defaults for the command line.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -53,20 +46,7 @@ impl Plugin for Headless {
 
     // It injects nothing, so that a run outlives the restart of any service.
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn App>(Arc::new(Runner { ctx: ctx.clone(), defaults: self }))?)
-    }
-}
-
-struct Runner {
-    ctx: Ctx,
-    defaults: Headless,
-}
-
-#[async_trait]
-impl App for Runner {
-    async fn run(&self, arguments: Vec<String>, signal: BoxFuture<'static, i32>) -> u8 {
-        let defaults = self.defaults.clone();
-        run_app(&self.ctx, signal, move |ctx, stop| run(ctx, defaults, arguments, stop)).await
+        provide_app(&ctx, move |ctx, arguments, stop| run(ctx, self, arguments, stop))
     }
 }
 
@@ -100,11 +80,11 @@ impl Job {
     }
 
     /// Gives nothing if the job is done without a session.
-    async fn open(&self, ctx: &Ctx, console: &Console) -> Result<Option<Opened>, Fault> {
+    async fn open(&self, client: &Client, console: &Arc<Console>) -> Result<Option<Ticket>, Fault> {
         match self {
-            Self::Start(start) => open::start(ctx, console, start).await.map(Some),
-            Self::Continue(resume) => open::resume(ctx, console, resume).await.map(Some),
-            Self::Workflow(command) => workflow::open(ctx, console, command).await,
+            Self::Start(start) => open::start(client, console, start).await.map(Some),
+            Self::Continue(resume) => open::resume(client, console, resume).await.map(Some),
+            Self::Workflow(command) => workflow::open(client, console, command).await,
         }
     }
 }
@@ -116,7 +96,7 @@ async fn run(ctx: Ctx, defaults: Headless, arguments: Vec<String>, stop: Stop) -
     let json = json || job.as_ref().map_or_else(|_| arguments.iter().any(|word| word == "--json"), Job::wants_json);
     let console = Arc::new(Console::new(&*ctx.service::<Host>()?, json)?);
     let outcome = match job {
-        Ok(job) => drive(&ctx, &console, &job, stop.clone()).await,
+        Ok(job) => drive(&Client::new(&ctx), &console, &job, stop.clone()).await,
         Err(error) if error.use_stderr() => Err(error.to_string().trim_start_matches("error: ").trim_end().into()),
         Err(help) => {
             console.print(help.to_string().trim_end());
@@ -129,89 +109,90 @@ async fn run(ctx: Ctx, defaults: Headless, arguments: Vec<String>, stop: Stop) -
     });
     Ok(tokio::select! {
         written = console.flush() => if written || code != 0 { code } else { FAILED },
-        code = impatience(stop) => code,
+        code = flush_deadline(stop) => code,
     })
 }
 
-async fn drive(ctx: &Ctx, console: &Arc<Console>, job: &Job, stop: Stop) -> Result<u8, Fault> {
-    listen(ctx, console);
+async fn drive(client: &Client, console: &Arc<Console>, job: &Job, stop: Stop) -> Result<u8, Fault> {
+    report_subagents(client, console);
     let opened = tokio::select! {
-        opened = job.open(ctx, console) => opened?,
+        opened = job.open(client, console) => opened?,
         signal = stop.clone() => {
             console.note("stopped while starting; if the task was stored, `troupe resume` continues it");
             return Ok(signalled(signal));
         }
     };
-    let Some(Opened { mut agent, from }) = opened else { return Ok(0) };
-    let display = board::show(console, agent.clone());
-    let stopped = tokio::select! {
+    let Some(mut ticket) = opened else { return Ok(0) };
+    let resume = resume_command(&*client.ctx().service::<Host>()?, ticket.agent().id());
+    let display = board::show(console, ticket.agent().clone());
+    let code = tokio::select! {
         biased;
-        settled = settle(ctx, &mut agent) => settled.map(|()| None)?,
-        signal = stop => Some(signalled(signal)),
-        _ = console.failed() => Some(FAILED),
+        outcome = wait(client, &mut ticket) => return Ok(conclude(console, outcome?, &resume).await),
+        signal = stop => signalled(signal),
+        _ = console.failed() => FAILED,
         never = display => match never {},
     };
-    let resume = resume_command(&*ctx.service::<Host>()?, agent.id());
-    if let Some(code) = stopped {
-        agent.close().await;
-        ctx.drain().await;
-        let text = Some(console.partial()).filter(|text| !text.is_empty());
-        console.answer(&text.or_else(|| agent.session().state().last_words(from)).unwrap_or_default(), None).await;
-        console.note(format_args!("stopped; to continue, run: {resume}"));
-        return Ok(code);
+    ticket.agent().close().await;
+    client.ctx().drain().await;
+    console.answer(ticket.outcome().and_then(|outcome| outcome.answer().cloned()).unwrap_or_default()).await;
+    console.note(format_args!("stopped; to continue, run: {resume}"));
+    Ok(code)
+}
+
+/// Waits for the outcome. Nobody else closes this agent, so if it is unloaded meanwhile, it is loaded again.
+async fn wait(client: &Client, ticket: &mut Ticket) -> Result<Option<Outcome>, Fault> {
+    let id = ticket.agent().id().clone();
+    for _ in 0..RELOADS {
+        let outcome = client.wait(ticket).await;
+        if client.loaded(&id).is_some() {
+            return Ok(outcome);
+        }
+        *ticket = Ticket::new(client.agents().await?.wake(&id).await?, ticket.task().clone());
     }
-    ctx.drain().await;
-    let verdict = Verdict::of(&agent.session().state(), from);
-    console.answer(&verdict.text, verdict.value.as_ref()).await;
-    verdict.remark.into_iter().for_each(|remark| console.note(remark));
-    let Some(problem) = verdict.problem else { return Ok(0) };
-    let (Problem::Failed(cause) | Problem::Halted(cause) | Problem::OutOfBudget(cause)) = &problem;
-    console.note(cause);
-    match problem {
-        Problem::Failed(_) => {}
-        Problem::Halted(_) => console.note(format_args!("once that is mended, to continue, run: {resume}")),
-        Problem::OutOfBudget(_) => {
+    Err(format!("agent {id} keeps being stopped; `troupe sessions show` gives the cause").into())
+}
+
+/// Prints the outcome, and gives its exit code.
+async fn conclude(console: &Console, outcome: Option<Outcome>, resume: &str) -> u8 {
+    console.answer(outcome.as_ref().and_then(Outcome::answer).cloned().unwrap_or_default()).await;
+    let Some(outcome) = outcome else {
+        console.note("NO_TASK: this session has never been given a task");
+        return FAILED;
+    };
+    if !matches!(&outcome, Outcome::Done(answer) if answer.report.is_none()) {
+        console.note(&outcome);
+    }
+    match outcome {
+        Outcome::Done(_) => 0,
+        Outcome::OutOfBudget(..) => {
             console.note(format_args!(
                 "to continue, give a higher total (--max-cost, --max-tokens-total, --max-steps or --max-time) to: {resume}"
             ));
-            return Ok(OUT_OF_BUDGET);
+            OUT_OF_BUDGET
         }
+        Outcome::Failed(FailCause::Error(_), _) | Outcome::Stopped(StopCause::Interrupted, _) => {
+            console.note(format_args!("once that is mended, to continue, run: {resume}"));
+            FAILED
+        }
+        _ => FAILED,
     }
-    Ok(FAILED)
 }
 
-fn listen(ctx: &Ctx, console: &Arc<Console>) {
-    let (events, starts, ends) = (console.clone(), console.clone(), console.clone());
-    ctx.on(move |logged: &Logged| events.hear(logged));
-    // A workflow's children are on the live display, and far too many for a line each.
-    let registry = ctx.clone();
-    let unlisted = move |parent: &SessionId| {
-        let parent = registry.service::<dyn Agents>().ok().and_then(|agents| agents.get(parent));
-        !parent.is_some_and(|parent| has_open_run(&parent.session().state()))
-    };
-    let also_unlisted = unlisted.clone();
-    ctx.on(move |ChildStarted { parent, child, label, .. }: &ChildStarted| {
-        if unlisted(parent) {
-            starts.progress(format_args!("subagent {child:.8} started: {}", glimpse(label)));
+fn report_subagents(client: &Client, console: &Arc<Console>) {
+    let ctx = client.ctx().clone();
+    let client = client.clone();
+    let console = console.clone();
+    let report = move |parent: &SessionId, line: String| {
+        // A workflow's children are on the live display, and far too many for a line each.
+        if !client.loaded(parent).is_some_and(|parent| has_open_run(&parent.session().state())) {
+            console.progress(line);
         }
+    };
+    let report_start = report.clone();
+    ctx.on(move |ChildStarted { parent, child, label, .. }: &ChildStarted| {
+        report_start(parent, format!("subagent {child:.8} started: {}", glimpse(label)));
     });
     ctx.on(move |ChildFinished { parent, child, outcome, .. }: &ChildFinished| {
-        if also_unlisted(parent) {
-            ends.progress(format_args!("subagent {child:.8} {}", glimpse(&outcome.ending.to_string())));
-        }
+        report(parent, format!("subagent {child:.8} {}", glimpse(&outcome.ending.to_string())));
     });
-}
-
-/// Waits until the whole tree is quiet. If the registry restarts meanwhile, the work is picked up again.
-async fn settle(ctx: &Ctx, agent: &mut Agent) -> Result<(), Fault> {
-    for _ in 0..REVIVALS {
-        let _loaded = agent.pin();
-        agent.quiet().await;
-        let agents = ctx.await_service::<dyn Agents>().await?;
-        if agents.get(agent.id()).is_some() {
-            return Ok(());
-        }
-        *agent = agents.wake(agent.id()).await?;
-    }
-    Err(format!("agent {} keeps being stopped; `troupe sessions show` gives the cause", agent.id()).into())
 }

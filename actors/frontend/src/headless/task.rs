@@ -68,12 +68,11 @@ async fn attachment(expected: bool, console: &Console) -> Result<Option<String>,
             reading.await?
         }
     };
-    if bytes.contains(&0) {
-        return Err("stdin is not UTF-8 text; convert it, or add </dev/null if it is not meant for the model".into());
-    }
     // One Latin-1 line in a diff or a log should not cost the user the run.
-    let text = String::from_utf8_lossy(&bytes);
-    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()).filter(|text| !text.trim().is_empty()))
+    let mended = String::from_utf8_lossy(&bytes);
+    let binary = |_| "stdin is not UTF-8 text; convert it, or add </dev/null if it is not meant for the model";
+    let text = saved::text(mended.as_bytes()).map_err(binary)?;
+    Ok((!text.trim().is_empty()).then(|| text.to_owned()))
 }
 
 /// Whether stdin is a file or a pipe, and not a terminal or `/dev/null`. Node's pipes are sockets.

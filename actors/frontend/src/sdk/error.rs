@@ -1,7 +1,7 @@
 //! The errors of the protocol.
 
 use serde::Serialize;
-use troupe_kernel::{Fault, describe};
+use troupe_kernel::describe;
 use troupe_messages::agent::AgentError;
 use troupe_messages::session::SessionError;
 
@@ -51,7 +51,10 @@ impl From<SessionError> for RpcError {
     fn from(error: SessionError) -> Self {
         let code = match error {
             SessionError::NotFound(_) => Code::NotFound,
-            SessionError::Exists(_) => Code::Exists,
+            SessionError::Exists(id) => {
+                return Code::Exists
+                    .because(format!("session {id} already exists; use `session/resume`, or choose another id"));
+            }
             SessionError::InUse { .. } => Code::InUse,
             SessionError::Invalid(_) => Code::InvalidParams,
             SessionError::Unreadable { .. } => Code::Unreadable,
@@ -81,12 +84,12 @@ impl From<troupe_kernel::Error> for RpcError {
     }
 }
 
-/// A plugin's own refusal.
-pub(super) fn refused(fault: Fault) -> RpcError {
-    Code::Refused.because(describe(&*fault))
-}
-
-/// What is wrong with a parameter.
-pub(super) fn invalid(fault: Fault) -> RpcError {
-    Code::InvalidParams.because(describe(&*fault))
+impl From<troupe_client::Error> for RpcError {
+    fn from(error: troupe_client::Error) -> Self {
+        match error {
+            troupe_client::Error::Invalid(message) => Code::InvalidParams.because(message),
+            troupe_client::Error::Agent(error) => error.into(),
+            troupe_client::Error::Kernel(error) => error.into(),
+        }
+    }
 }

@@ -1,61 +1,47 @@
 //! Everything that goes to the client. Frames are serialised where they arise, and written in batches.
 
-use std::collections::HashMap;
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use tokio::sync::{oneshot, watch};
 use troupe_kernel::Ctx;
 use troupe_messages::agent::StatusChanged;
 use troupe_messages::ids::{Seq, SessionId};
+use troupe_messages::log::Event;
 use troupe_messages::records::Ending;
 use troupe_messages::session::Logged;
 use troupe_messages::subagent::{ChildFinished, ChildStarted};
 
-use super::error::{Result, RpcError};
+use super::error::{Code, Result, RpcError};
+use super::stream::{Message, Stream};
 use crate::outbox::{Outbox, json_line};
 
 pub(super) struct Feed {
-    pub(super) outbox: Outbox,
-    held: Mutex<HashMap<SessionId, Held>>,
-}
-
-#[derive(Default)]
-struct Held {
-    frames: Vec<u8>,
-    first_seq: Option<Seq>,
-}
-
-/// Keeps a session's notifications back until it is dropped.
-pub(super) struct Hold {
-    feed: Arc<Feed>,
-    session: SessionId,
-}
-
-#[derive(Serialize)]
-struct Response<'a> {
-    jsonrpc: &'static str,
-    id: &'a Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    result: Option<&'a RawValue>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<&'a RpcError>,
+    pub(super) outbox: Outbox<Stream>,
+    /// Each [`Responder`] holds a receiver.
+    unanswered: watch::Sender<()>,
 }
 
 impl Feed {
-    /// A feed of all that `ctx`'s scope hears.
-    pub(super) fn start(ctx: &Ctx, outbox: Outbox, max_tokens_as_success: bool) -> Arc<Self> {
-        let feed = Arc::new(Self { outbox, held: Mutex::default() });
+    /// A feed to standard output of all that `ctx`'s scope hears.
+    pub(super) fn start(ctx: &Ctx, home: &Path, backlog: u64, max_tokens_as_success: bool) -> io::Result<Arc<Self>> {
+        let outbox = Outbox::new(io::stdout(), Stream::default(), home, backlog)?;
+        let feed = Arc::new(Self { outbox, unanswered: watch::Sender::default() });
         let [events, statuses, starts, ends] = [(); 4].map(|()| feed.clone());
-        ctx.on(move |logged: &Logged| match event_frames(logged) {
-            Ok(frames) => events.send(&logged.session, logged.events.first().map(|event| event.seq), &frames),
-            Err(error) => tracing::error!("events of session {} cannot be sent: {error}", logged.session),
+        ctx.on(move |Logged { session, events: run, .. }: &Logged| match event_frames(session, run) {
+            Ok(frames) => {
+                let first_seq = run.first().map(|event| event.seq);
+                events.outbox.send(Message::Notifications { session: session.clone(), first_seq, frames });
+            }
+            Err(error) => tracing::error!("events of session {session} cannot be sent: {error}"),
         });
-        ctx.on(move |changed: &StatusChanged| {
-            let (id, status) = (changed.agent.id(), if changed.running { "running" } else { "idle" });
-            statuses.notify(id, "session.status", json!({"sessionId": id, "status": status}));
+        ctx.on(move |StatusChanged { agent, running, .. }: &StatusChanged| {
+            let status = if *running { "running" } else { "idle" };
+            statuses.notify(agent.id(), "session.status", json!({"sessionId": agent.id(), "status": status}));
         });
         ctx.on(move |ChildStarted { parent, child, label, .. }: &ChildStarted| {
             let params = json!({"parentSessionId": parent, "childSessionId": child, "label": label});
@@ -64,74 +50,121 @@ impl Feed {
         ctx.on(move |finished: &ChildFinished| {
             ends.notify(&finished.child, "subagent.finished", child_finished(finished, max_tokens_as_success));
         });
-        feed
+        Ok(feed)
     }
 
-    pub(super) fn respond(&self, id: &Value, outcome: &Result<Box<RawValue>>) {
-        let (result, error) = (outcome.as_deref().ok(), outcome.as_ref().err());
-        self.outbox.push_json(&Response { jsonrpc: "2.0", id, result, error });
+    /// Sends a frame that no hold keeps back.
+    pub(super) fn send(&self, frame: &impl Serialize) {
+        self.outbox.send(Message::Frame(json_line(frame)));
     }
 
     /// Sends a notification, in order with the session's others.
-    pub(super) fn notify(&self, session: &SessionId, method: &str, params: Value) {
-        self.send(session, None, &json_line(&json!({"jsonrpc": "2.0", "method": method, "params": params})));
+    fn notify(&self, session: &SessionId, method: &str, params: Value) {
+        let frames = json_line(&json!({"jsonrpc": "2.0", "method": method, "params": params}));
+        self.outbox.send(Message::Notifications { session: session.clone(), first_seq: None, frames });
     }
 
-    /// Only a request that has the session's lane may call this, so there is one hold at a time.
+    /// The way to answer the request with this id. One without an id gets no answer.
+    pub(super) fn responder(self: &Arc<Self>, id: Option<Value>) -> Responder {
+        Responder { feed: self.clone(), id, _unanswered: self.unanswered.subscribe() }
+    }
+
+    pub(super) async fn all_answered(&self) {
+        self.unanswered.closed().await;
+    }
+
+    /// Only the request that is first in the session's queue may call this, so there is one hold at a time.
     pub(super) fn hold(self: &Arc<Self>, session: &SessionId) -> Hold {
-        self.held.lock().insert(session.clone(), Held::default());
+        self.outbox.send(Message::Hold(session.clone()));
         Hold { feed: self.clone(), session: session.clone() }
     }
+}
 
-    fn send(&self, session: &SessionId, first_seq: Option<Seq>, frames: &[u8]) {
-        match self.held.lock().get_mut(session) {
-            Some(held) => {
-                held.frames.extend_from_slice(frames);
-                held.first_seq = held.first_seq.or(first_seq);
-            }
-            None => self.outbox.push(frames),
+/// Answers one request. If it is dropped unused, the answer is an error, so that no client waits for ever.
+pub(super) struct Responder {
+    feed: Arc<Feed>,
+    id: Option<Value>,
+    _unanswered: watch::Receiver<()>,
+}
+
+#[derive(Serialize)]
+struct Response<'a> {
+    jsonrpc: &'static str,
+    id: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    result: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<&'a RpcError>,
+}
+
+impl Responder {
+    pub(super) fn respond(mut self, outcome: Result<Box<RawValue>>) {
+        if let Some(id) = self.id.take() {
+            self.feed.send(&Response {
+                jsonrpc: "2.0",
+                id,
+                result: outcome.as_deref().ok(),
+                error: outcome.as_ref().err(),
+            });
         }
     }
 }
 
+impl Drop for Responder {
+    fn drop(&mut self) {
+        if let Some(id) = self.id.take() {
+            let error = Code::Internal.because("the server restarted or stopped; the request may have taken effect");
+            self.feed.send(&Response { jsonrpc: "2.0", id, result: None, error: Some(&error) });
+        }
+    }
+}
+
+pub(super) fn encode(result: impl Serialize) -> Result<Box<RawValue>> {
+    serde_json::value::to_raw_value(&result).map_err(|error| Code::Internal.because(error.to_string()))
+}
+
+/// Keeps a session's notifications back until it is dropped.
+pub(super) struct Hold {
+    feed: Arc<Feed>,
+    session: SessionId,
+}
+
 impl Hold {
     /// The first event that was kept back.
-    pub(super) fn first_seq(&self) -> Option<Seq> {
-        self.feed.held.lock().get(&self.session)?.first_seq
+    pub(super) async fn first_seq(&self) -> Option<Seq> {
+        let (reply, first) = oneshot::channel();
+        self.feed.outbox.send(Message::FirstHeld(self.session.clone(), reply));
+        first.await.ok()?
     }
 
     /// Ends the hold without sending what was kept back.
     pub(super) fn discard(self) {
-        self.feed.held.lock().remove(&self.session);
+        self.feed.outbox.send(Message::Discard(self.session.clone()));
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        // Under the lock, or a newer frame could overtake these.
-        let mut held = self.feed.held.lock();
-        if let Some(held) = held.remove(&self.session) {
-            self.feed.outbox.push(&held.frames);
-        }
+        self.feed.outbox.send(Message::Release(self.session.clone()));
     }
 }
 
 /// The hot path: the part of the frame before the event is serialised once for the whole run.
-fn event_frames(logged: &Logged) -> serde_json::Result<Vec<u8>> {
+fn event_frames(session: &SessionId, events: &[Event]) -> serde_json::Result<Vec<u8>> {
     const ENVELOPE: usize = 256;
-    let mut frames = Vec::with_capacity(logged.events.iter().map(|event| ENVELOPE + event.data.get().len()).sum());
+    let mut frames = Vec::with_capacity(events.iter().map(|event| ENVELOPE + event.data.get().len()).sum());
     frames.extend_from_slice(br#"{"jsonrpc":"2.0","method":"session.event","params":{"sessionId":"#);
-    serde_json::to_writer(&mut frames, &logged.session)?;
+    serde_json::to_writer(&mut frames, session)?;
     frames.extend_from_slice(br#","event":"#);
     let opening = frames.len();
-    for (index, event) in logged.events.iter().enumerate() {
+    for (index, event) in events.iter().enumerate() {
         if index > 0 {
             frames.extend_from_within(..opening);
         }
         event.write_json(&mut frames)?;
         frames.extend_from_slice(b"}}\n");
     }
-    Ok(if logged.events.is_empty() { Vec::new() } else { frames })
+    Ok(if events.is_empty() { Vec::new() } else { frames })
 }
 
 fn child_finished(finished: &ChildFinished, max_tokens_as_success: bool) -> Value {

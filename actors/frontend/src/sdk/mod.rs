@@ -1,36 +1,27 @@
 //! The SDK server: JSON-RPC on standard input and output, a superset of dsh's protocol.
 
-mod asks;
 mod connection;
 mod error;
 mod feed;
-mod inspect;
-mod lanes;
 mod server;
-mod sessions;
-mod settings;
-mod turns;
+mod stream;
 mod wire;
-mod workflow;
 
 use std::io::Write;
 use std::num::NonZeroU64;
-use std::sync::Arc;
 
-use async_trait::async_trait;
-use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use troupe_client::{Client, Stop, complain, provide_app, signalled};
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::Agents;
-use troupe_messages::frontend::{Stop, complain, run_app, signalled};
-use troupe_messages::host::{App, Host};
+use troupe_messages::host::Host;
 
 use self::connection::Connection;
 use self::feed::Feed;
 use self::server::Server;
-use crate::outbox::{BACKLOG_LIMIT, Outbox};
-use crate::{impatience, resume_command};
+use crate::outbox::BACKLOG_LIMIT;
+use crate::{flush_deadline, resume_command};
 
 const LINE_LIMIT: u64 = 32 << 20;
 const HELP: &str = "Serve JSON-RPC on standard input and output, one object a line. It takes no arguments.\n\n\
@@ -66,27 +57,13 @@ impl Plugin for SdkServer {
 
     // It injects nothing, so that the connection outlives the restart of any service.
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn App>(Arc::new(Runner { ctx: ctx.clone(), config: self }))?)
-    }
-}
-
-struct Runner {
-    ctx: Ctx,
-    config: SdkServer,
-}
-
-#[async_trait]
-impl App for Runner {
-    async fn run(&self, arguments: Vec<String>, signal: BoxFuture<'static, i32>) -> u8 {
-        let config = self.config.clone();
-        run_app(&self.ctx, signal, move |ctx, stop| async move {
+        provide_app(&ctx, move |ctx, arguments, stop| async move {
             match arguments.first().map(String::as_str) {
-                None => serve(ctx, config, stop).await,
+                None => serve(ctx, self, stop).await,
                 Some("-h" | "--help") => Ok(writeln!(std::io::stdout(), "{HELP}").map(|()| 0)?),
                 Some(word) => Err(format!("the SDK server takes no arguments, but was given `{word}`").into()),
             }
         })
-        .await
     }
 }
 
@@ -98,9 +75,11 @@ async fn serve(ctx: Ctx, config: SdkServer, stop: Stop) -> Result<u8, Fault> {
         (configured, _) => configured.unwrap_or(true),
     };
     let backlog_limit = config.max_backlog_bytes.map_or(BACKLOG_LIMIT, NonZeroU64::get);
-    let feed = Feed::start(&ctx, Outbox::stdout(&host.home, backlog_limit)?, max_tokens_as_success);
-    let server = Server::new(ctx, feed.clone(), config.continue_unfinished);
-    let mut connection = Connection::open(server, config.max_line_bytes.map_or(LINE_LIMIT, NonZeroU64::get))?;
+    let feed = Feed::start(&ctx, &host.home, backlog_limit, max_tokens_as_success)?;
+    let client = Client::new(&ctx);
+    let server = Server::spawn(client.clone(), feed.clone(), config.continue_unfinished);
+    let line_limit = config.max_line_bytes.map_or(LINE_LIMIT, NonZeroU64::get);
+    let mut connection = Connection::open(server, feed.clone(), line_limit)?;
 
     let (shutdown, outcome) = tokio::select! {
         served = connection.serve() => match served {
@@ -110,7 +89,7 @@ async fn serve(ctx: Ctx, config: SdkServer, stop: Stop) -> Result<u8, Fault> {
         signal = stop.clone() => (None, Ok(signalled(signal))),
         reason = feed.outbox.failed() => (None, Err(reason)),
     };
-    match &connection.close(shutdown).await[..] {
+    match &connection.close(&client, shutdown).await[..] {
         [] => {}
         [only] => complain(&format!("stopped; to continue, run: {}", resume_command(&host, only))),
         several => complain(&format!(
@@ -122,6 +101,6 @@ async fn serve(ctx: Ctx, config: SdkServer, stop: Stop) -> Result<u8, Fault> {
     tokio::select! {
         // A client that has said goodbye need not read the rest.
         _ = feed.outbox.flush() => Ok(code),
-        code = impatience(stop) => Ok(code),
+        code = flush_deadline(stop) => Ok(code),
     }
 }

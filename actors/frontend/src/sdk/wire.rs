@@ -4,6 +4,7 @@ use std::io::{self, BufRead, Read};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use troupe_text::saved;
 
 use super::error::{Code, Result, RpcError};
 
@@ -30,9 +31,10 @@ pub(super) fn read(input: &mut impl BufRead, limit: u64) -> io::Result<Option<(F
             let message = format!("a line is over {limit} bytes; send less, or raise `maxLineBytes`");
             return Ok(Some((Frame::Invalid { id: leading_id(&line), error: Code::TooLarge.because(message) }, 0)));
         }
-        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-        if !text.is_empty() {
-            return Ok(Some((parse(text), text.len())));
+        match saved::text(&line).map(str::trim_ascii) {
+            Ok("") => {}
+            Ok(text) => return Ok(Some((parse(text.as_bytes()), text.len()))),
+            Err(_) => return Ok(Some((not_json(&line, "it is not UTF-8 text"), 0))),
         }
     }
 }
@@ -72,6 +74,10 @@ fn is_id(id: &Value) -> bool {
     id.is_string() || id.is_number() || id.is_null()
 }
 
+fn not_json(line: &[u8], why: impl std::fmt::Display) -> Frame {
+    Frame::Invalid { id: leading_id(line), error: Code::Parse.because(format!("not JSON: {why}")) }
+}
+
 fn parse(line: &[u8]) -> Frame {
     let invalid = |id: Option<Value>, message: &str| Frame::Invalid {
         id: id.unwrap_or_default(),
@@ -80,9 +86,7 @@ fn parse(line: &[u8]) -> Frame {
     let mut frame = match serde_json::from_slice(line) {
         Ok(Value::Object(frame)) => frame,
         Ok(_) => return invalid(None, "a frame is one JSON object; batches are not supported"),
-        Err(error) => {
-            return Frame::Invalid { id: leading_id(line), error: Code::Parse.because(format!("not JSON: {error}")) };
-        }
+        Err(error) => return not_json(line, error),
     };
     match (frame.remove("id"), frame.remove("method"), frame.remove("params")) {
         (Some(id), ..) if !is_id(&id) => invalid(None, "`id` must be a string or a number"),
