@@ -6,8 +6,9 @@ use troupe_messages::agent::{Agent, AgentError, NewAgent, Resume};
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Draft;
 use troupe_messages::machine::Machine;
+use troupe_messages::session::State;
 
-use crate::settings::{Current, Settings};
+use crate::settings::{Current, Settings, with_model};
 use crate::{Client, Error, Result};
 
 /// Which session to open, and how.
@@ -77,27 +78,36 @@ impl Client {
     /// Makes or loads the agent. It refuses a subagent's session, a workspace that is gone, a session that another
     /// process holds, and a model, preset, budget or schema that would not work.
     pub async fn open(&self, options: OpenOptions) -> Result<Agent> {
-        let OpenOptions { id, mode, workspace, settings, records } = options;
-        if let Mode::Create { fork } = mode {
-            let mut new = NewAgent::new(id, self.new_workspace(workspace, fork.as_ref()).await?);
-            new.fork = fork;
-            new.records = records;
-            return self.create(new, settings).await;
-        }
+        let OpenOptions { id, mode, workspace, settings, mut records } = options;
+        let how = match mode {
+            Mode::Create { fork } => return self.create(id, fork, workspace, settings, records).await,
+            Mode::Resume(how) => Some(how),
+            Mode::Wake => None,
+        };
         self.check_stored(&id, workspace.as_deref()).await?;
         let agents = self.agents().await?;
-        match mode {
-            Mode::Resume(Resume::Repair) => {
-                let agent = agents.resume(&id, Resume::Repair, records).await?;
-                let configured = self.configure(agent.clone(), settings).await;
-                if configured.is_err() {
-                    agent.close().await;
-                }
-                configured
+        if how == Some(Resume::Repair) {
+            // Nothing runs, so the settings can follow the load, and the log is read once.
+            let agent = agents.resume(&id, Resume::Repair, records).await?;
+            let configured = self.configure(agent.clone(), settings).await;
+            if configured.is_err() {
+                agent.close().await;
             }
-            Mode::Resume(how) => Ok(agents.resume(&id, how, self.records_for(&id, settings, records).await?).await?),
-            _ => self.wake(&id, self.records_for(&id, settings, records).await?).await,
+            return configured;
         }
+        if settings.preset.is_some() {
+            return Err(Error::Invalid("work is continued under the preset that it began with".to_owned()));
+        }
+        if how.is_none() && settings == Settings::default() && records.is_empty() {
+            return Ok(agents.wake(&id).await?);
+        }
+        let stored = self.stored(&id, how.is_none() || settings != Settings::default()).await?;
+        let current = Current::of(&stored);
+        let (model, changes) = self.check(&settings, &current).await?;
+        records.extend(with_model(changes, current.options, model));
+        // Only a resume logs events before the work goes on, so this is the one that does what a wake would.
+        let how = how.unwrap_or(if stored.has_work() { Resume::Continue } else { Resume::Repair });
+        Ok(agents.resume(&id, how, records).await?)
     }
 
     /// The directory at `path`, from `base` if it is relative, with links resolved, on the host where tools run.
@@ -113,25 +123,32 @@ impl Client {
         Ok(Machine::of(&self.ctx)?.host.cwd.clone())
     }
 
-    async fn new_workspace(&self, given: Option<PathBuf>, fork: Option<&(SessionId, Option<u32>)>) -> Result<PathBuf> {
-        match (given, fork) {
-            (Some(given), _) => Ok(given),
-            (None, Some((source, _))) => Ok(self.sessions().await?.header(source).await?.cwd),
-            (None, None) => self.default_workspace(),
+    async fn create(
+        &self,
+        id: SessionId,
+        fork: Option<(SessionId, Option<u32>)>,
+        mut workspace: Option<PathBuf>,
+        settings: Settings,
+        records: Vec<Draft>,
+    ) -> Result<Agent> {
+        let mut current = Current::default();
+        if let Some((source, _)) = &fork {
+            workspace.get_or_insert(self.sessions().await?.header(source).await?.cwd);
+            // A fork inherits neither a budget nor a schema.
+            current.options = Current::of(&self.stored(source, settings != Settings::default()).await?).options;
         }
+        let (model, changes) = self.check(&settings, &current).await?;
+        let mut new = NewAgent::new(id, workspace.map_or_else(|| self.default_workspace(), Ok)?);
+        new.fork = fork;
+        new.options.model = model;
+        new.options.preset = settings.preset;
+        new.records = records.into_iter().chain(changes).collect();
+        Ok(self.agents().await?.create(new).await?)
     }
 
-    async fn create(&self, mut new: NewAgent, settings: Settings) -> Result<Agent> {
-        let source = new.fork.as_ref().map(|(source, _)| source.clone());
-        let current = match source {
-            Some(source) => self.stored_settings(&source, &settings).await?.inherited(),
-            None => Current::default(),
-        };
-        let checked = self.check(&settings, &current).await?;
-        new.options.model = checked.model;
-        new.options.preset = settings.preset;
-        new.records.extend(checked.records);
-        Ok(self.agents().await?.create(new).await?)
+    /// Reading a log takes time, so this gives an empty state unless it is `needed`.
+    async fn stored(&self, id: &SessionId, needed: bool) -> Result<State> {
+        Ok(if needed { self.sessions().await?.inspect(id, None).await? } else { State::default() })
     }
 
     /// Refuses a subagent's session, and one whose workspace is gone or is not the `expected` one.
@@ -153,33 +170,5 @@ impl Client {
             return Err(Error::refused(format!("session {id} belongs to {}; open it there", cwd.display())));
         }
         Ok(())
-    }
-
-    /// The events that must be in a stored log before its work goes on.
-    async fn records_for(&self, id: &SessionId, settings: Settings, mut records: Vec<Draft>) -> Result<Vec<Draft>> {
-        if settings.preset.is_some() {
-            return Err(Error::Invalid("work is continued under the preset that it began with".to_owned()));
-        }
-        let current = self.stored_settings(id, &settings).await?;
-        records.extend(self.check(&settings, &current).await?.into_records(current.options));
-        Ok(records)
-    }
-
-    /// Reads the log only if a change builds on it.
-    async fn stored_settings(&self, id: &SessionId, changes: &Settings) -> Result<Current> {
-        if *changes == Settings::default() {
-            return Ok(Current::default());
-        }
-        Ok(Current::of(&self.sessions().await?.inspect(id, None).await?))
-    }
-
-    async fn wake(&self, id: &SessionId, records: Vec<Draft>) -> Result<Agent> {
-        let agents = self.agents().await?;
-        if records.is_empty() {
-            return Ok(agents.wake(id).await?);
-        }
-        // Only a resume logs events before the work goes on.
-        let has_work = self.sessions().await?.inspect(id, None).await?.has_work();
-        Ok(agents.resume(id, if has_work { Resume::Continue } else { Resume::Repair }, records).await?)
     }
 }

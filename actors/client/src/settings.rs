@@ -72,29 +72,15 @@ impl Current {
             schema: output_schema(state),
         }
     }
-
-    /// Those that a fork of the session starts with.
-    pub(crate) fn inherited(self) -> Self {
-        Self { options: self.options, ..Self::default() }
-    }
 }
 
-/// Settings that have passed the checks.
-pub(crate) struct Checked {
-    pub(crate) model: Option<CallConfig>,
-    /// The events for all but the model and the preset.
-    pub(crate) records: Vec<Draft>,
-}
-
-impl Checked {
-    /// All the events, for a session that has `options`.
-    pub(crate) fn into_records(mut self, mut options: Options) -> Vec<Draft> {
-        if self.model.is_some() && self.model != options.model {
-            options.model = self.model;
-            self.records.push(options.into());
-        }
-        self.records
+/// `records`, and the event that gives a session with these `options` another model.
+pub(crate) fn with_model(mut records: Vec<Draft>, mut options: Options, model: Option<CallConfig>) -> Vec<Draft> {
+    if model.is_some() && model != options.model {
+        options.model = model;
+        records.push(options.into());
     }
+    records
 }
 
 impl Client {
@@ -103,41 +89,43 @@ impl Client {
     pub async fn configure(&self, mut agent: Agent, settings: Settings) -> Result<Agent> {
         let mut _loaded = agent.pin();
         let current = Current::of(&agent.session().state());
-        let checked = self.check(&settings, &current).await?;
+        let (model, records) = self.check(&settings, &current).await?;
         if let Some(preset) = settings.preset.filter(|preset| current.options.preset.as_ref() != Some(preset)) {
             agent = self.agents().await?.switch_preset(agent.id(), &preset).await?;
             _loaded = agent.pin();
         }
-        let change = move |state: &State| checked.into_records(state.latest().unwrap_or_default());
+        let change = move |state: &State| with_model(records, state.latest().unwrap_or_default(), model);
         agent.session().update(Durability::Synced, Box::new(change)).await?;
         Ok(agent)
     }
 
-    /// Refuses what would fail later, or be ignored. The directory of agents checks the preset as it mounts it.
-    pub(crate) async fn check(&self, settings: &Settings, current: &Current) -> Result<Checked> {
-        let mut checked = Checked { model: None, records: Vec::new() };
-        if let Some(model) = &settings.model {
-            checked.model = Some(self.check_model(model, &self.model_of(current).await?).await?);
+    /// Refuses what would fail later, or be ignored. Gives the model that was chosen, and the events for the budget
+    /// and the schema. The directory of agents checks the preset as it mounts it.
+    pub(crate) async fn check(
+        &self,
+        settings: &Settings,
+        current: &Current,
+    ) -> Result<(Option<CallConfig>, Vec<Draft>)> {
+        let mut model = match current.options.model.clone() {
+            Some(model) => model,
+            None => self.ctx.await_service::<DefaultModel>().await?.config.clone(),
+        };
+        if let Some(chosen) = &settings.model {
+            model = self.check_model(chosen, &model).await?;
         }
+        let mut records = Vec::new();
         if let Some(change) = &settings.budget {
             let budget = match change {
                 BudgetChange::Replace(budget) => budget.clone(),
                 BudgetChange::Merge(budget) => budget.or(&current.budget),
             };
-            self.check_budget(&budget, &checked.model.clone().unwrap_or(self.model_of(current).await?))?;
-            checked.records.push(budget.into());
+            self.check_budget(&budget, &model)?;
+            records.push(budget.into());
         }
         if let Some(schema) = settings.output_schema.clone().filter(|schema| *schema != current.schema) {
-            checked.records.push(OutputSchema::new(check_schema(schema).await?).into());
+            records.push(OutputSchema::new(check_schema(schema).await?).into());
         }
-        Ok(checked)
-    }
-
-    async fn model_of(&self, current: &Current) -> Result<CallConfig> {
-        match &current.options.model {
-            Some(model) => Ok(model.clone()),
-            None => Ok(self.ctx.await_service::<DefaultModel>().await?.config.clone()),
-        }
+        Ok((settings.model.is_some().then_some(model), records))
     }
 
     /// The model that is meant, unless no route takes it. A bare name is one of `current`'s provider.

@@ -88,15 +88,6 @@ impl Client {
         }
     }
 
-    /// How the session's latest task stands, without waiting for it or loading the agent.
-    /// There is no outcome if it has had no task, or is at work in this process.
-    pub async fn outcome(&self, id: &SessionId) -> Result<Option<Outcome>> {
-        let Some(agent) = self.agents().await?.get(id) else {
-            return Ok(Outcome::latest(&self.sessions().await?.inspect(id, None).await?, &Holder::Nobody));
-        };
-        Ok(Outcome::of_loaded(&agent))
-    }
-
     /// Tells an agent and all below it to end their turns and drop their input. It does not wait.
     pub async fn interrupt(&self, header: &Header) -> Result<()> {
         let agents = self.agents().await?;

@@ -4,8 +4,6 @@ mod facts;
 
 use std::fmt;
 
-use futures::FutureExt;
-use troupe_messages::agent::Agent;
 use troupe_messages::llm::Failure;
 use troupe_messages::records::{Cause, Ending};
 use troupe_messages::session::State;
@@ -91,14 +89,6 @@ impl Outcome {
     /// Judges the latest task in a log.
     pub fn latest(state: &State, holder: &Holder) -> Option<Self> {
         Self::of(state, &Task::Latest, holder)
-    }
-
-    /// Judges the latest task of a loaded agent. It waits for a person if any agent below it does.
-    pub fn of_loaded(agent: &Agent) -> Option<Self> {
-        let holder = if agent.quiet().now_or_never().is_some() { Holder::Nobody } else { Holder::Here };
-        let own = Self::latest(&agent.session().state(), &holder);
-        let is_waiting = |outcome: &Self| matches!(outcome, Self::WaitingForPerson { .. });
-        own.or_else(|| agent.children().iter().filter_map(Self::of_loaded).find(is_waiting))
     }
 
     /// The judgement itself, for a caller that keeps the facts of many logs and not their states.

@@ -99,23 +99,20 @@ struct Response<'a> {
 
 impl Responder {
     pub(super) fn respond(mut self, outcome: Result<Box<RawValue>>) {
+        self.send(&outcome);
+    }
+
+    fn send(&mut self, outcome: &Result<Box<RawValue>>) {
         if let Some(id) = self.id.take() {
-            self.feed.send(&Response {
-                jsonrpc: "2.0",
-                id,
-                result: outcome.as_deref().ok(),
-                error: outcome.as_ref().err(),
-            });
+            let result = outcome.as_deref().ok();
+            self.feed.send(&Response { jsonrpc: "2.0", id, result, error: outcome.as_ref().err() });
         }
     }
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        if let Some(id) = self.id.take() {
-            let error = Code::Internal.because("the server restarted or stopped; the request may have taken effect");
-            self.feed.send(&Response { jsonrpc: "2.0", id, result: None, error: Some(&error) });
-        }
+        self.send(&Err(Code::Internal.because("the server restarted or stopped; the request may have taken effect")));
     }
 }
 

@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, watch};
 use troupe_client::Client;
 use troupe_kernel::{Address, Ctx};
-use troupe_messages::agent::Agent;
+use troupe_messages::agent::{Agent, Delivery};
 use troupe_messages::ids::SessionId;
 
 use super::{Defaults, Message, Request, Server};
@@ -96,8 +96,8 @@ impl Api {
         let call = match method {
             "initialize" => return Ok(initialize::initialize(self, params).boxed()),
             "session/prompt" => turns::prompt(self, params).boxed(),
-            "session/steer" => turns::steer(self, params).boxed(),
-            "session/inject" => turns::inject(self, params).boxed(),
+            "session/steer" => turns::interject(self, Delivery::Steer, params).boxed(),
+            "session/inject" => turns::interject(self, Delivery::Inject, params).boxed(),
             "session/cancel" => turns::cancel(self, params).boxed(),
             "session/wait" => turns::wait(self, params).boxed(),
             "session/command" => turns::command(self, params).boxed(),

@@ -40,15 +40,8 @@ pub(super) async fn prompt(api: &Api, mut params: Params) -> Result<Answer> {
     deliver(api, &id, Delivery::Followup, message).await
 }
 
-pub(super) async fn steer(api: &Api, params: Params) -> Result<Answer> {
-    interject(api, Delivery::Steer, params).await
-}
-
-pub(super) async fn inject(api: &Api, params: Params) -> Result<Answer> {
-    interject(api, Delivery::Inject, params).await
-}
-
-async fn interject(api: &Api, delivery: Delivery, mut params: Params) -> Result<Answer> {
+/// `session/steer` and `session/inject`.
+pub(super) async fn interject(api: &Api, delivery: Delivery, mut params: Params) -> Result<Answer> {
     let id: SessionId = params.required("sessionId")?;
     let message = message(api, &mut params).await?;
     params.finish()?;
