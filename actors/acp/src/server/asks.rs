@@ -6,86 +6,76 @@ use agent_client_protocol::v1::schema::{
     PermissionOption, PermissionOptionKind as Kind, RequestPermissionOutcome as Outcome, RequestPermissionRequest,
     SessionUpdate, ToolCallContent, ToolCallStatus, ToolCallUpdate, ToolCallUpdateFields,
 };
-use troupe_messages::frontend::Respondent;
+use troupe_client::Respondent;
+use troupe_kernel::Address;
 use troupe_messages::policy::{Answer, ApprovalRequest, QuestionRequest, Verdict};
 use troupe_messages::tools::Call;
 
-use super::feed::Feed;
+use super::Editor;
+use super::feed::{Feed, Message};
 use super::updates::View;
 
 const ALLOW: &str = "allow-once";
 
-impl Respondent for Feed {
+pub(super) struct Asks {
+    pub(super) editor: Editor,
+    pub(super) feed: Address<Feed>,
+}
+
+impl Respondent for Asks {
     async fn approval(&self, request: Arc<ApprovalRequest>) -> Option<Verdict> {
-        approval(self, &request).await
+        let ApprovalRequest { call, reason, .. } = &*request;
+        let options = vec![
+            PermissionOption::new(ALLOW, "Allow once", Kind::AllowOnce),
+            PermissionOption::new("reject-once", "Reject", Kind::RejectOnce),
+        ];
+        let mut content = vec![reason.clone().into()];
+        // The title has room for only the start of a command.
+        if let Some(command) = call.arguments["command"].as_str() {
+            content.push(command.lines().map(|line| format!("    {line}\n")).collect::<String>().into());
+        }
+        content.extend(View::of(&call.agent).proposal(&call.arguments));
+        Some(match self.ask(call, content, options).await? {
+            Outcome::Selected(chosen) if &*chosen.option_id.0 == ALLOW => Verdict::AllowedOnce,
+            Outcome::Cancelled => Verdict::Cancelled,
+            _ => Verdict::Rejected,
+        })
     }
 
+    /// A permission request can offer choices, such as a plan's, but takes no text.
     async fn questions(&self, request: Arc<QuestionRequest>) -> Option<Vec<Answer>> {
-        answers(self, &request).await
-    }
-}
-
-async fn approval(feed: &Feed, ApprovalRequest { call, reason, .. }: &ApprovalRequest) -> Option<Verdict> {
-    let options = vec![
-        PermissionOption::new(ALLOW, "Allow once", Kind::AllowOnce),
-        PermissionOption::new("reject-once", "Reject", Kind::RejectOnce),
-    ];
-    // The title has room for only the start of a command.
-    let command = call.arguments["command"].as_str().map(|command| command.lines().map(|line| format!("    {line}\n")));
-    let command = command.map(|lines| lines.collect::<String>().into());
-    let content = [Some(reason.clone().into()), command, View::of(&call.agent).proposal(&call.arguments)];
-    Some(match ask(feed, call, content.into_iter().flatten().collect(), options).await? {
-        Outcome::Selected(chosen) if &*chosen.option_id.0 == ALLOW => Verdict::AllowedOnce,
-        Outcome::Cancelled => Verdict::Cancelled,
-        _ => Verdict::Rejected,
-    })
-}
-
-/// A permission request can offer choices, such as a plan's, but takes no text.
-async fn answers(feed: &Feed, QuestionRequest { call, questions, .. }: &QuestionRequest) -> Option<Vec<Answer>> {
-    if questions.iter().any(|question| question.options.is_empty()) {
-        return None;
-    }
-    let mut answers = Vec::new();
-    for question in questions {
-        let options = question.options.iter().enumerate().map(|(index, choice)| {
-            PermissionOption::new(
-                index.to_string(),
-                &choice.label,
-                if index == 0 { Kind::AllowOnce } else { Kind::RejectOnce },
-            )
-        });
-        let Outcome::Selected(chosen) =
-            ask(feed, call, vec![question.question.clone().into()], options.collect()).await?
-        else {
+        if request.questions.iter().any(|question| question.options.is_empty()) {
             return None;
-        };
-        let choice = question.options.get(chosen.option_id.0.parse::<usize>().ok()?)?;
-        answers.push(Answer::new(&question.id, vec![choice.label.clone()]));
+        }
+        let mut answers = Vec::new();
+        for question in &request.questions {
+            let options = question.options.iter().enumerate().map(|(index, choice)| {
+                let kind = if index == 0 { Kind::AllowOnce } else { Kind::RejectOnce };
+                PermissionOption::new(index.to_string(), &choice.label, kind)
+            });
+            let outcome = self.ask(&request.call, vec![question.question.clone().into()], options.collect()).await?;
+            let Outcome::Selected(chosen) = outcome else { return None };
+            let choice = question.options.get(chosen.option_id.0.parse::<usize>().ok()?)?;
+            answers.push(Answer::new(&question.id, vec![choice.label.clone()]));
+        }
+        Some(answers)
     }
-    Some(answers)
 }
 
-/// Gives nothing, which denies, if the client fails to answer. Dropping the future withdraws the request.
-async fn ask(
-    feed: &Feed,
-    call: &Call,
-    content: Vec<ToolCallContent>,
-    options: Vec<PermissionOption>,
-) -> Option<Outcome> {
-    let view = Some(View::of(&call.agent)).filter(|view| feed.follows(&view.root))?;
-    let shown =
-        view.call(&call.id, call.name(), (*call.arguments).clone()).status(ToolCallStatus::Pending).content(content);
-    // The client must hear of the call before it is asked about it.
-    call.agent.session().sync().await.ok()?;
-    feed.ctx.drain().await;
-    let id = shown.tool_call_id.clone();
-    let request = RequestPermissionRequest::new(view.root.to_string(), shown.into(), options);
-    let response = feed.client.send_request(request).block_task().await;
-    let running = ToolCallUpdate::new(id, ToolCallUpdateFields::new().status(ToolCallStatus::InProgress));
-    feed.send(&view.root, SessionUpdate::ToolCallUpdate(running));
-    response
-        .inspect_err(|error| tracing::warn!("the client's answer counts as none: {error}"))
-        .ok()
-        .map(|response| response.outcome)
+impl Asks {
+    /// Gives nothing, which denies, if the client fails to answer. Dropping the future withdraws the request.
+    async fn ask(&self, call: &Call, content: Vec<ToolCallContent>, options: Vec<PermissionOption>) -> Option<Outcome> {
+        let view = Some(View::of(&call.agent)).filter(|view| self.editor.has_open(&view.root))?;
+        let shown = view.call(&call.id, call.name(), &call.arguments).status(ToolCallStatus::Pending).content(content);
+        // The client must hear of the call before it is asked about it.
+        self.editor.client.flush(call.agent.id()).await;
+        self.feed.ask(Message::Flush).await.ok()?;
+        let id = shown.tool_call_id.clone();
+        let request = RequestPermissionRequest::new(view.root.to_string(), shown.into(), options);
+        let response = self.editor.connection.send_request(request).block_task().await;
+        let running = ToolCallUpdate::new(id, ToolCallUpdateFields::new().status(ToolCallStatus::InProgress));
+        self.editor.send(&view.root, SessionUpdate::ToolCallUpdate(running));
+        let response = response.inspect_err(|error| tracing::warn!("the client's answer counts as none: {error}"));
+        Some(response.ok()?.outcome)
+    }
 }

@@ -10,33 +10,29 @@ mod updates;
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use agent_client_protocol::schema::ProtocolVersion;
 use agent_client_protocol::v1::schema::{
     AgentCapabilities, AuthenticateResponse, CancelNotification, ClientRequest, Implementation, InitializeResponse,
     McpCapabilities, PromptCapabilities, SessionCapabilities, SessionCloseCapabilities, SessionListCapabilities,
-    SessionResumeCapabilities,
+    SessionNotification, SessionResumeCapabilities, SessionUpdate,
 };
 use agent_client_protocol::v1::{ConnectionTo, Responder};
-use agent_client_protocol::{Client, Error, ErrorCode, Result, on_receive_notification, on_receive_request};
-use async_trait::async_trait;
-use futures::future::BoxFuture;
-use futures::future::OptionFuture;
-use parking_lot::Mutex;
+use agent_client_protocol::{Error, ErrorCode, Result, on_receive_notification, on_receive_request};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use tokio::sync::mpsc;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
-use troupe_kernel::{Ctx, Fault, Plugin, describe};
-use troupe_messages::agent::{Agent, Agents, Setup};
+use troupe_client::{Client, Stop, provide_app, signalled, take_asks};
+use troupe_kernel::{Address, Ctx, Fault, Plugin, describe};
+use troupe_messages::agent::{Agent, Setup};
 use troupe_messages::attachments::Attachments;
-use troupe_messages::frontend::{Stop, run_app, signalled, take_asks};
-use troupe_messages::host::App;
 use troupe_messages::ids::SessionId;
 use troupe_messages::mcp::{self, Mcp};
 
+use self::asks::Asks;
 use self::feed::Feed;
 
 const HELP: &str = "Serve the Agent Client Protocol on standard input and output, for an editor such as Zed.\n\n\
@@ -59,24 +55,13 @@ impl Plugin for AcpServer {
 
     // It injects nothing, so that the connection outlives the restart of any service.
     async fn start(self, ctx: Ctx) -> std::result::Result<(), Fault> {
-        Ok(ctx.provide::<dyn App>(Arc::new(Runner(ctx.clone(), self)))?)
-    }
-}
-
-struct Runner(Ctx, AcpServer);
-
-#[async_trait]
-impl App for Runner {
-    async fn run(&self, arguments: Vec<String>, signal: BoxFuture<'static, i32>) -> u8 {
-        let config = self.1.clone();
-        run_app(&self.0, signal, move |ctx, stop| async move {
+        provide_app(&ctx, move |ctx, arguments, stop| async move {
             match arguments.first().map(String::as_str) {
-                None => serve(ctx, config, stop).await,
+                None => serve(ctx, self, stop).await,
                 Some("-h" | "--help") => Ok(writeln!(std::io::stdout(), "{HELP}").map(|()| 0)?),
                 Some(word) => Err(format!("the ACP server takes no arguments, but was given `{word}`").into()),
             }
         })
-        .await
     }
 }
 
@@ -85,19 +70,36 @@ enum Incoming {
     Cancel(SessionId),
 }
 
+/// The sessions that the editor has open, each with the MCP servers that it gave. Those are in no log.
+type OpenSessions = HashMap<SessionId, Vec<mcp::Server>>;
+
+/// Answers requests, one at a time. The app's own task owns it.
 struct Server {
-    ctx: Ctx,
     config: AcpServer,
-    feed: Arc<Feed>,
-    open: Mutex<HashMap<SessionId, Open>>,
+    editor: Editor,
+    feed: Address<Feed>,
+    open: watch::Sender<OpenSessions>,
+    /// What cancels each session's latest prompt. It is gone once that is answered.
+    prompts: HashMap<SessionId, Weak<CancellationToken>>,
 }
 
-/// A session that this client has opened.
-#[derive(Default)]
-struct Open {
-    servers: Vec<mcp::Server>,
-    /// Cancels the prompt that is being answered.
-    prompt: Option<CancellationToken>,
+/// What the server's listeners and tasks have of the connection.
+#[derive(Clone)]
+struct Editor {
+    client: Client,
+    connection: ConnectionTo<agent_client_protocol::Client>,
+    open: watch::Receiver<OpenSessions>,
+}
+
+impl Editor {
+    fn has_open(&self, session: &SessionId) -> bool {
+        self.open.borrow().contains_key(session)
+    }
+
+    fn send(&self, session: &SessionId, update: SessionUpdate) {
+        // If the editor has gone, the connection is about to end.
+        let _ = self.connection.send_notification(SessionNotification::new(session.to_string(), update));
+    }
 }
 
 async fn serve(ctx: Ctx, config: AcpServer, stop: Stop) -> std::result::Result<u8, Fault> {
@@ -121,77 +123,91 @@ async fn serve(ctx: Ctx, config: AcpServer, stop: Stop) -> std::result::Result<u
             },
             on_receive_notification!(),
         )
-        .connect_with(transport::standard_streams()?, async |client: ConnectionTo<Client>| {
-            let server = Server::start(ctx, config, client.clone());
-            // In the client's order, so that a cancel finds the prompt before it. Only a prompt takes long,
-            // and that waits elsewhere.
-            loop {
-                tokio::select! {
-                    biased;
-                    Some(message) = incoming.recv() => server.handle(message).await,
-                    () = client.incoming_closed() => return Ok(()),
+        .connect_with(
+            transport::standard_streams()?,
+            async |connection: ConnectionTo<agent_client_protocol::Client>| {
+                let mut server = Server::start(&ctx, config, connection.clone());
+                // In the client's order, so that a cancel finds the prompt before it. Only a prompt takes long,
+                // and that waits elsewhere.
+                loop {
+                    tokio::select! {
+                        biased;
+                        Some(message) = incoming.recv() => server.handle(message).await,
+                        () = connection.incoming_closed() => return Ok(()),
+                    }
                 }
-            }
-        });
+            },
+        );
     tokio::select! {
         served = connection => Ok(served.map(|()| 0).map_err(|error| format!("the connection failed: {error}"))?),
         signal = stop => Ok(signalled(signal)),
     }
 }
 
+/// At each load, gives a session the editor's MCP servers, and follows its subagents.
+async fn set_up(editor: Editor, feed: Address<Feed>, agent: Agent) -> std::result::Result<(), Fault> {
+    if agent.parent().is_some() && editor.has_open(agent.root().id()) {
+        feed.tell(feed::Message::Follow(agent.clone()));
+    }
+    let servers = editor.open.borrow().get(agent.id()).cloned().unwrap_or_default();
+    if servers.is_empty() {
+        return Ok(());
+    }
+    editor.client.ctx().await_service::<dyn Mcp>().await?.attach(&agent, servers)
+}
+
 impl Server {
-    fn start(ctx: Ctx, config: AcpServer, client: ConnectionTo<Client>) -> Arc<Self> {
-        let feed = Feed::start(&ctx, client);
-        take_asks(&ctx, &feed);
-        let server = Arc::new(Self { ctx, config, feed, open: Mutex::default() });
-        let equipping = server.clone();
-        server.ctx.on_parallel(move |setup: Arc<Setup>| {
-            let server = equipping.clone();
-            async move { server.equip(&setup.agent).await }
-        });
+    fn start(ctx: &Ctx, config: AcpServer, connection: ConnectionTo<agent_client_protocol::Client>) -> Self {
+        let open = watch::Sender::default();
+        let editor = Editor { client: Client::new(ctx), connection, open: open.subscribe() };
+        let feed = Feed::spawn(editor.clone());
+        take_asks(ctx, &Arc::new(Asks { editor: editor.clone(), feed: feed.clone() }));
+        let server = Self { config, editor: editor.clone(), feed: feed.clone(), open, prompts: HashMap::new() };
+        ctx.on_parallel(move |setup: Arc<Setup>| set_up(editor.clone(), feed.clone(), setup.agent.clone()));
         server
     }
 
-    /// Gives an agent the client's MCP servers, at each load.
-    async fn equip(&self, agent: &Agent) -> std::result::Result<(), Fault> {
-        let servers = self.open.lock().get(agent.id()).map(|open| open.servers.clone()).unwrap_or_default();
-        if servers.is_empty() {
-            return Ok(());
-        }
-        self.ctx.await_service::<dyn Mcp>().await?.attach(agent, servers)
+    fn client(&self) -> &Client {
+        &self.editor.client
     }
 
-    async fn handle(self: &Arc<Self>, message: Incoming) {
+    async fn handle(&mut self, message: Incoming) {
         let (request, responder) = match message {
             Incoming::Request(request) => *request,
             Incoming::Cancel(session) => return self.cancel(&session),
         };
-        let mut opened = None;
-        let outcome = match request {
+        let is_new = matches!(request, ClientRequest::NewSessionRequest(_));
+        let opened = match request {
             ClientRequest::PromptRequest(request) => return self.prompt(request, responder).await,
-            ClientRequest::InitializeRequest(_) => json(self.capabilities()),
-            ClientRequest::AuthenticateRequest(_) => json(AuthenticateResponse::new()),
-            ClientRequest::NewSessionRequest(request) => {
-                self.create(request).await.and_then(|new| new.answer(&mut opened))
-            }
-            ClientRequest::LoadSessionRequest(request) => {
-                self.load(request).await.and_then(|old| old.answer(&mut opened))
-            }
-            ClientRequest::ResumeSessionRequest(request) => {
-                self.resume(request).await.and_then(|old| old.answer(&mut opened))
-            }
-            ClientRequest::ListSessionsRequest(request) => self.list(request).await.and_then(json),
-            ClientRequest::CloseSessionRequest(request) => self.close(request).await.and_then(json),
-            ClientRequest::SetSessionModeRequest(request) => self.set_mode(request).await.and_then(json),
-            ClientRequest::SetSessionConfigOptionRequest(request) => self.set_option(request).await.and_then(json),
-            _ => Err(Error::method_not_found()),
+            ClientRequest::NewSessionRequest(request) => self.create(request).await,
+            ClientRequest::LoadSessionRequest(request) => self.load(request).await,
+            ClientRequest::ResumeSessionRequest(request) => self.resume(request).await,
+            // If the client has gone, the connection is about to end.
+            other => return drop(responder.respond_with_result(self.answer(other).await)),
         };
-        let commands = OptionFuture::from(opened.as_ref().map(updates::commands)).await;
-        // If the client has gone, the connection is about to end.
-        let _ = responder.respond_with_result(outcome);
+        let agent = match opened {
+            Ok(agent) => agent,
+            Err(error) => return drop(responder.respond_with_error(error)),
+        };
+        let mut response = json!({"modes": settings::modes(&agent), "configOptions": settings::options(&agent).await});
+        if is_new {
+            response["sessionId"] = json!(agent.id());
+        }
+        let commands = updates::commands(&agent).await;
+        let _ = responder.respond_with_result(Ok(response));
         // A client only takes updates for a session whose id it has been told.
-        if let Some((agent, commands)) = opened.zip(commands) {
-            self.feed.send(agent.id(), commands);
+        self.editor.send(agent.id(), commands);
+    }
+
+    async fn answer(&mut self, request: ClientRequest) -> Result<Value> {
+        match request {
+            ClientRequest::InitializeRequest(_) => encode(self.capabilities()),
+            ClientRequest::AuthenticateRequest(_) => encode(AuthenticateResponse::new()),
+            ClientRequest::ListSessionsRequest(request) => encode(self.list(request).await?),
+            ClientRequest::CloseSessionRequest(request) => encode(self.close(request).await?),
+            ClientRequest::SetSessionModeRequest(request) => encode(self.set_mode(request).await?),
+            ClientRequest::SetSessionConfigOptionRequest(request) => encode(self.set_option(request).await?),
+            _ => Err(Error::method_not_found()),
         }
     }
 
@@ -200,26 +216,25 @@ impl Server {
             .close(SessionCloseCapabilities::new())
             .list(SessionListCapabilities::new())
             .resume(SessionResumeCapabilities::new());
-        let takes_images = self.ctx.service::<dyn Attachments>().is_ok();
+        let takes_images = self.client().ctx().service::<dyn Attachments>().is_ok();
         let capabilities = AgentCapabilities::new()
             .load_session(true)
             .prompt_capabilities(PromptCapabilities::new().embedded_context(true).image(takes_images))
-            .mcp_capabilities(McpCapabilities::new().http(self.ctx.service::<dyn Mcp>().is_ok()))
+            .mcp_capabilities(McpCapabilities::new().http(self.client().ctx().service::<dyn Mcp>().is_ok()))
             .session_capabilities(sessions);
         let about = Implementation::new("troupe", env!("CARGO_PKG_VERSION"));
         InitializeResponse::new(ProtocolVersion::V1).agent_capabilities(capabilities).agent_info(about)
     }
 
-    async fn agents(&self) -> Result<Arc<dyn Agents>> {
-        self.ctx.await_service().await.map_err(failed)
-    }
-
     /// The agent of a session that this client has opened.
     async fn agent(&self, id: &SessionId) -> Result<Agent> {
-        if !self.open.lock().contains_key(id) {
+        if !self.editor.has_open(id) {
             return Err(invalid(format!("session {id} is not open; use session/new, session/load or session/resume")));
         }
-        self.agents().await?.wake(id).await.map_err(failed)
+        let agent = self.client().agents().await.map_err(failed)?.wake(id).await.map_err(failed)?;
+        // If the feed has restarted while this agent was unloaded, it has no view of it.
+        self.feed.tell(feed::Message::Follow(agent.clone()));
+        Ok(agent)
     }
 }
 
@@ -227,7 +242,7 @@ fn ours(id: &agent_client_protocol::v1::schema::SessionId) -> SessionId {
     (*id.0).into()
 }
 
-fn json(response: impl Serialize) -> Result<Value> {
+fn encode(response: impl Serialize) -> Result<Value> {
     serde_json::to_value(response).map_err(failed)
 }
 

@@ -1,6 +1,6 @@
 //! `session/prompt` and `session/cancel`.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use agent_client_protocol::Result;
 use agent_client_protocol::v1::Responder;
@@ -9,57 +9,70 @@ use agent_client_protocol::v1::schema::{
 };
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
+use troupe_client::{FailCause, Outcome, StopCause, Task, Ticket};
 use troupe_kernel::describe;
-use troupe_messages::agent::{Agent, Guard};
 use troupe_messages::attachments::Attachments;
 use troupe_messages::command::{Command, Commands};
 use troupe_messages::content::{Block, Message, Role, Source};
 use troupe_messages::ids::SessionId;
-use troupe_messages::records::{Cause, Ending};
+use troupe_messages::records::Cause;
 
-use super::{Server, failed, invalid, json, ours};
+use super::{Editor, Server, encode, failed, feed, invalid, ours};
 
 /// A prompt that has been taken on.
-struct Admitted {
-    agent: Agent,
-    _loaded: Guard,
-    cancel: CancellationToken,
-    /// The last turn before it.
-    turn: u32,
+struct Prompt {
+    ticket: Ticket,
+    cancel: Arc<CancellationToken>,
     /// Its line, if it is a slash command.
     command: Option<String>,
 }
 
 impl Server {
     /// Returns once the prompt is stored, and responds when all its work has ended.
-    pub(super) async fn prompt(self: &Arc<Self>, request: PromptRequest, responder: Responder) {
-        let admitted = match self.take_on(request).await {
-            Ok(admitted) => admitted,
+    pub(super) async fn prompt(&mut self, request: PromptRequest, responder: Responder) {
+        let prompt = match self.accept(request).await {
+            Ok(prompt) => prompt,
             Err(error) => return drop(responder.respond_with_error(error)),
         };
-        let server = self.clone();
-        self.ctx.detach(async move {
-            let (id, withdrawn) = (admitted.agent.id(), responder.cancellation());
-            let watch = async {
+        let editor = self.editor.clone();
+        let feed = self.feed.clone();
+        self.client().ctx().detach(async move {
+            let withdrawn = responder.cancellation();
+            let agent = prompt.ticket.agent().clone();
+            let cancel = CancellationToken::clone(&prompt.cancel);
+            let cancel_if_withdrawn = async {
                 withdrawn.cancelled().await;
-                server.cancel(id);
+                cancel.cancel();
+                agent.cancel(Cause::user());
                 std::future::pending().await
             };
-            let outcome = tokio::select! {
-                outcome = server.see_through(&admitted) => outcome,
-                never = watch => never,
+            let stop_reason = tokio::select! {
+                stop_reason = prompt.finish(&editor) => stop_reason,
+                never = cancel_if_withdrawn => never,
             };
-            if let Some(open) = server.open.lock().get_mut(id) {
-                open.prompt.take_if(|cancel| *cancel == admitted.cancel);
-            }
-            let _ = responder.respond_with_result(outcome.map(PromptResponse::new).and_then(json));
+            // Every update must be out before the response.
+            let _ = feed.ask(feed::Message::Flush).await;
+            let _ = responder.respond_with_result(stop_reason.map(PromptResponse::new).and_then(encode));
         });
     }
 
-    async fn take_on(&self, request: PromptRequest) -> Result<Admitted> {
+    pub(super) fn is_answering(&self, id: &SessionId) -> bool {
+        self.prompts.get(id).is_some_and(|prompt| prompt.strong_count() > 0)
+    }
+
+    pub(super) fn cancel(&self, id: &SessionId) {
+        if let Some(prompt) = self.prompts.get(id).and_then(Weak::upgrade) {
+            prompt.cancel();
+        }
+        if let Some(agent) = self.client().loaded(id).filter(|_| self.editor.has_open(id)) {
+            agent.cancel(Cause::user());
+        }
+    }
+
+    async fn accept(&mut self, request: PromptRequest) -> Result<Prompt> {
         let id = ours(&request.session_id);
         let agent = self.agent(&id).await?;
-        if self.open.lock().get(&id).is_some_and(|open| open.prompt.is_some()) {
+        if self.is_answering(&id) {
             return Err(invalid(format!("session {id} is answering another prompt; wait for it, or cancel it")));
         }
         let message = self.message(request.prompt).await?;
@@ -67,18 +80,20 @@ impl Server {
         let name = text.trim().strip_prefix('/').and_then(|line| line.split_whitespace().next());
         let is_command =
             name.is_some_and(|name| agent.ctx().entries::<Command>().named(&name.to_lowercase()).is_some());
-        let (_loaded, turn, cancel) = (agent.pin(), agent.session().state().at.turn, CancellationToken::new());
-        if !is_command {
-            agent.followup(message).await.map_err(failed)?;
-        }
-        if let Some(open) = self.open.lock().get_mut(&id) {
-            open.prompt = Some(cancel.clone());
-        }
-        Ok(Admitted { agent, _loaded, cancel, turn, command: is_command.then_some(text) })
+        let ticket = if is_command {
+            let task = Task::Prompt { from: agent.session().state().next_seq, turn: 0 };
+            Ticket::new(agent, task)
+        } else {
+            self.client().prompt(&id, message).await.map_err(failed)?
+        };
+        let cancel = Arc::new(CancellationToken::new());
+        self.prompts.insert(id, Arc::downgrade(&cancel));
+        Ok(Prompt { ticket, cancel, command: is_command.then_some(text) })
     }
 
     async fn message(&self, prompt: Vec<ContentBlock>) -> Result<Message> {
-        let (mut said, mut images) = (String::new(), Vec::new());
+        let mut said = String::new();
+        let mut images = Vec::new();
         for block in prompt {
             match block {
                 ContentBlock::Image(image) => images.push(json!({"type": "image", "data": image.data})),
@@ -87,8 +102,11 @@ impl Server {
         }
         let mut blocks = Vec::from_iter((!said.trim().is_empty()).then(|| Block::text(said)));
         if !images.is_empty() {
-            let attachments =
-                self.ctx.service::<dyn Attachments>().map_err(|_| invalid("this profile takes no images"))?;
+            let attachments = self
+                .client()
+                .ctx()
+                .service::<dyn Attachments>()
+                .map_err(|_| invalid("this profile takes no images"))?;
             let images = serde_json::from_value(images.into()).map_err(failed)?;
             blocks.extend(attachments.admit(images).await.map_err(|error| invalid(error.message))?);
         }
@@ -97,39 +115,31 @@ impl Server {
         }
         Ok(Message::new(Role::User, blocks, Source::new("user")))
     }
+}
 
-    async fn see_through(&self, Admitted { agent, cancel, turn, command, .. }: &Admitted) -> Result<StopReason> {
-        if let Some(line) = command {
-            let commands = self.ctx.await_service::<dyn Commands>().await.map_err(failed)?;
-            if let Some(Some(outcome)) = cancel.run_until_cancelled(commands.run(agent, line)).await {
-                let said = outcome.unwrap_or_else(|fault| describe(&*fault)) + "\n\n";
-                self.feed.send(agent.id(), SessionUpdate::AgentMessageChunk(ContentChunk::new(said.into())));
+impl Prompt {
+    async fn finish(mut self, editor: &Editor) -> Result<StopReason> {
+        let agent = self.ticket.agent().clone();
+        let last_turn = agent.session().state().at.turn;
+        if let Some(line) = &self.command {
+            let commands = editor.client.ctx().await_service::<dyn Commands>().await.map_err(failed)?;
+            if let Some(Some(result)) = self.cancel.run_until_cancelled(commands.run(&agent, line)).await {
+                let said = result.unwrap_or_else(|fault| describe(&*fault)) + "\n\n";
+                editor.send(agent.id(), SessionUpdate::AgentMessageChunk(ContentChunk::new(said.into())));
             }
         }
-        agent.quiet().await;
-        // Every update must be out before the response. A session that was closed has sent its events already.
-        let _ = agent.session().sync().await;
-        self.ctx.drain().await;
-        let session = agent.session();
-        let state = session.state();
-        match state.ending.as_ref().filter(|_| state.at.turn > *turn) {
-            _ if cancel.is_cancelled() => Ok(StopReason::Cancelled),
-            _ if state.open.is_some() && !agent.is_running() => {
-                Err(failed("the session was closed in the middle of its turn"))
-            }
-            None | Some(Ending::Completed) => Ok(StopReason::EndTurn),
-            Some(Ending::MaxTokens) => Ok(StopReason::MaxTokens),
-            Some(Ending::Aborted { .. }) => Ok(StopReason::Cancelled),
-            Some(Ending::Budget { .. }) => Ok(StopReason::MaxTurnRequests),
-            Some(Ending::Blocked) => Ok(StopReason::Refusal),
+        let outcome = editor.client.wait(&mut self.ticket).await;
+        // Most commands start no turn, and how an earlier one ended is not their outcome.
+        let started_no_turn = self.command.is_some() && agent.session().state().at.turn == last_turn;
+        match outcome.filter(|_| !started_no_turn) {
+            _ if self.cancel.is_cancelled() => Ok(StopReason::Cancelled),
+            None | Some(Outcome::Done(_)) => Ok(StopReason::EndTurn),
+            Some(Outcome::Failed(FailCause::MaxTokens, _)) => Ok(StopReason::MaxTokens),
+            Some(Outcome::Failed(FailCause::Refused, _)) => Ok(StopReason::Refusal),
+            Some(Outcome::Stopped(StopCause::Cancelled(_), _)) => Ok(StopReason::Cancelled),
+            Some(Outcome::OutOfBudget(..)) => Ok(StopReason::MaxTurnRequests),
             Some(other) => Err(failed(other.to_string())),
         }
-    }
-
-    pub(super) fn cancel(&self, id: &SessionId) {
-        let Some(prompt) = self.open.lock().get(id).map(|open| open.prompt.clone()) else { return };
-        prompt.inspect(CancellationToken::cancel);
-        self.feed.agent(id).inspect(|agent| agent.cancel(Cause::user()));
     }
 }
 

@@ -6,13 +6,14 @@ use agent_client_protocol::v1::schema::{
     SessionMode, SessionModeState, SetSessionConfigOptionRequest, SetSessionConfigOptionResponse,
     SetSessionModeRequest, SetSessionModeResponse,
 };
-use serde_json::{Value, json};
+use serde_json::json;
+use troupe_client::{Model, Settings};
 use troupe_messages::accounts::Accounts;
-use troupe_messages::agent::{Agent, Options};
+use troupe_messages::agent::Agent;
 use troupe_messages::command::{Command, Commands};
 use troupe_messages::llm::{CallConfig, EFFORTS, Llm};
+use troupe_messages::plan::PlanModeSet;
 use troupe_messages::policy::SandboxPolicy;
-use troupe_messages::session::{Durability, State};
 
 use super::{Server, failed, invalid, ours};
 
@@ -26,10 +27,7 @@ const MODES: [(&str, &str, &str); 4] = [
 ];
 
 pub(super) fn mode(agent: &Agent) -> Option<String> {
-    let switched = agent.session().state().records.get("plan/mode").and_then(|events| events.last().cloned());
-    if switched
-        .is_some_and(|event| serde_json::from_str::<Value>(event.data.get()).is_ok_and(|data| data["active"] == true))
-    {
+    if agent.session().state().latest::<PlanModeSet>().is_some_and(|plan| plan.active) {
         return Some(PLAN.to_owned());
     }
     Some(agent.ctx().service::<dyn SandboxPolicy>().ok()?.mode(agent).to_string())
@@ -114,7 +112,7 @@ impl Server {
             Some(PLAN) => vec![format!("/permission {to}"), "/plan off".to_owned()],
             _ => vec![format!("/permission {to}")],
         };
-        let commands = self.ctx.await_service::<dyn Commands>().await.map_err(failed)?;
+        let commands = self.client().ctx().await_service::<dyn Commands>().await.map_err(failed)?;
         for line in lines {
             commands
                 .run(agent, &line)
@@ -130,14 +128,14 @@ impl Server {
         request: SetSessionConfigOptionRequest,
     ) -> Result<SetSessionConfigOptionResponse> {
         let agent = self.agent(&ours(&request.session_id)).await?;
-        let (_loaded, current) =
-            (agent.pin(), agent.options().model.ok_or_else(|| failed("the session has no model"))?);
+        let _loaded = agent.pin();
+        let current = agent.options().model.ok_or_else(|| failed("the session has no model"))?;
         let SessionConfigOptionValue::ValueId { value } = &request.value else {
             return Err(invalid("the value must be one of the option's choices"));
         };
         match &*request.config_id.0 {
             "mode" => self.switch(&agent, &value.0).await?,
-            "reasoning_effort" => choose(&agent, with_effort(current, &value.0)).await?,
+            "reasoning_effort" => self.choose(&agent, with_effort(current, &value.0)).await?,
             "model" => {
                 let pair = serde_json::from_str::<(String, String)>(&value.0);
                 let (provider, name) =
@@ -145,7 +143,7 @@ impl Server {
                 let model = CallConfig::new(provider, name);
                 // The effort stays if the new model takes it.
                 let kept = with_effort(model.clone(), current.reasoning_effort.as_deref().unwrap_or_default());
-                choose(&agent, if resolved(&agent, kept.clone()).is_ok() { kept } else { model }).await?;
+                self.choose(&agent, if resolved(&agent, kept.clone()).is_ok() { kept } else { model }).await?;
             }
             other => {
                 return Err(invalid(format!(
@@ -155,14 +153,9 @@ impl Server {
         }
         Ok(SetSessionConfigOptionResponse::new(options(&agent).await))
     }
-}
 
-async fn choose(agent: &Agent, model: CallConfig) -> Result<()> {
-    resolved(agent, model.clone())?;
-    let change = move |state: &State| {
-        let mut options: Options = state.latest().unwrap_or_default();
-        options.model = Some(model);
-        vec![options.into()]
-    };
-    agent.session().update(Durability::Synced, Box::new(change)).await.map(drop).map_err(failed)
+    async fn choose(&self, agent: &Agent, model: CallConfig) -> Result<()> {
+        let settings = Settings { model: Some(Model::Config(model)), ..Settings::default() };
+        self.client().configure(agent.clone(), settings).await.map(drop).map_err(invalid)
+    }
 }

@@ -1,11 +1,12 @@
 //! Standard input and output, as lines.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use agent_client_protocol::Lines;
 use futures::{Sink, Stream};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
+use troupe_text::saved;
 
 const LINE_LIMIT: u64 = 32 << 20;
 
@@ -14,7 +15,7 @@ pub(super) fn standard_streams()
     let (lines, mut incoming) = mpsc::channel(1);
     // A read of standard input cannot be cancelled. On the runtime's own pool it would hold up the exit.
     std::thread::Builder::new().name("acp-input".into()).spawn(move || {
-        let mut input = io::stdin().lock();
+        let mut input = BufReader::new(io::stdin());
         while let Some(line) = next_line(&mut input).transpose() {
             let broken = line.is_err();
             if lines.blocking_send(line).is_err() || broken {
@@ -37,7 +38,8 @@ fn next_line(input: &mut impl BufRead) -> io::Result<Option<String>> {
             0 => return Ok(None),
             length if length > LINE_LIMIT => return Err(io::Error::other("a message is longer than 32 MiB")),
             _ if line.trim().is_empty() => {}
-            _ => return Ok(Some(line.trim_start_matches('\u{feff}').trim_end().to_owned())),
+            // What is not text goes on as it is, to be answered with a parse error.
+            _ => return Ok(Some(saved::text(line.as_bytes()).unwrap_or(&line).trim_end().to_owned())),
         }
     }
 }
