@@ -1,18 +1,20 @@
 //! Talking to one agent.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use troupe_messages::agent::{Agent, Agents, Delivery, OutputSchema, StructuredOutput};
+use troupe_client::{Answer, CANCEL_DEADLINE, Holder, Outcome, Settings, Task, Ticket, output_schema};
+use troupe_messages::agent::{Agent, Agents, Delivery};
 use troupe_messages::content::Message;
 use troupe_messages::ids::{MessageId, Seq, SessionId};
 use troupe_messages::log::Event;
-use troupe_messages::records::{Cause, Ending};
-use troupe_messages::session::{Session, Sessions, State};
+use troupe_messages::session::Sessions;
 use troupe_messages::tools::schema_of;
 
+use crate::error::into_answer;
 use crate::{Error, Events, Result, Troupe};
 
 /// An agent. The handle costs nothing to keep: an idle agent unloads, and wakes when it is next used.
@@ -21,14 +23,8 @@ pub struct AgentRef {
     pub(crate) troupe: Troupe,
     id: SessionId,
     /// Makes `ask`s through clones of this handle take turns, so that each gets its own answer.
+    #[expect(clippy::disallowed_types, reason = "it guards no state, and only queues the host's own futures")]
     asking: Arc<tokio::sync::Mutex<()>>,
-}
-
-/// Where a log stood before a prompt.
-#[derive(Clone, Copy)]
-struct Mark {
-    seq: Seq,
-    turn: u32,
 }
 
 impl AgentRef {
@@ -44,8 +40,7 @@ impl AgentRef {
     /// Prompts it, waits until it and its subagents are quiet, and gives its last words.
     /// A turn that does not complete is an [`Error::Unfinished`].
     pub async fn ask(&self, prompt: impl Into<Message>) -> Result<String> {
-        let _turn = self.asking.lock().await;
-        self.exchange(prompt.into(), None, last_words).await?
+        Ok(self.exchange(prompt.into(), None).await?.text)
     }
 
     /// Like [`AgentRef::ask`], but the agent must answer with a `T`.
@@ -56,15 +51,8 @@ impl AgentRef {
 
     /// Like [`AgentRef::ask_for`], with a JSON Schema that is only known at run time.
     pub async fn ask_with_schema(&self, prompt: impl Into<Message>, schema: Value) -> Result<Value> {
-        let _turn = self.asking.lock().await;
-        let given = |state: &State, mark: Option<Mark>| {
-            let text = last_words(state, mark)?;
-            let given = state.events::<StructuredOutput>().last();
-            let given = given.filter(|event| mark.is_none_or(|mark| event.seq >= mark.seq));
-            let output = given.and_then(Event::parse::<StructuredOutput>);
-            output.map(|output| output.value).ok_or_else(|| Error::NoResult(format!("it said {text:?}")))
-        };
-        self.exchange(prompt.into(), Some(schema), given).await?
+        let answer = self.exchange(prompt.into(), Some(schema)).await?;
+        answer.value.ok_or_else(|| Error::NoResult(format!("it said {:?}", answer.text)))
     }
 
     /// Queues a message as a turn of its own, and returns once it is on disk.
@@ -85,7 +73,7 @@ impl AgentRef {
 
     /// Waits until it and its subagents are quiet, and gives its last words, as [`AgentRef::ask`] does.
     pub async fn reply(&self) -> Result<String> {
-        self.settled(|state| last_words(state, None)).await?
+        Ok(self.await_task(Task::Latest).await?.text)
     }
 
     /// Waits until neither it nor any subagent is running or has work under way.
@@ -97,12 +85,15 @@ impl AgentRef {
     }
 
     /// Ends the running turn and drops the queued input, in subagents too, and waits until they have stopped.
+    /// If that takes over 30 s, it unloads them and fails.
     pub async fn cancel(&self) -> Result<()> {
-        if let Some(agent) = self.loaded().await? {
-            agent.cancel(Cause::user());
-            agent.quiet().await;
-        }
-        Ok(())
+        self.cancel_within(CANCEL_DEADLINE).await
+    }
+
+    /// Like [`AgentRef::cancel`], with another deadline.
+    pub async fn cancel_within(&self, limit: Duration) -> Result<()> {
+        let id = self.id.clone();
+        self.troupe.run("cancel", move |client| async move { Ok(client.cancel(&id, limit).await?) }).await
     }
 
     /// Unloads it and its subagents, and lets go of their logs. A running turn stays open, to be continued.
@@ -115,7 +106,7 @@ impl AgentRef {
 
     /// Its own log events from now on.
     pub fn events(&self) -> Events {
-        self.troupe.hub().subscribe(self.troupe.ctx(), Some(self.id.clone()))
+        self.troupe.subscribe(Some(self.id.clone()))
     }
 
     /// Its stored events, starting at `from`.
@@ -131,7 +122,7 @@ impl AgentRef {
         Ok(self.troupe.service::<dyn Agents>().await?.wake(&self.id).await?)
     }
 
-    async fn loaded(&self) -> Result<Option<Agent>> {
+    pub(crate) async fn loaded(&self) -> Result<Option<Agent>> {
         Ok(self.troupe.service::<dyn Agents>().await?.get(&self.id))
     }
 
@@ -139,60 +130,43 @@ impl AgentRef {
         Ok(self.troupe.service::<dyn Agents>().await?.send(&self.id, delivery, message).await?)
     }
 
-    async fn exchange<T>(
-        &self,
-        prompt: Message,
-        schema: Option<Value>,
-        read: impl FnOnce(&State, Option<Mark>) -> T,
-    ) -> Result<T> {
-        let agent = self.load().await?;
-        let _loaded = agent.pin();
-        let session = agent.session();
-        // Also without a schema: a typed ask that was dropped half-way has left its own behind.
-        require(&session, schema).await?;
-        let mark = {
-            let state = session.state();
-            // A resend starts no turn, so the answer that is there stands.
-            (!state.seen.contains(&prompt.id)).then(|| Mark { seq: state.next_seq, turn: state.at.turn })
-        };
-        self.prompt(prompt).await?;
-        let answer = self.settled(|state| read(state, mark)).await;
+    async fn exchange(&self, prompt: Message, schema: Option<Value>) -> Result<Answer> {
+        let _turn = self.asking.lock().await;
+        let mut ticket = self.begin_ask(prompt, schema).await?;
+        let answer = self.answer(&mut ticket).await;
         // This fails only if the agent has been closed, which must not hide how its turn went.
-        let _ = require(&session, None).await;
+        let _ = self.set_schema(ticket.agent(), None).await;
         answer
     }
 
-    pub(crate) async fn settled<T>(&self, read: impl FnOnce(&State) -> T) -> Result<T> {
-        match self.loaded().await? {
-            Some(agent) => {
-                agent.quiet().await;
-                Ok(read(&agent.session().state()))
-            }
-            None => Ok(read(&self.troupe.service::<dyn Sessions>().await?.inspect(&self.id, None).await?)),
+    pub(crate) async fn begin_ask(&self, prompt: Message, schema: Option<Value>) -> Result<Ticket> {
+        // Also without a schema: a typed ask that was dropped half-way has left its own behind.
+        self.set_schema(&self.load().await?, schema).await?;
+        Ok(self.troupe.client().prompt(&self.id, prompt).await?)
+    }
+
+    pub(crate) async fn answer(&self, ticket: &mut Ticket) -> Result<Answer> {
+        into_answer(self.troupe.client().wait(ticket).await)
+    }
+
+    /// Waits for a task that the agent has had, without loading it.
+    pub(crate) async fn await_task(&self, task: Task) -> Result<Answer> {
+        if let Some(agent) = self.loaded().await? {
+            return self.answer(&mut Ticket::new(agent, task)).await;
         }
+        let state = self.troupe.service::<dyn Sessions>().await?.inspect(&self.id, None).await?;
+        into_answer(Outcome::of(&state, &task, &Holder::Nobody))
     }
-}
 
-/// Makes `schema` the one that the agent's answers must fit, unless it is already.
-async fn require(session: &Session, schema: Option<Value>) -> Result<()> {
-    let present = session.state().own::<OutputSchema>().next_back().and_then(|record| record.schema);
-    if present != schema {
-        session.append(OutputSchema::new(schema)).await?;
+    async fn set_schema(&self, agent: &Agent, schema: Option<Value>) -> Result<()> {
+        if output_schema(&agent.session().state()) == schema {
+            return Ok(());
+        }
+        let agent = agent.clone();
+        let settings = Settings { output_schema: Some(schema), ..Settings::default() };
+        self.troupe
+            .run("configure", |client| async move { Ok(client.configure(agent, settings).await?) })
+            .await
+            .map(drop)
     }
-    Ok(())
-}
-
-/// The newest text since `mark`, or without one since the last prompt, if the last turn completed.
-fn last_words(state: &State, mark: Option<Mark>) -> Result<String> {
-    let prompt = || state.history.iter().rfind(|node| node.message.source.kind == "user").map(|node| node.seq);
-    let since = mark.map(|mark| mark.seq).or_else(prompt).unwrap_or_default();
-    let text = state.last_words(since).unwrap_or_default();
-    let ending = match &state.ending {
-        _ if state.has_work() => Ending::Interrupted,
-        // A cancel took the prompt out of the inbox before its turn began.
-        _ if mark.is_some_and(|mark| mark.turn == state.at.turn) => Ending::Aborted { reason: Cause::user() },
-        None | Some(Ending::Completed) => return Ok(text),
-        Some(ending) => ending.clone(),
-    };
-    Err(Error::Unfinished { ending, text })
 }

@@ -2,7 +2,9 @@
 
 use std::io;
 
+use troupe_client::{Answer, FailCause, Outcome, StopCause};
 use troupe_messages::agent::AgentError;
+use troupe_messages::llm::Failure;
 use troupe_messages::records::Ending;
 use troupe_messages::session::SessionError;
 use troupe_messages::workflow::Report;
@@ -36,7 +38,7 @@ pub enum Error {
         /// Why it failed.
         source: io::Error,
     },
-    /// The turn ended without completing, as by a cancel, a budget or a failed request.
+    /// The turn ended without completing, as by a cancel, a budget or a failed request, or its goal is blocked.
     #[error("the turn did not complete: {ending}")]
     #[non_exhaustive]
     Unfinished {
@@ -65,8 +67,49 @@ impl From<AgentError> for Error {
     }
 }
 
+impl From<troupe_client::Error> for Error {
+    fn from(error: troupe_client::Error) -> Self {
+        match error {
+            troupe_client::Error::Invalid(reason) => Self::refused(reason),
+            troupe_client::Error::Agent(error) => error.into(),
+            troupe_client::Error::Kernel(error) => error.into(),
+        }
+    }
+}
+
 impl Error {
     pub(crate) fn io(doing: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
         |source| Self::Io { doing: doing.into(), source }
     }
+
+    pub(crate) fn refused(reason: impl Into<String>) -> Self {
+        Self::Agent(AgentError::Refused(reason.into()))
+    }
+
+    pub(crate) fn unanswered(ending: Ending) -> Self {
+        Self::Unfinished { ending, text: String::new() }
+    }
+}
+
+/// The answer of a task that is done. Every other outcome is an error. An agent that has had no task has said nothing.
+pub(crate) fn into_answer(outcome: Option<Outcome>) -> Result<Answer> {
+    let Some(outcome) = outcome else { return Ok(Answer::default()) };
+    let Answer { text, report, .. } = outcome.answer().cloned().unwrap_or_default();
+    let ending = match (outcome, report) {
+        (Outcome::Done(answer), _) => return Ok(answer),
+        (_, Some(report)) => return Err(Error::Workflow(report)),
+        (Outcome::Failed(FailCause::NoStructuredOutput, _), _) => {
+            return Err(Error::NoResult(format!("it said {text:?}")));
+        }
+        (Outcome::Failed(FailCause::Error(error), _), _) => Ending::Error { error },
+        (Outcome::Failed(FailCause::GoalBlocked(why), _), _) => {
+            Ending::Error { error: Failure::new("GOAL_BLOCKED", why) }
+        }
+        (Outcome::Failed(FailCause::MaxTokens, _), _) => Ending::MaxTokens,
+        (Outcome::Failed(FailCause::Refused, _), _) => Ending::Blocked,
+        (Outcome::OutOfBudget(error, _), _) => Ending::Budget { error },
+        (Outcome::Stopped(StopCause::Cancelled(reason), _), _) => Ending::Aborted { reason },
+        _ => Ending::Interrupted,
+    };
+    Err(Error::Unfinished { ending, text })
 }

@@ -11,9 +11,10 @@
 //! # }
 //! ```
 //!
-//! [`Troupe`] and [`AgentRef`] drive agents from outside. To change how agents work, write a
-//! [`Plugin`] against the contracts in [`messages`].
+//! [`Troupe`] and [`AgentRef`] drive agents from outside, and [`actor`] does so for an actix host.
+//! To change how agents work, write a [`Plugin`] against the contracts in [`messages`].
 
+pub mod actor;
 mod agent;
 mod builder;
 mod catalogue;

@@ -3,13 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use troupe_messages::agent::{Agent, AgentError, Agents, NewAgent, Options, Resume};
+use troupe_client::{BudgetChange, Model, OpenOptions, Settings};
+use troupe_messages::agent::Resume;
+use troupe_messages::budget::Budget;
 use troupe_messages::ids::SessionId;
-use troupe_messages::llm::{CallConfig, DefaultModel, Llm};
-use troupe_messages::log::Draft;
-use troupe_messages::remote;
-use troupe_messages::session::{Sessions, State};
-use troupe_messages::subagent::{Budget, Budgets};
 
 use crate::{AgentRef, Error, Result, Troupe};
 
@@ -24,11 +21,15 @@ pub struct AgentBuilder {
     budget: Budget,
 }
 
-impl AgentBuilder {
-    pub(crate) fn new(troupe: Troupe) -> Self {
-        Self { troupe, id: None, workspace: None, model: None, preset: None, budget: Budget::default() }
+impl Troupe {
+    /// Describes an agent, to be created, forked or resumed.
+    pub fn agent(&self) -> AgentBuilder {
+        let budget = Budget::default();
+        AgentBuilder { troupe: self.clone(), id: None, workspace: None, model: None, preset: None, budget }
     }
+}
 
+impl AgentBuilder {
     /// The id of a new or forked session. Default: a random one.
     pub fn id(self, id: impl Into<SessionId>) -> Self {
         Self { id: Some(id.into()), ..self }
@@ -75,17 +76,20 @@ impl AgentBuilder {
 
     /// Makes an agent with an empty log. It is idle until it is prompted.
     pub async fn create(self) -> Result<AgentRef> {
-        self.make(None).await
+        let options = OpenOptions::create(self.new_id());
+        self.open(options).await
     }
 
     /// Makes an agent that starts with the closed turns of another session.
     pub async fn fork(self, from: impl Into<SessionId>) -> Result<AgentRef> {
-        self.make(Some((from.into(), None))).await
+        let options = OpenOptions::fork(self.new_id(), from.into(), None);
+        self.open(options).await
     }
 
     /// Like [`AgentBuilder::fork`], up to and including one turn.
     pub async fn fork_at(self, from: impl Into<SessionId>, turn: u32) -> Result<AgentRef> {
-        self.make(Some((from.into(), Some(turn)))).await
+        let options = OpenOptions::fork(self.new_id(), from.into(), Some(turn));
+        self.open(options).await
     }
 
     /// Loads a stored session, and closes a turn that was cut short. Nothing runs until it is prompted.
@@ -99,90 +103,30 @@ impl AgentBuilder {
         self.load(id.into(), Resume::Continue).await
     }
 
-    async fn make(self, fork: Option<(SessionId, Option<u32>)>) -> Result<AgentRef> {
-        let host = remote::host(self.troupe.ctx())?;
-        let workspace = match (&self.workspace, &fork) {
-            (Some(given), _) => {
-                let path = host.cwd.join(given);
-                remote::disk(self.troupe.ctx())
-                    .await
-                    .canonicalize(&path)
-                    .await
-                    .map_err(Error::io(format!("use the workspace {}", path.display())))?
-            }
-            (None, Some((from, _))) => self.troupe.service::<dyn Sessions>().await?.header(from).await?.cwd,
-            (None, None) => host.cwd.clone(),
-        };
-        let mut new = NewAgent::new(self.id.clone().unwrap_or_else(SessionId::random), workspace);
-        let source = self.stored(fork.as_ref().map(|(from, _)| from)).await?;
-        new.options.preset.clone_from(&self.preset);
-        new.options.model = self.choose_model(&source).await?;
-        new.records.extend(self.budget(Budget::default(), &source).await?);
-        new.fork = fork;
-        let agent = self.troupe.service::<dyn Agents>().await?.create(new).await?;
-        Ok(self.finish(&agent))
+    fn new_id(&self) -> SessionId {
+        self.id.clone().unwrap_or_else(SessionId::random)
     }
 
     async fn load(self, id: SessionId, how: Resume) -> Result<AgentRef> {
         if self.id.is_some() || self.workspace.is_some() || self.preset.is_some() {
-            return Err(refused("a stored session keeps its id, workspace and preset; fork it to change them"));
+            return Err(Error::refused("a stored session keeps its id, workspace and preset; fork it to change them"));
         }
-        let stored = self.stored(Some(&id)).await?;
-        let mut records = Vec::from_iter(self.budget(stored.own().next_back().unwrap_or_default(), &stored).await?);
-        if let Some(model) = self.choose_model(&stored).await? {
-            let mut options: Options = stored.latest().unwrap_or_default();
-            options.model = Some(model);
-            records.push(options.into());
-        }
-        let agent = self.troupe.service::<dyn Agents>().await?.resume(&id, how, records).await?;
-        Ok(self.finish(&agent))
+        self.open(OpenOptions::resume(id, how)).await
     }
 
-    fn finish(self, agent: &Agent) -> AgentRef {
-        AgentRef::new(self.troupe, agent.id().clone())
+    async fn open(self, mut options: OpenOptions) -> Result<AgentRef> {
+        let Self { troupe, workspace, model, preset, budget, .. } = self;
+        let budget = BudgetChange::merging(budget);
+        let settings = Settings { model: model.map(Model::Name), preset, budget, output_schema: None };
+        let opening = troupe.run("open", |client| async move {
+            if let Some(path) = workspace {
+                let found = client.directory(&client.default_workspace()?, &path).await;
+                let unusable = |why| Error::refused(format!("cannot use the workspace: {why}"));
+                options = options.workspace(found.map_err(unusable)?);
+            }
+            Ok(client.open(options.settings(settings)).await?)
+        });
+        let id = opening.await?.id().clone();
+        Ok(AgentRef::new(troupe, id))
     }
-
-    /// What a session holds, if any setting here builds on that.
-    async fn stored(&self, id: Option<&SessionId>) -> Result<State> {
-        match id.filter(|_| self.model.is_some() || self.budget != Budget::default()) {
-            Some(id) => Ok(self.troupe.service::<dyn Sessions>().await?.inspect(id, None).await?),
-            None => Ok(State::default()),
-        }
-    }
-
-    async fn present_model(&self, stored: &State) -> Result<CallConfig> {
-        match stored.latest::<Options>().and_then(|options| options.model) {
-            Some(model) => Ok(model),
-            None => Ok(self.troupe.service::<DefaultModel>().await?.config.clone()),
-        }
-    }
-
-    async fn choose_model(&self, stored: &State) -> Result<Option<CallConfig>> {
-        let Some(name) = &self.model else { return Ok(None) };
-        let llm = self.troupe.service::<dyn Llm>().await?;
-        let config = llm.parse_model(self.troupe.ctx(), name, &self.present_model(stored).await?);
-        llm.resolve(self.troupe.ctx(), &mut config.clone()).map_err(|failure| refused(failure.message))?;
-        Ok(Some(config))
-    }
-
-    /// The limits that were set here, over those `before`. A limit that nothing would enforce is refused.
-    async fn budget(&self, before: Budget, stored: &State) -> Result<Option<Draft>> {
-        if self.budget == Budget::default() {
-            return Ok(None);
-        }
-        let budgets = self.troupe.ctx().service::<dyn Budgets>().map_err(|_| {
-            refused("no plugin enforces budgets; enable the row `budget` and the cargo feature `orchestration`")
-        })?;
-        if self.budget.max_cost.is_some_and(|dollars| !dollars.is_finite() || dollars < 0.0) {
-            return Err(refused("a limit on cost must be a number of dollars, zero or more"));
-        }
-        let budget = self.budget.or(&before);
-        let model = self.choose_model(stored).await?.unwrap_or(self.present_model(stored).await?);
-        budgets.check(self.troupe.ctx(), &budget, &model).map_err(|failure| refused(failure.message))?;
-        Ok(Some(budget.into()))
-    }
-}
-
-fn refused(reason: impl Into<String>) -> Error {
-    AgentError::Refused(reason.into()).into()
 }

@@ -1,14 +1,16 @@
 //! The handle on a running profile.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use troupe_kernel::{Ctx, Kernel, Mounted, Service, Tree};
+use troupe_client::Client;
+use troupe_kernel::{Address, Ctx, Kernel, Mounted, Service, Tree};
 use troupe_messages::agent::Agents;
 use troupe_messages::host::{Host, Loader};
+use troupe_messages::ids::SessionId;
 use troupe_messages::session::{Query, Sessions, Summary};
 
 use crate::events::Hub;
-use crate::{AgentBuilder, Error, Events, Result};
+use crate::{Error, Events, Result};
 
 /// A running harness. Clones share it, and any thread or async runtime may use one.
 ///
@@ -20,22 +22,18 @@ struct Running {
     kernel: Kernel,
     host: Arc<Host>,
     rows: Vec<Mounted>,
-    hub: Arc<Hub>,
+    /// Started for the first reader.
+    hub: OnceLock<Address<Hub>>,
 }
 
 impl Troupe {
     pub(crate) fn new(kernel: Kernel, host: Arc<Host>, rows: Vec<Mounted>) -> Self {
-        Self(Arc::new(Running { kernel, host, rows, hub: Arc::default() }))
-    }
-
-    /// Describes an agent, to be created, forked or resumed.
-    pub fn agent(&self) -> AgentBuilder {
-        AgentBuilder::new(self.clone())
+        Self(Arc::new(Running { kernel, host, rows, hub: OnceLock::new() }))
     }
 
     /// The log events of every agent from now on, subagents included.
     pub fn events(&self) -> Events {
-        self.hub().subscribe(self.ctx(), None)
+        self.subscribe(None)
     }
 
     /// Stored sessions, newest first.
@@ -87,11 +85,7 @@ impl Troupe {
 
     /// A plugin's service. If its provider is restarting, this waits for it.
     pub async fn service<S: Service + ?Sized>(&self) -> Result<Arc<S>> {
-        if let Ok(service) = self.ctx().service() {
-            return Ok(service);
-        }
-        // The wait needs a timer, which the caller's runtime may lack.
-        Ok(self.ctx().run("await-service", |ctx| async move { ctx.await_service::<S>().await }).await??)
+        Ok(self.ctx().await_service().await?)
     }
 
     /// Stops every agent and plugin, and waits until their threads, processes and files are gone.
@@ -100,8 +94,25 @@ impl Troupe {
         self.0.kernel.shutdown().await;
     }
 
-    pub(crate) fn hub(&self) -> &Arc<Hub> {
-        &self.0.hub
+    pub(crate) fn subscribe(&self, session: Option<SessionId>) -> Events {
+        Events::subscribe(self.0.hub.get_or_init(|| Hub::spawn(self.ctx())), session)
+    }
+
+    pub(crate) fn client(&self) -> Client {
+        Client::new(self.ctx())
+    }
+
+    /// Runs `work` as an actor, for what needs the timers or blocking pool that the caller's runtime may lack.
+    pub(crate) async fn run<T, F>(
+        &self,
+        name: &'static str,
+        work: impl FnOnce(Client) -> F + Send + 'static,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + 'static,
+    {
+        self.ctx().run(name, |ctx| work(Client::new(&ctx))).await?
     }
 }
 

@@ -1,15 +1,17 @@
 //! The library's own promises, as a host program sees them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
+use troupe::messages::agent::{Agents, Idle, NewAgent};
 use troupe::messages::content::{Message, Role};
 use troupe::messages::llm::Request;
 use troupe::messages::log::Draft;
 use troupe::messages::policy::{Answer, Verdict};
-use troupe::messages::records::{Ending, TurnEnd};
+use troupe::messages::records::{Cause, Ending, TurnEnd};
 use troupe::messages::session::{Durability, Query, SessionError};
 use troupe::messages::workflow::{StopReason, Workflow};
 use troupe::testing::{Gate, MemoryStore, Reply, ScriptedModel};
@@ -164,6 +166,61 @@ async fn a_turn_that_does_not_complete_is_an_error_with_only_its_own_words() {
         agent.cancel().await.unwrap();
     };
     assert_eq!(ending(tokio::join!(agent.ask("4"), cancel).0).0.kind(), "aborted");
+    troupe.shutdown().await;
+}
+
+#[tokio::test]
+async fn a_prompt_that_is_cancelled_before_its_turn_opens_does_not_get_the_earlier_answer() {
+    let scratch = Scratch::new();
+    let model = ScriptedModel::new([Reply::say("earlier"), Reply::default().held(&Gate::new())]);
+    let (troupe, agent) = start(scratch.builder().scripted(model)).await;
+    // The agent is kept between two turns, for as long as this listener takes.
+    let (idle, mut is_idle) = tokio::sync::mpsc::unbounded_channel();
+    let (release, released) = tokio::sync::watch::channel(false);
+    troupe.ctx().on_parallel(move |_: Arc<Idle>| {
+        let _ = idle.send(());
+        let mut released = released.clone();
+        async move { Ok(released.wait_for(|released| *released).await.map(drop)?) }
+    });
+    agent.prompt("first").await.unwrap();
+    is_idle.recv().await;
+
+    agent.prompt("second").await.unwrap();
+    agent.load().await.unwrap().cancel(Cause::user());
+    release.send_replace(true);
+
+    assert_eq!(ending(agent.reply().await), (Ending::Aborted { reason: Cause::user() }, String::new()));
+    troupe.shutdown().await;
+}
+
+#[tokio::test]
+async fn a_cancel_that_a_plugin_ignores_fails_at_its_deadline_and_unloads_the_agent() {
+    let scratch = Scratch::new();
+    let (troupe, agent) = start(scratch.builder().scripted(recounting())).await;
+    let _never_done = agent.load().await.unwrap().busy();
+
+    let result = agent.cancel_within(Duration::from_millis(50)).await;
+
+    assert!(matches!(result, Err(Error::Kernel(troupe::kernel::Error::TimedOut { .. }))), "{result:?}");
+    assert_eq!(agent.ask("again").await.unwrap(), "again");
+    troupe.shutdown().await;
+}
+
+#[tokio::test]
+async fn a_subagents_session_and_one_whose_workspace_is_gone_are_not_resumed() {
+    let scratch = Scratch::new();
+    let (troupe, parent) = start(scratch.builder().scripted(recounting())).await;
+    let mut child = NewAgent::new("child".into(), scratch.workspace());
+    child.parent = Some(parent.load().await.unwrap());
+    let child = troupe.service::<dyn Agents>().await.unwrap().create(child).await.unwrap();
+    child.followup("a").await.unwrap();
+    parent.ask("b").await.unwrap();
+    parent.close().await.unwrap();
+    let refusal = |result: troupe::Result<AgentRef>| result.unwrap_err().to_string();
+
+    assert!(refusal(troupe.agent().resume("child").await).contains("is a subagent's"));
+    std::fs::remove_dir_all(scratch.workspace()).unwrap();
+    assert!(refusal(troupe.agent().continue_from(parent.id().clone()).await).contains("is gone"));
     troupe.shutdown().await;
 }
 

@@ -2,6 +2,7 @@
 
 #![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
 
+mod actix_host;
 mod actors;
 mod docs;
 mod embedding;

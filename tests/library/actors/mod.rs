@@ -1,5 +1,6 @@
 //! Each stateful actor crashes in the middle of its work.
 
 mod agents;
+mod client;
 mod models;
 mod orchestration;
