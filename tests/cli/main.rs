@@ -10,6 +10,7 @@ mod exec;
 mod files;
 mod format_1;
 mod headless;
+mod outcomes;
 mod plugins;
 mod profiles;
 mod prompt;

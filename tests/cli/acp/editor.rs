@@ -18,23 +18,23 @@ use tokio::process::{Child, Command};
 use tokio::runtime::{Builder, Runtime};
 use troupe_lab::{PATIENCE, World, eventually};
 
-pub(super) struct Editor {
+pub(crate) struct Editor {
     _process: Child,
     agent: ConnectionTo<Agent>,
     updates: Arc<Mutex<Vec<Value>>>,
     asks: Receiver<Ask>,
     runtime: Runtime,
-    pub(super) greeting: Value,
+    pub(crate) greeting: Value,
 }
 
 /// A request for permission.
-pub(super) struct Ask(pub(super) Value, Responder<RequestPermissionResponse>);
+pub(crate) struct Ask(pub(crate) Value, Responder<RequestPermissionResponse>);
 
 /// A response that is yet to come.
-pub(super) struct Pending(Receiver<Result<Value, Error>>);
+pub(crate) struct Pending(Receiver<Result<Value, Error>>);
 
 impl Editor {
-    pub(super) fn start(world: &World) -> Self {
+    pub(crate) fn start(world: &World) -> Self {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let _inside = runtime.enter();
         let mut command = Command::from(world.profile("acp"));
@@ -76,39 +76,39 @@ impl Editor {
         editor
     }
 
-    pub(super) fn send(&self, request: impl JsonRpcRequest<Response: Serialize>) -> Pending {
+    pub(crate) fn send(&self, request: impl JsonRpcRequest<Response: Serialize>) -> Pending {
         let ((done, response), sent) = (channel(), self.agent.send_request(request));
         self.runtime.spawn(async move { drop(done.send(sent.block_task().await.map(|response| json!(response)))) });
         Pending(response)
     }
 
     #[track_caller]
-    pub(super) fn call(&self, request: impl JsonRpcRequest<Response: Serialize>) -> Value {
+    pub(crate) fn call(&self, request: impl JsonRpcRequest<Response: Serialize>) -> Value {
         self.send(request).wait().unwrap()
     }
 
     /// The code and message with which `request` fails.
     #[track_caller]
-    pub(super) fn refusal(&self, request: impl JsonRpcRequest<Response: Serialize>) -> (i32, String) {
+    pub(crate) fn refusal(&self, request: impl JsonRpcRequest<Response: Serialize>) -> (i32, String) {
         let error = self.send(request).wait().unwrap_err();
         (error.code.value(), error.message)
     }
 
-    pub(super) fn new_session(&self, world: &World) -> String {
+    pub(crate) fn new_session(&self, world: &World) -> String {
         self.call(NewSessionRequest::new(world.workspace()))["sessionId"].as_str().unwrap().to_owned()
     }
 
-    pub(super) fn cancel(&self, session: &str) {
+    pub(crate) fn cancel(&self, session: &str) {
         self.agent.send_notification(CancelNotification::new(session.to_owned())).unwrap();
     }
 
     #[track_caller]
-    pub(super) fn ask(&self) -> Ask {
+    pub(crate) fn ask(&self) -> Ask {
         self.asks.recv_timeout(PATIENCE).unwrap()
     }
 
     /// The updates so far, each with its `sessionId`.
-    pub(super) fn updates(&self, kind: &str) -> Vec<Value> {
+    pub(crate) fn updates(&self, kind: &str) -> Vec<Value> {
         let updates = self.updates.lock().unwrap();
         let updates = updates.iter().filter(|heard| heard["update"]["sessionUpdate"] == kind).map(|heard| {
             let mut update = heard["update"].clone();
@@ -119,34 +119,34 @@ impl Editor {
     }
 
     /// The text of the chunks of one kind, joined.
-    pub(super) fn text(&self, kind: &str) -> String {
+    pub(crate) fn text(&self, kind: &str) -> String {
         self.updates(kind).iter().filter_map(|update| update["content"]["text"].as_str()).collect()
     }
 
     #[track_caller]
-    pub(super) fn wait_update(&self, kind: &str, fits: impl Fn(&Value) -> bool) {
+    pub(crate) fn wait_update(&self, kind: &str, fits: impl Fn(&Value) -> bool) {
         eventually(kind, || self.updates(kind).iter().any(&fits));
     }
 }
 
 impl Ask {
-    pub(super) fn choose(self, option: &str) {
+    pub(crate) fn choose(self, option: &str) {
         let outcome = RequestPermissionOutcome::Selected(SelectedPermissionOutcome::new(option.to_owned()));
         self.1.respond(RequestPermissionResponse::new(outcome)).unwrap();
     }
 
-    pub(super) fn fail(self) {
+    pub(crate) fn fail(self) {
         self.1.respond_with_internal_error("no window").unwrap();
     }
 }
 
 impl Pending {
     #[track_caller]
-    pub(super) fn wait(self) -> Result<Value, Error> {
+    pub(crate) fn wait(self) -> Result<Value, Error> {
         self.0.recv_timeout(PATIENCE).unwrap()
     }
 }
 
-pub(super) fn prompt(session: &str, text: impl Into<String>) -> PromptRequest {
+pub(crate) fn prompt(session: &str, text: impl Into<String>) -> PromptRequest {
     PromptRequest::new(session.to_owned(), vec![text.into().into()])
 }

@@ -1,7 +1,7 @@
 //! `--profile acp`, driven by the official client library.
 
 #[expect(clippy::unwrap_used, reason = "a rig that breaks fails its test")]
-mod editor;
+pub(crate) mod editor;
 
 use agent_client_protocol::UntypedMessage;
 use agent_client_protocol::v1::schema::{
