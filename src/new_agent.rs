@@ -116,7 +116,7 @@ impl AgentBuilder {
 
     async fn open(self, mut options: OpenOptions) -> Result<AgentRef> {
         let Self { troupe, workspace, model, preset, budget, .. } = self;
-        let budget = BudgetChange::merging(budget);
+        let budget = (budget != Budget::default()).then_some(BudgetChange::Merge(budget));
         let settings = Settings { model: model.map(Model::Name), preset, budget, output_schema: None };
         let opening = troupe.run("open", |client| async move {
             if let Some(path) = workspace {

@@ -9,6 +9,8 @@ mod asks;
 mod cost;
 mod error;
 mod find;
+#[cfg(feature = "cli")]
+pub mod input;
 mod open;
 mod outcome;
 mod read;

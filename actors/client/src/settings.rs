@@ -44,13 +44,6 @@ pub enum BudgetChange {
     Merge(Budget),
 }
 
-impl BudgetChange {
-    /// A merge of `limits`, unless they limit nothing.
-    pub fn merging(limits: Budget) -> Option<Self> {
-        (limits != Budget::default()).then_some(Self::Merge(limits))
-    }
-}
-
 /// The output schema in force. A fork inherits none.
 pub fn output_schema(state: &State) -> Option<Value> {
     state.own::<OutputSchema>().next_back()?.schema

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use troupe_client::complain;
+use troupe_client::input::Limits;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::content::Message;
 use troupe_messages::host::Host;
@@ -14,7 +15,7 @@ use troupe_messages::records::Cause;
 use troupe_messages::session::{SessionError, Sessions};
 use troupe_text::quoted;
 
-use super::input::{Limits, read_prompt};
+use super::input::read_prompt;
 use super::outcome::Phase;
 use crate::records::{Approval, TaskSpec, payload_key};
 use crate::shared::{SharedValues, check_store};

@@ -11,12 +11,12 @@ use std::num::NonZeroU16;
 
 use futures::future::BoxFuture;
 use serde_json::json;
+use troupe_client::input::{Limits, milliseconds};
 use troupe_client::{complain, run_app, signalled};
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::policy::Verdict;
 
 use self::fleet::Fleet;
-use self::input::{Limits, milliseconds};
 use self::submit::Submit;
 use crate::worker::{Settings, Worker};
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::NonEmptyStringValueParser;
 use troupe_client::complain;
+use troupe_client::input::{Limits, milliseconds};
 use troupe_kernel::Fault;
 use troupe_messages::agent::Options;
 use troupe_messages::budget::Budget;
@@ -18,7 +19,7 @@ use troupe_messages::workflow::{RunStart, Workflow, Workflows};
 use troupe_text::saved;
 
 use super::fleet::Fleet;
-use super::input::{Limits, milliseconds, read, read_prompt};
+use super::input::{read, read_prompt};
 use super::print;
 use crate::git;
 use crate::records::{DEFAULT_FAILOVER_MS, DEFAULT_QUEUE, Source, TaskSpec};

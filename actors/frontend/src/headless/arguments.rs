@@ -1,9 +1,9 @@
 //! The command lines of `troupe headless` and `troupe resume`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{Args, Parser};
+use troupe_client::input::Limits;
 use troupe_client::{BudgetChange, Settings};
 use troupe_messages::budget::Budget;
 
@@ -50,43 +50,15 @@ pub(super) struct Common {
     /// Write events to stdout, one JSON object a line, instead of the answer
     #[arg(long)]
     pub(super) json: bool,
-    /// The most that the session and its subagents may cost, in US dollars
-    #[arg(long, value_name = "USD", value_parser = dollars)]
-    max_cost: Option<f64>,
-    /// The most tokens that they may use, input and output together
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    max_tokens_total: Option<u64>,
-    /// The most model requests that they may make
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    max_steps: Option<u64>,
-    /// The longest that they may work, such as `90s` or `1h 30m`. A bare number is seconds
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    max_time: Option<Duration>,
+    #[command(flatten)]
+    limits: Limits,
 }
 
 impl Common {
     /// The limits that are given. Each takes the place of the session's own, and leaves the others in force.
     pub(super) fn settings(&self) -> Settings {
-        let mut limits = Budget::default();
-        limits.max_cost = self.max_cost;
-        limits.max_tokens = self.max_tokens_total;
-        limits.max_steps = self.max_steps;
-        limits.max_time_ms = self.max_time.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
-        Settings { budget: BudgetChange::merging(limits), ..Settings::default() }
+        Settings { budget: self.limits.over(Budget::default()).map(BudgetChange::Merge), ..Settings::default() }
     }
-}
-
-fn dollars(text: &str) -> Result<f64, &'static str> {
-    let amount = text.strip_prefix('$').unwrap_or(text).parse::<f64>().ok();
-    amount.filter(|amount| amount.is_finite() && *amount > 0.0).ok_or("give an amount above zero, such as 2.50")
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let time = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    time.filter(|time| time.as_millis() > 0).ok_or("give a time above zero, such as 90s, 10m or 2h")
 }
 
 #[cfg(test)]

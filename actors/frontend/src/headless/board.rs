@@ -17,12 +17,11 @@ const AGENTS_SHOWN: usize = 4;
 /// Keeps the display up to date for as long as it is polled.
 pub(super) async fn show(console: &Console, agent: Agent) -> std::convert::Infallible {
     let mut runs = Runs::default();
-    while console.can_draw {
+    loop {
         tokio::time::sleep(FRAME).await;
         runs.catch_up(&agent.session().state());
         console.draw(board(&runs, now()));
     }
-    std::future::pending().await
 }
 
 fn board(runs: &[Run], now: u64) -> Vec<String> {

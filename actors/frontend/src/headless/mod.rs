@@ -3,9 +3,8 @@
 mod arguments;
 mod board;
 mod console;
-mod files;
+mod input;
 mod open;
-mod task;
 mod workflow;
 
 use std::sync::Arc;
@@ -130,7 +129,7 @@ async fn drive(client: &Client, console: &Arc<Console>, job: &Job, stop: Stop) -
         outcome = wait(client, &mut ticket) => return Ok(conclude(console, outcome?, &resume).await),
         signal = stop => signalled(signal),
         _ = console.failed() => FAILED,
-        never = display => match never {},
+        never = display, if console.can_draw => match never {},
     };
     ticket.agent().close().await;
     client.ctx().drain().await;

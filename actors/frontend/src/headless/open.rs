@@ -12,13 +12,13 @@ use troupe_text::quoted;
 
 use super::arguments::{Continue, Start};
 use super::console::Console;
-use super::{files, task};
+use super::input::{read_json, read_task};
 
 /// Gives the task to a new or a stored session.
 pub(super) async fn start(client: &Client, console: &Arc<Console>, start: &Start) -> Result<Ticket, Fault> {
-    let task = task::read(start, console).await?;
+    let task = read_task(start, console).await?;
     let schema = match &start.output_schema {
-        Some(path) => Some(files::read_json(&client.ctx().service::<Host>()?.cwd.join(path)).await?),
+        Some(path) => Some(read_json(&client.ctx().service::<Host>()?.cwd.join(path)).await?),
         None => None,
     };
     // A schema belongs to the run that asks for it, so a run without one takes it away.

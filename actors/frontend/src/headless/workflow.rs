@@ -12,7 +12,7 @@ use troupe_text::saved;
 
 use super::arguments::{Common, FOOTNOTES};
 use super::console::Console;
-use super::files::{read_json, read_text};
+use super::input::{read_json, read_text};
 use crate::shipped;
 
 /// Run scripts that coordinate many agents.

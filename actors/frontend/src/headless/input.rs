@@ -1,7 +1,7 @@
-//! The task of a run: the words on the command line, standard input, or both.
+//! What a run reads: its task, from the command line, standard input or both, and the files that it names.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::time::timeout;
+use troupe_client::input::{on_own_thread, read};
 use troupe_kernel::Fault;
 use troupe_messages::command::TYPED;
 use troupe_messages::content::Message;
@@ -18,14 +19,14 @@ use troupe_text::saved;
 use super::arguments::Start;
 use super::console::Console;
 
-/// Several times what the largest context window holds.
-const MAX_BYTES: u64 = 32 << 20;
+/// Several times what the largest context window holds, and above the workflow engine's own limits.
+const MAX_MIB: u64 = 32;
 /// How long a pipe may stay silent before it counts as merely left open.
 const SILENCE: Timespec = Timespec { tv_sec: 3, tv_nsec: 0 };
 /// How long input may take before the user is told what the run is waiting for.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
-pub(super) async fn read(start: &Start, console: &Console) -> Result<Message, Fault> {
+pub(super) async fn read_task(start: &Start, console: &Console) -> Result<Message, Fault> {
     let words = start.task.join(" ");
     let (task, input) = match start.task[..] {
         [] if io::stdin().is_terminal() && !start.stdin => (words, None),
@@ -44,7 +45,7 @@ pub(super) async fn read(start: &Start, console: &Console) -> Result<Message, Fa
 }
 
 async fn whole_task() -> Result<String, Fault> {
-    Ok(saved::text(&all_input().await?).map_err(|why| format!("the task on stdin {why}"))?.to_owned())
+    Ok(saved::text(&read(None, MAX_MIB).await?).map_err(|why| format!("the task on stdin {why}"))?.to_owned())
 }
 
 /// What is piped in beside a task, if anything is.
@@ -52,7 +53,7 @@ async fn attachment(expected: bool, console: &Console) -> Result<Option<String>,
     if !expected && !is_redirected() {
         return Ok(None);
     }
-    if !expected && !in_thread(is_coming).await? {
+    if !expected && !on_own_thread(is_coming).await? {
         console.note(format_args!(
             "stdin was silent for {} s, so the task runs without it; \
              to wait for a slow command pass --stdin, and to skip this wait add </dev/null",
@@ -60,7 +61,7 @@ async fn attachment(expected: bool, console: &Console) -> Result<Option<String>,
         ));
         return Ok(None);
     }
-    let mut reading = pin!(all_input());
+    let mut reading = pin!(read(None, MAX_MIB));
     let bytes = match timeout(QUIET_WAIT, &mut reading).await {
         Ok(bytes) => bytes?,
         Err(_) => {
@@ -110,21 +111,11 @@ fn is_fed_by_pipeline() -> bool {
         .any(|status| status.lines().any(|line| line == same_parent))
 }
 
-async fn all_input() -> Result<Vec<u8>, Fault> {
-    let read = || {
-        let mut bytes = Vec::new();
-        io::stdin().take(MAX_BYTES + 1).read_to_end(&mut bytes).map(|_| bytes)
-    };
-    let bytes = in_thread(read).await?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err("stdin has over 32 MiB; save it as a file, and name the file in the task".into());
-    }
-    Ok(bytes)
+pub(super) async fn read_text(path: &Path) -> Result<String, Fault> {
+    let bytes = read(Some(path.to_owned()), MAX_MIB).await?;
+    Ok(saved::text(&bytes).map_err(|why| format!("{} {why}", path.display()))?.to_owned())
 }
 
-/// A thread of its own, since a pooled one that waits for input would hold up the exit after a signal.
-async fn in_thread<T: Send + 'static>(work: fn() -> io::Result<T>) -> Result<T, Fault> {
-    let (done, outcome) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().name("troupe-input".into()).spawn(move || drop(done.send(work())))?;
-    Ok(outcome.await?.map_err(|error| format!("cannot read stdin: {error}"))?)
+pub(super) async fn read_json(path: &Path) -> Result<serde_json::Value, Fault> {
+    Ok(saved::json(read_text(path).await?.as_bytes()).map_err(|why| format!("{} {why}", path.display()))?)
 }
