@@ -1,8 +1,6 @@
 //! What requests used, and what that cost. Each is priced by itself, as a budget prices it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fmt;
-use std::ops::AddAssign;
+use std::collections::{BTreeMap, BTreeSet};
 
 use troupe_kernel::Ctx;
 use troupe_messages::compaction::CompactionSummary;
@@ -12,31 +10,12 @@ use troupe_messages::records::{AssistantAttempt, AssistantMessage};
 
 use crate::transcript::is_replacement;
 
-/// A model and its route. It prints as `provider/model`.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ModelId {
-    provider: String,
-    name: String,
-}
-
-impl ModelId {
-    pub(crate) fn new(provider: &str, name: &str) -> Self {
-        Self { provider: provider.to_owned(), name: name.to_owned() }
-    }
-}
-
-impl fmt::Display for ModelId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.provider, self.name)
-    }
-}
-
 /// A request that a provider took on, and so is paid for.
 pub struct Charge {
     /// Zero if the provider did not count it.
     pub usage: Usage,
     /// A summary names its model. A step's is the session's.
-    pub(crate) model: Option<ModelId>,
+    pub(crate) model: Option<String>,
 }
 
 impl Charge {
@@ -50,8 +29,8 @@ impl Charge {
                 (usage.is_some() || cites_chunks).then_some(usage)?
             }
             CompactionSummary::TYPE => {
-                let CompactionSummary { usage, provider, model: name, .. } = event.parse()?;
-                return Some(Self { usage, model: Some(ModelId { provider, name }) });
+                let CompactionSummary { usage, provider, model, .. } = event.parse()?;
+                return Some(Self { usage, model: Some(format!("{provider}/{model}")) });
             }
             _ => return None,
         };
@@ -62,69 +41,18 @@ impl Charge {
 /// What one agent spent, or several together.
 #[derive(Debug, Clone, Default)]
 pub struct Cost {
-    /// The tokens of each model.
-    pub by_model: BTreeMap<ModelId, Usage>,
+    /// The tokens of each `provider/model`.
+    pub by_model: BTreeMap<String, Usage>,
     /// US dollars, for the models whose price is known.
     pub dollars: f64,
     /// The models whose price is not.
-    pub unpriced: BTreeSet<ModelId>,
+    pub unpriced: BTreeSet<String>,
 }
 
 impl Cost {
-    /// The tokens of all models.
-    pub fn usage(&self) -> Usage {
-        let mut total = Usage::default();
-        for usage in self.by_model.values() {
-            total += *usage;
-        }
-        total
-    }
-}
-
-impl AddAssign<&Cost> for Cost {
-    fn add_assign(&mut self, more: &Cost) {
-        for (model, usage) in &more.by_model {
-            *self.by_model.entry(model.clone()).or_default() += *usage;
-        }
-        self.dollars += more.dollars;
-        self.unpriced.extend(more.unpriced.iter().cloned());
-    }
-}
-
-/// Looks up each model's price once.
-pub(crate) struct Prices<'a> {
-    ctx: &'a Ctx,
-    known: HashMap<ModelId, Option<Price>>,
-}
-
-impl<'a> Prices<'a> {
-    pub(crate) fn new(ctx: &'a Ctx) -> Self {
-        Self { ctx, known: HashMap::new() }
-    }
-
-    pub(crate) fn of(&mut self, model: &ModelId) -> Option<Price> {
-        let look_up = || {
-            let mut config = CallConfig::new(&model.provider, &model.name);
-            self.ctx.service::<dyn Llm>().ok()?.resolve(self.ctx, &mut config).ok()?.price
-        };
-        *self.known.entry(model.clone()).or_insert_with(look_up)
-    }
-}
-
-/// The usage of each request. They are not summed, since a rate may depend on the length of one prompt.
-#[derive(Clone, Default)]
-pub(crate) struct Requests(BTreeMap<ModelId, Vec<Usage>>);
-
-impl Requests {
-    pub(crate) fn add(&mut self, model: ModelId, usage: Usage) {
-        if usage != Usage::default() {
-            self.0.entry(model).or_default().push(usage);
-        }
-    }
-
-    pub(crate) fn cost(&self, mut price_of: impl FnMut(&ModelId) -> Option<Price>) -> Cost {
-        let mut cost = Cost::default();
-        for (model, requests) in &self.0 {
+    pub(crate) fn of(requests: &Requests, mut price_of: impl FnMut(&str) -> Option<Price>) -> Self {
+        let mut cost = Self::default();
+        for (model, requests) in requests {
             let price = price_of(model);
             let total = cost.by_model.entry(model.clone()).or_default();
             for usage in requests {
@@ -137,6 +65,24 @@ impl Requests {
         }
         cost
     }
+
+    /// The tokens of all models.
+    pub fn usage(&self) -> Usage {
+        let mut total = Usage::default();
+        for usage in self.by_model.values() {
+            total += *usage;
+        }
+        total
+    }
+}
+
+/// The usage of each request, by `provider/model`. They are not summed, since a rate may depend on a prompt's length.
+pub(crate) type Requests = BTreeMap<String, Vec<Usage>>;
+
+/// The price of `provider/model`, if a route knows it.
+pub(crate) fn price_of(ctx: &Ctx, model: &str) -> Option<Price> {
+    let (provider, model) = model.split_once('/')?;
+    ctx.service::<dyn Llm>().ok()?.resolve(ctx, &mut CallConfig::new(provider, model)).ok()?.price
 }
 
 #[cfg(test)]
@@ -147,19 +93,16 @@ mod tests {
 
     #[test]
     fn each_request_is_priced_by_itself_and_an_unknown_price_is_not_zero() {
-        let model = |name: &str| ModelId::new("p", name);
         let mut price = Price::new(1.0, 0.0);
         price.long_prompt = Some(Tier::of(1_500_000, Price::new(10.0, 0.0)));
-        let mut requests = Requests::default();
-        for input in [1_000_000, 1_000_000, 2_000_000] {
-            requests.add(model("tiered"), Usage::new(input, 0, 0, 0));
-        }
-        requests.add(model("gateway"), Usage::new(1, 0, 0, 0).costing(0.5));
-        requests.add(model("gateway"), Usage::new(1, 0, 0, 0));
+        let requests = Requests::from([
+            ("tiered".into(), [1_000_000, 1_000_000, 2_000_000].map(|input| Usage::new(input, 0, 0, 0)).into()),
+            ("gateway".into(), vec![Usage::new(1, 0, 0, 0).costing(0.5), Usage::new(1, 0, 0, 0)]),
+        ]);
 
-        let cost = requests.cost(|model| (model.name == "tiered").then_some(price));
+        let cost = Cost::of(&requests, |model| (model == "tiered").then_some(price));
 
         assert_eq!((cost.dollars, cost.usage().total_tokens), (22.5, 4_000_002));
-        assert_eq!(cost.unpriced, [model("gateway")].into());
+        assert_eq!(cost.unpriced, ["gateway".to_owned()].into());
     }
 }

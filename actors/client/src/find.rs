@@ -1,15 +1,36 @@
 //! Finding stored sessions.
 
-use std::collections::HashSet;
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use troupe_messages::agent::Agent;
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Header;
-use troupe_messages::session::Query;
+use troupe_messages::session::{Query, SessionError, Summary};
+use troupe_messages::subagent::ChildAdded;
 
 use crate::{Client, Error, Result};
 
 impl Client {
+    /// A session's header. A queued subagent has no log yet, and is given the header that it will have.
+    pub async fn header(&self, id: &SessionId) -> Result<Header> {
+        let agents = self.agents().await?;
+        if let Some(agent) = agents.get(id) {
+            return Ok(agent.header().clone());
+        }
+        let missing = match self.sessions().await?.header(id).await {
+            Err(missing @ SessionError::NotFound(_)) => missing,
+            found => return Ok(found?),
+        };
+        let has_it = |agent: &Agent| agent.session().state().own().any(|added: ChildAdded| added.child_id == *id);
+        let parent = agents.loaded().into_iter().find(has_it).ok_or(missing)?;
+        let mut header = Header::new(id.clone(), parent.cwd());
+        header.parent_session = Some(parent.id().clone());
+        header.delegation_depth = parent.header().delegation_depth + 1;
+        Ok(header)
+    }
+
     /// The session at the top of the tree that `header` is in.
     pub async fn root_of(&self, mut header: Header) -> Result<Header> {
         let sessions = self.sessions().await?;
@@ -19,6 +40,47 @@ impl Client {
             header = sessions.header(owner).await?;
         }
         Ok(header)
+    }
+
+    /// The stored sessions below `root`, each after its owner. It reads headers alone, so a damaged log hides none.
+    pub async fn descendants(&self, root: &SessionId) -> Result<Vec<Summary>> {
+        let mut query = Query::default();
+        query.children = true;
+        let mut all = self.sessions().await?.list(query).await?;
+        all.sort_by_key(|summary| Reverse(summary.header.created_at));
+        let mut children = HashMap::<_, Vec<_>>::new();
+        // An id can be removed and used again, which may close a circle through the root.
+        for summary in all.into_iter().filter(|summary| summary.header.id != *root) {
+            if let Some(owner) = summary.header.owner() {
+                children.entry(owner.clone()).or_default().push(summary);
+            }
+        }
+        let mut stack = children.remove(root).unwrap_or_default();
+        let mut found = Vec::new();
+        while let Some(child) = stack.pop() {
+            stack.extend(children.remove(&child.header.id).unwrap_or_default());
+            found.push(child);
+        }
+        Ok(found)
+    }
+
+    /// Deletes a session that is not open, with its subagents, and tells how many of those there were.
+    pub async fn remove(&self, root: &SessionId) -> Result<usize> {
+        let sessions = self.sessions().await?;
+        let below = self.descendants(root).await?;
+        // The root goes first: if it is in use, so may its subagents be, and nothing is removed.
+        sessions.remove(root).await?;
+        let mut removed = 0;
+        for child in below.iter().filter(|child| !child.foreign) {
+            match sessions.remove(&child.header.id).await {
+                Ok(()) => removed += 1,
+                Err(SessionError::NotFound(_)) => {}
+                Err(error) => {
+                    return Err(Error::refused(format!("{root} is removed, but not all of its subagents: {error}")));
+                }
+            }
+        }
+        Ok(removed)
     }
 
     /// The newest session of a workspace.

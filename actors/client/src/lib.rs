@@ -29,7 +29,7 @@ use troupe_messages::session::Sessions;
 
 pub use self::app::{Stop, complain, patch_flags, provide_app, run_app, signalled};
 pub use self::asks::{Respondent, take_asks};
-pub use self::cost::{Charge, Cost, ModelId};
+pub use self::cost::{Charge, Cost};
 pub use self::error::{Error, Result};
 pub use self::open::{OpenOptions, new_session_id};
 pub use self::outcome::{Answer, Facts, FailCause, Holder, Outcome, StopCause, Task, persons_run};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
+use serde_json::{Value, json};
 use troupe_messages::agent::AgentError;
 use troupe_messages::ids::{Seq, SessionId};
 use troupe_messages::log::Event;
@@ -26,12 +27,28 @@ impl Client {
         }
     }
 
+    /// Whether other machines write to the store. Nothing tells of their events, so readers must ask.
+    pub fn is_store_shared(&self) -> bool {
+        self.ctx.service::<dyn Store>().is_ok_and(|store| store.is_shared())
+    }
+
     /// A session's stored events. There are none if it has no log, as a queued subagent has not.
     pub async fn events(&self, id: &SessionId, detail: Detail) -> Result<Vec<Event>> {
         match self.ctx.await_service::<dyn Store>().await?.read(id, detail).await {
             Err(SessionError::NotFound(_)) => Ok(Vec::new()),
             stored => Ok(stored?.events),
         }
+    }
+
+    /// What the model was sent after the event `through`, derived from the log as the loop derives it.
+    pub async fn model_request(&self, id: &SessionId, through: Seq) -> Result<Value> {
+        let state = self.sessions().await?.inspect(id, Some(through)).await?;
+        Ok(json!({
+            "config": state.prefix.as_ref().map(|prefix| &prefix.config),
+            "system": state.system.as_ref().map(|node| node.message.text()),
+            "tools": state.prefix.as_ref().map(|prefix| &prefix.tools),
+            "messages": state.history.iter().map(|node| &node.message).collect::<Vec<_>>(),
+        }))
     }
 
     /// The summary of a stored log. Where the store can read a log's end alone, it builds on an `earlier` one.

@@ -1,12 +1,11 @@
 //! What a log says of its agent, in brief. Unlike a `State` it holds no history, so a thousand can be kept.
 
-use std::collections::HashMap;
-
+use indexmap::IndexMap;
 use troupe_messages::agent::{Options, OutputSchema, StructuredOutput};
 use troupe_messages::budget::{Budget, Spent};
 use troupe_messages::goal::GoalChanged;
 use troupe_messages::ids::{RunId, Seq, SessionId};
-use troupe_messages::llm::CallConfig;
+use troupe_messages::llm::{CallConfig, Usage};
 use troupe_messages::log::{Event, Record};
 use troupe_messages::plan::PlanModeSet;
 use troupe_messages::policy::{ApprovalAsked, ApprovalDecided, Mode, ModeSet};
@@ -19,7 +18,7 @@ use troupe_messages::store::Title;
 use troupe_messages::subagent::{ChildAdded, ChildQueued, ChildSettled};
 use troupe_messages::workflow::{RunStart, StopReason};
 
-use crate::cost::{Charge, ModelId, Requests};
+use crate::cost::{Charge, Requests};
 use crate::outcome::{Facts, why_blocked};
 use crate::runs::Runs;
 use crate::transcript::ends_request;
@@ -67,8 +66,7 @@ pub struct Own {
     pub runs: Runs,
     pub(crate) requests: Requests,
     /// Oldest first.
-    pub(crate) children: Vec<Child>,
-    child_index: HashMap<SessionId, usize>,
+    pub(crate) children: IndexMap<SessionId, Child>,
     /// The open turn's requests for approval that have no verdict.
     approvals: Vec<ApprovalAsked>,
     has_schema: bool,
@@ -85,9 +83,8 @@ struct Task {
 }
 
 /// What a parent's log says of one child.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Child {
-    pub(crate) id: SessionId,
     pub(crate) label: String,
     /// How many pieces of work it was given, and how many of them are done with.
     queued: usize,
@@ -120,15 +117,10 @@ impl Summary {
         self.options.model.clone().or_else(used)
     }
 
-    /// Whether it has ever had a child of this id.
-    pub fn has_child(&self, id: &SessionId) -> bool {
-        self.own.child_index.contains_key(id)
-    }
-
     /// Whether a workflow or a child of its own has work left, and no budget holds that up.
     pub(crate) fn is_delegating(&self) -> bool {
         let any_run = |reason| self.own.runs.iter().any(|run| run.stop_reason == reason);
-        !any_run(Some(StopReason::Budget)) && (any_run(None) || self.own.children.iter().any(Child::has_work))
+        !any_run(Some(StopReason::Budget)) && (any_run(None) || self.own.children.values().any(Child::has_work))
     }
 
     /// The facts of its latest task, less the answer.
@@ -177,14 +169,15 @@ impl Summary {
 
     fn charge(&mut self, Charge { usage, model }: Charge, event: &Event) {
         self.own.steps += u64::from(ends_request(event));
-        if event.is::<AssistantMessage>() && usage.total_tokens > 0 {
+        // A model that counted nothing is not one without a price.
+        if usage == Usage::default() {
+            return;
+        }
+        if event.is::<AssistantMessage>() {
             self.context_tokens = usage.total_tokens;
         }
-        let current = || match &self.context {
-            Some(context) => ModelId::new(&context.provider, &context.model),
-            None => ModelId::new("unknown", "unknown"),
-        };
-        self.own.requests.add(model.unwrap_or_else(current), usage);
+        let current = || self.context.as_ref().map(|context| format!("{}/{}", context.provider, context.model));
+        self.own.requests.entry(model.or_else(current).unwrap_or_default()).or_default().push(usage);
     }
 }
 
@@ -211,12 +204,12 @@ impl Own {
             }
             ChildAdded::TYPE => {
                 let ChildAdded { child_id, label, .. } = event.parse()?;
-                self.child(child_id).label = label;
+                self.children.entry(child_id).or_default().label = label;
             }
-            ChildQueued::TYPE => self.child(event.parse::<ChildQueued>()?.child_id).queued += 1,
+            ChildQueued::TYPE => self.children.entry(event.parse::<ChildQueued>()?.child_id).or_default().queued += 1,
             ChildSettled::TYPE => {
                 let ChildSettled { child_id, through, outcome, .. } = event.parse()?;
-                let child = self.child(child_id);
+                let child = self.children.entry(child_id).or_default();
                 child.settled = through;
                 child.settled_at = event.time;
                 child.ending = Some(outcome.ending);
@@ -231,13 +224,5 @@ impl Own {
         let start = splice.start.min(queue.len());
         let end = start.saturating_add(splice.removed_count).min(queue.len());
         queue.splice(start..end, splice.inserted.into_iter().map(|message| Queued::new(message, splice.quiet)));
-    }
-
-    fn child(&mut self, id: SessionId) -> &mut Child {
-        let index = *self.child_index.entry(id.clone()).or_insert(self.children.len());
-        if index == self.children.len() {
-            self.children.push(Child { id, label: String::new(), queued: 0, settled: 0, settled_at: 0, ending: None });
-        }
-        &mut self.children[index]
     }
 }

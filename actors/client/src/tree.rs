@@ -1,12 +1,12 @@
 //! A tree of agents, with the status and cost of each.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use troupe_messages::agent::Agents;
 use troupe_messages::ids::SessionId;
 
-use crate::cost::{Cost, Prices};
+use crate::cost::{Cost, price_of};
 use crate::outcome::{FailCause, Holder, Outcome, StopCause};
 use crate::summary::{Child, Summary};
 use crate::{Client, Error, Result};
@@ -106,8 +106,12 @@ impl From<Outcome> for Status {
 /// What all these agents spent together.
 pub fn total_cost(members: &[Member]) -> Cost {
     let mut total = Cost::default();
-    for member in members {
-        total += &member.cost;
+    for Member { cost, .. } in members {
+        for (model, usage) in &cost.by_model {
+            *total.by_model.entry(model.clone()).or_default() += *usage;
+        }
+        total.dollars += cost.dollars;
+        total.unpriced.extend(cost.unpriced.iter().cloned());
     }
     total
 }
@@ -129,7 +133,7 @@ impl Client {
         F: Future<Output = Result<Arc<Summary>, E>>,
     {
         let agents = self.agents().await?;
-        let mut prices = Prices::new(&self.ctx);
+        let mut prices = HashMap::new();
         let mut members = Vec::new();
         let mut seen = HashSet::new();
         let mut stack = vec![(top.clone(), 0, None)];
@@ -139,14 +143,15 @@ impl Client {
                 continue;
             }
             let summary = summary_of(id.clone()).await?;
-            for child in summary.own.children.iter().rev() {
-                stack.push((child.id.clone(), depth + 1, Some((id.clone(), child.clone()))));
+            for (child_id, child) in summary.own.children.iter().rev() {
+                stack.push((child_id.clone(), depth + 1, Some((id.clone(), child.clone()))));
             }
             let status = Status::of(&*agents, &id, &summary, as_child.as_ref());
             let (parent, child) = as_child.unzip();
             let own_label = || summary.options.label.clone().or_else(|| summary.title.clone());
             let label = child.map(|child| child.label).or_else(own_label);
-            let cost = summary.own.requests.cost(|model| prices.of(model));
+            let price = |model: &str| *prices.entry(model.to_owned()).or_insert_with(|| price_of(&self.ctx, model));
+            let cost = Cost::of(&summary.own.requests, price);
             members.push(Member { id, parent, depth, label, status, cost, summary });
         }
         Ok(members)

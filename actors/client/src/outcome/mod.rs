@@ -104,7 +104,8 @@ impl Outcome {
         }
     }
 
-    fn of_workflow(report: Option<Report>) -> Self {
+    /// Judges a workflow run by its report. One without a report was cut short.
+    pub fn of_workflow(report: Option<Report>) -> Self {
         let Some(report) = report else { return Self::Stopped(StopCause::Interrupted, Answer::default()) };
         let value = (report.stop_reason == StopReason::Completed).then(|| report.value.clone());
         let answer = Answer { text: String::new(), value, report: Some(Box::new(report.clone())) };
