@@ -65,6 +65,9 @@ return await parallel(parts.map((part) => () => agent("Review " + part, { label:
   await stage.click("Actors below /agent");
   await stage.sees("webserver", ".cells");
   await stage.sees("agents", ".cells ul");
+  await stage.click("Actors below /webserver");
+  await stage.click("Actors below /webserver/app");
+  await stage.sees("hub", ".cells ul ul");
   await stage.picture("system");
 });
 

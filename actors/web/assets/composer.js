@@ -126,7 +126,9 @@ export function composer(id, onSent) {
     fill(facts, ...modes.map((mode) => mode && h("span", { "data-mode": mode }, mode)));
     const line = (/** @type {string} */ kind) => (/** @type {string} */ words) => h("li", {}, h("strong", {}, kind), words);
     fill(waiting, ...latest.steering.map(line("Next step")), ...latest.queued.map(line("Queued")));
-    fill(stalled, ...(STALLED.includes(latest.state) ? ["This work stopped before it was finished.", button("Continue", goOn, {})] : []));
+    // A task can fail although its last turn did not, as when a workflow throws. Nothing is left to continue then.
+    const canContinue = STALLED.includes(latest.state) && (latest.state !== "error" || latest.ending?.kind === "error");
+    fill(stalled, ...(canContinue ? ["This work stopped before it was finished.", button("Continue", goOn, {})] : []));
   }
 
   return { element: h("div", { class: "column" }, stalled, waiting, box), show };

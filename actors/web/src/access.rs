@@ -11,10 +11,12 @@ use std::path::Path;
 
 use actix_web::body::BoxBody;
 use actix_web::dev::{ServiceRequest, ServiceResponse};
+use actix_web::http::header::ContentType;
 use actix_web::http::uri::{Authority, Uri};
 use actix_web::http::{Method, StatusCode};
 use actix_web::middleware::Next;
-use actix_web::{HttpRequest, ResponseError, web};
+use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
+use maud::{DOCTYPE, html};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::Deserialize;
@@ -34,6 +36,11 @@ pub(crate) struct Access {
     page_key: String,
     address: IpAddr,
     trusted_hosts: Vec<String>,
+}
+
+pub(crate) struct BrowserSecrets<'a> {
+    pub(crate) set_cookie: String,
+    pub(crate) page_key: &'a str,
 }
 
 #[derive(Deserialize)]
@@ -60,11 +67,11 @@ impl Access {
         &self.token
     }
 
-    /// The `Set-Cookie` header and the page key, for a request that came by the printed link.
-    pub(crate) fn swap(&self, request: &HttpRequest) -> Option<(String, &str)> {
+    /// The secrets for a request that came by the printed link.
+    pub(crate) fn exchange_link(&self, request: &HttpRequest) -> Option<BrowserSecrets<'_>> {
         let link = web::Query::<Link>::from_query(request.query_string()).ok()?;
-        let cookie = format!("{}; Path=/; Max-Age={COOKIE_SECONDS}; HttpOnly; SameSite=Strict", self.cookie);
-        same(&link.token, &self.token).then_some((cookie, &self.page_key))
+        let set_cookie = format!("{}; Path=/; Max-Age={COOKIE_SECONDS}; HttpOnly; SameSite=Strict", self.cookie);
+        same(&link.token, &self.token).then_some(BrowserSecrets { set_cookie, page_key: &self.page_key })
     }
 
     fn admit(&self, request: &HttpRequest) -> Result<()> {
@@ -87,7 +94,7 @@ impl Access {
         let admitted = path == "/health"
             || bearer.is_some_and(|(_, token)| same(token.trim(), &self.token))
             || (cookie && (is_static || header("x-troupe-page").is_some_and(|key| same(key, &self.page_key))))
-            || (path == "/" && self.swap(request).is_some());
+            || (path == "/" && self.exchange_link(request).is_some());
         let advice = "open the link that `troupe web` printed, or send its token as `Authorization: Bearer <token>`";
         admitted.then_some(()).ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", advice))
     }
@@ -114,9 +121,21 @@ pub(crate) async fn guard(
 ) -> actix_web::Result<ServiceResponse> {
     match access.admit(request.request()) {
         Ok(()) => next.call(request).await,
-        Err(problem) if request.path() == "/" => Ok(request.into_response(crate::page::refusal(&problem))),
+        Err(problem) if request.path() == "/" => Ok(request.into_response(refusal(&problem))),
         Err(problem) => Ok(request.into_response(problem.error_response())),
     }
+}
+
+/// What a person sees who opens the page without the token. Even the style sheets are closed to them.
+fn refusal(problem: &Problem) -> HttpResponse {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head { meta name="color-scheme" content="light dark"; title { "troupe is locked" } }
+            body { main { h1 { "troupe is locked" } p { "To get in, " (problem) "." } } }
+        }
+    };
+    HttpResponse::build(problem.status_code()).insert_header(ContentType::html()).body(page.into_string())
 }
 
 fn same(given: &str, secret: &str) -> bool {

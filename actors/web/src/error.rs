@@ -12,7 +12,7 @@ use troupe_messages::session::SessionError;
 pub(crate) type Result<T> = std::result::Result<T, Problem>;
 
 /// A status, a code for programs and a message for people.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Problem {
     status: StatusCode,
     code: &'static str,
@@ -40,6 +40,10 @@ impl Problem {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL", message)
     }
 
+    pub(crate) fn is_internal(&self) -> bool {
+        self.status == StatusCode::INTERNAL_SERVER_ERROR
+    }
+
     pub(crate) fn body(&self) -> serde_json::Value {
         json!({"error": {"code": self.code, "message": self.message}})
     }
@@ -50,6 +54,8 @@ impl fmt::Display for Problem {
         f.write_str(&self.message)
     }
 }
+
+impl std::error::Error for Problem {}
 
 impl ResponseError for Problem {
     fn status_code(&self) -> StatusCode {
@@ -89,6 +95,16 @@ impl From<AgentError> for Problem {
             AgentError::Session(error) => error.into(),
             AgentError::AlreadyOpen(_) | AgentError::Closed(_) | AgentError::Refused(_) => Self::conflict(error),
             _ => Self::internal(describe(&error)),
+        }
+    }
+}
+
+impl From<troupe_client::Error> for Problem {
+    fn from(error: troupe_client::Error) -> Self {
+        match error {
+            troupe_client::Error::Invalid(reason) => Self::invalid(reason),
+            troupe_client::Error::Agent(error) => error.into(),
+            troupe_client::Error::Kernel(error) => error.into(),
         }
     }
 }

@@ -6,14 +6,13 @@
 mod access;
 mod api;
 mod asks;
-mod digest;
+mod attach;
+mod backend;
 mod error;
 mod hub;
-mod metrics;
 mod page;
 mod server;
 mod tail;
-mod tree;
 mod view;
 
 use troupe_kernel::Definition;

@@ -47,10 +47,11 @@ pub(crate) fn routes(routes: &mut web::ServiceConfig) {
 /// link was followed from another site.
 async fn index(access: web::Data<Access>, request: HttpRequest) -> HttpResponse {
     let mut response = HttpResponse::Ok();
-    let page_key = access.swap(&request).map_or("", |(cookie, page_key)| {
-        response.insert_header((SET_COOKIE, cookie));
-        page_key
-    });
+    let mut page_key = "";
+    if let Some(secrets) = access.exchange_link(&request) {
+        response.insert_header((SET_COOKIE, secrets.set_cookie));
+        page_key = secrets.page_key;
+    }
     response.insert_header(ContentType::html()).body(INDEX.replace("{page-key}", page_key))
 }
 
@@ -63,18 +64,6 @@ async fn asset(name: web::Path<String>) -> Result<HttpResponse> {
         _ => "text/javascript; charset=utf-8",
     };
     Ok(HttpResponse::Ok().content_type(kind).body(*text))
-}
-
-/// What a person sees who opens the page without the token. Even the style sheets are closed to them.
-pub(crate) fn refusal(problem: &Problem) -> HttpResponse {
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head { meta name="color-scheme" content="light dark"; title { "troupe is locked" } }
-            body { main { h1 { "troupe is locked" } p { "To get in, " (problem) "." } } }
-        }
-    };
-    HttpResponse::build(problem.status_code()).insert_header(ContentType::html()).body(page.into_string())
 }
 
 /// Opens a private file that forwards to `link`, since any process can read a browser's arguments. It blocks.

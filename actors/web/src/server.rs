@@ -3,22 +3,19 @@
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 
 use actix_web::middleware::{DefaultHeaders, from_fn};
 use actix_web::{HttpServer, web};
-use async_trait::async_trait;
 use clap::Parser;
-use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
+use troupe_client::{Stop, provide_app, signalled};
 use troupe_kernel::{Ctx, Fault, Plugin};
-use troupe_messages::frontend::{Stop, run_app, signalled};
-use troupe_messages::host::{App, Host};
+use troupe_messages::host::Host;
 
 use crate::access::{self, Access};
-use crate::hub::{Hub, Unfinished};
+use crate::attach::{self, Unfinished};
+use crate::backend::Backend;
 use crate::{api, page};
 
 const PORT: u16 = 3080;
@@ -42,17 +39,6 @@ pub(crate) struct WebServer {
     continue_unfinished: Unfinished,
     /// The largest body of a request. Default: 8 MiB.
     max_body_bytes: Option<NonZeroUsize>,
-    /// Refused: put a proxy in front for TLS.
-    tls: Option<Value>,
-    /// Accepted from dsh's patches; no effect.
-    #[serde(rename = "compression")]
-    _compression: Option<Value>,
-    /// Accepted from dsh's patches; no effect.
-    #[serde(rename = "compressionLevel")]
-    _compression_level: Option<Value>,
-    /// Accepted from dsh's patches; no effect.
-    #[serde(rename = "compressionThresholdBytes")]
-    _compression_threshold_bytes: Option<Value>,
 }
 
 /// Serve the web app and its HTTP API, and print the link that opens it
@@ -78,42 +64,30 @@ impl Plugin for WebServer {
 
     // It injects nothing, so that open pages outlive the restart of any service.
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        if self.tls.is_some() {
-            return Err("troupe does not serve TLS; remove `tls`, and put a proxy or an SSH tunnel in front".into());
-        }
-        Ok(ctx.provide::<dyn App>(Arc::new(Runner { ctx: ctx.clone(), config: self }))?)
-    }
-}
-
-struct Runner {
-    ctx: Ctx,
-    config: WebServer,
-}
-
-#[async_trait]
-impl App for Runner {
-    async fn run(&self, arguments: Vec<String>, signal: BoxFuture<'static, i32>) -> u8 {
-        let config = match Arguments::try_parse_from(arguments) {
-            Ok(arguments) => self.config.clone().with(arguments),
-            Err(error) => {
-                let _ = error.print();
-                return error.use_stderr().into();
+        provide_app(&ctx, |ctx, arguments, stop| async move {
+            match Arguments::try_parse_from(arguments) {
+                Ok(arguments) => self.with(arguments).serve(ctx, stop).await,
+                Err(error) => {
+                    let _ = error.print();
+                    Ok(error.use_stderr().into())
+                }
             }
-        };
-        run_app(&self.ctx, signal, move |ctx, stop| config.serve(ctx, stop)).await
+        })
     }
 }
 
 impl WebServer {
     fn with(mut self, arguments: Arguments) -> Self {
-        (self.host, self.port) = (arguments.host.or(self.host), arguments.port.or(self.port));
+        self.host = arguments.host.or(self.host);
+        self.port = arguments.port.or(self.port);
         self.trusted_hosts.extend(arguments.trusted_host);
         self.open_browser = if arguments.no_open { Some(false) } else { self.open_browser };
         self
     }
 
     async fn serve(self, ctx: Ctx, stop: Stop) -> Result<u8, Fault> {
-        let (host, port) = (self.host.as_deref().unwrap_or("127.0.0.1"), self.port.unwrap_or(PORT));
+        let host = self.host.as_deref().unwrap_or("127.0.0.1");
+        let port = self.port.unwrap_or(PORT);
         let listener = TcpListener::bind((host, port))
             .map_err(|error| format!("cannot listen on {host}:{port}: {error}; choose another with --port"))?;
         let mut address = listener.local_addr()?;
@@ -128,8 +102,10 @@ impl WebServer {
         }
         let link = format!("http://{address}/?token={}", access.token());
 
-        let (hub, access) = (Hub::start(&ctx), web::Data::new(access));
-        let (shared, body_limit) = (web::Data::from(hub.clone()), self.max_body_bytes.map_or(BODY_LIMIT, usize::from));
+        let backend = web::Data::new(Backend::start(&ctx));
+        let client = backend.client.clone();
+        let access = web::Data::new(access);
+        let body_limit = self.max_body_bytes.map_or(BODY_LIMIT, usize::from);
         let server = HttpServer::new(move || {
             let headers = DefaultHeaders::new()
                 .add(("content-security-policy", CONTENT_SECURITY_POLICY))
@@ -139,7 +115,7 @@ impl WebServer {
                 .add(("cross-origin-resource-policy", "same-origin"))
                 .add(("cache-control", "no-store"));
             actix_web::App::new()
-                .app_data(shared.clone())
+                .app_data(backend.clone())
                 .app_data(access.clone())
                 .wrap(from_fn(access::guard))
                 .wrap(headers)
@@ -158,7 +134,7 @@ impl WebServer {
                 }
             });
         }
-        ctx.detach(hub.continue_unfinished(self.continue_unfinished));
+        ctx.detach(attach::continue_unfinished(client, self.continue_unfinished));
         let signal = tokio::select! {
             ended = &mut server => return Err(ended.err().map_or("the server stopped".into(), Fault::from)),
             signal = stop => signal,

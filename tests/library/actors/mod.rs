@@ -4,3 +4,4 @@ mod agents;
 mod client;
 mod models;
 mod orchestration;
+mod web;

@@ -12,10 +12,10 @@ use actix_web::web::{self, delete, get, patch, post, put};
 use serde_json::{Value, json};
 use troupe_messages::ids::SessionId;
 
+use crate::backend::Backend;
 use crate::error::{Problem, Result};
-use crate::hub::Hub;
 
-type Shared = web::Data<Hub>;
+type Shared = web::Data<Backend>;
 type Id = web::Path<SessionId>;
 type Answer = Result<web::Json<Value>>;
 
@@ -32,7 +32,7 @@ pub(crate) fn routes(routes: &mut web::ServiceConfig, body_limit: usize) {
         .route("/stream", get().to(streams::events))
         .route("/messages", post().to(work::send))
         .route("/cancel", post().to(work::cancel))
-        .route("/continue", post().to(work::go_on))
+        .route("/continue", post().to(work::resume))
         .route("/commands", get().to(work::commands))
         .route("/commands", post().to(work::command))
         .route("/workflows", get().to(inspect::workflows))

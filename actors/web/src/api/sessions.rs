@@ -5,20 +5,19 @@ use std::path::PathBuf;
 use actix_web::web;
 use futures::{StreamExt, stream};
 use serde::Deserialize;
-use serde_json::json;
-use troupe_messages::agent::NewAgent;
-use troupe_messages::content::{Role, Source};
-use troupe_messages::frontend::new_session_id;
-use troupe_messages::ids::SessionId;
-use troupe_messages::llm::Usage;
-use troupe_messages::log::Draft;
-use troupe_messages::session::{Query, SessionError, Sessions, Summary};
+use serde_json::{Value, json};
+use troupe_client::{BudgetChange, Error, Model, OpenOptions, Settings, new_session_id, total_cost};
+use troupe_messages::agent::{Agent, AgentError};
+use troupe_messages::budget::Budget;
+use troupe_messages::content::{self, Role};
+use troupe_messages::log::Header;
+use troupe_messages::session::{Query, Queued, Sessions, Summary};
 use troupe_messages::store::Title;
-use troupe_messages::subagent::Budget;
 
 use super::{Answer, Id, Shared, answer, done, setup};
+use crate::backend::Backend;
 use crate::error::{Problem, Result};
-use crate::hub::Hub;
+use crate::hub::{Message, Source};
 
 const LISTED: usize = 100;
 /// A search looks inside so many of the newest sessions, and at the titles of all.
@@ -54,20 +53,23 @@ pub(super) struct Fork {
     turn: Option<u32>,
 }
 
-pub(super) async fn list(hub: Shared, search: web::Query<Search>) -> Answer {
-    let (sessions, agents) = (hub.sessions().await?, hub.agents().await?);
-    let (wanted, limit) = (search.q.trim().to_lowercase(), search.limit.unwrap_or(LISTED));
+pub(super) async fn list(backend: Shared, search: web::Query<Search>) -> Answer {
+    let wanted = &search.q.trim().to_lowercase();
+    let limit = search.limit.unwrap_or(LISTED);
     let mut query = Query::default();
     query.limit = wanted.is_empty().then(|| limit.saturating_add(1));
-    let (all, sessions, wanted) = (sessions.list(query).await?, &*sessions, &wanted);
+    let sessions = &*backend.client.sessions().await?;
+    let all = sessions.list(query).await?;
     let checked = stream::iter(all.into_iter().enumerate()).map(|(rank, summary)| async move {
         (is_named(&summary, wanted) || (rank < SEARCHED && says(sessions, &summary, wanted).await)).then_some(summary)
     });
     let found: Vec<_> =
         checked.buffered(4).filter_map(std::future::ready).take(limit.saturating_add(1)).collect().await;
-    let asks = hub.asks.pending();
+    let agents = backend.client.agents().await?;
+    let asks = backend.asks.borrow().clone();
     let line = |summary: &Summary| {
-        let (id, mut line) = (&summary.header.id, json!(summary));
+        let id = &summary.header.id;
+        let mut line = json!(summary);
         line["state"] = json!(match agents.get(id) {
             _ if asks.iter().any(|ask| ask.root() == id) => "asking",
             Some(agent) if agent.is_running() || !agent.children().is_empty() => "running",
@@ -92,115 +94,116 @@ async fn says(sessions: &dyn Sessions, summary: &Summary, wanted: &str) -> bool 
     said.any(|message| message.text().to_lowercase().contains(wanted))
 }
 
-pub(super) async fn create(hub: Shared, body: web::Json<New>) -> Answer {
+pub(super) async fn create(backend: Shared, body: web::Json<New>) -> Answer {
     let New { cwd, model, preset, budget } = body.into_inner();
-    let (mut new, model) =
-        (new_agent(setup::directory(&hub, &cwd).await?), setup::model(&hub, model.as_deref()).await?);
-    if let Some(budget) = budget {
-        setup::check_budget(&hub, &budget, &model)?;
-        new.records.push(budget.into());
-    }
+    let workspace = setup::directory(&backend, &cwd).await?;
+    let mut settings =
+        Settings { model: model.map(Model::Name), budget: budget.map(BudgetChange::Replace), ..Settings::default() };
     if let Some(preset) = preset {
-        new.options.preset = Some(setup::check_preset(&hub, preset).await?);
+        settings.preset = Some(backend.client.check_preset(preset).await?);
     }
-    new.options.model = Some(model);
-    admit(&hub, new).await
+    match backend.client.open(OpenOptions::create(new_session_id()).workspace(workspace).settings(settings)).await {
+        // A new session conflicts with nothing, so what is refused is the request's own settings.
+        Err(Error::Agent(AgentError::Refused(reason))) => Err(Problem::invalid(reason)),
+        agent => created(&agent?).await,
+    }
 }
 
-pub(super) async fn fork(hub: Shared, id: Id, body: web::Json<Fork>) -> Answer {
-    let mut new = new_agent(hub.sessions().await?.header(&id).await?.cwd);
-    let title = hub.digest(&id).await?.title.clone();
-    new.records.extend(title.map(|title| Draft::from(Title::new(format!("{title} (fork)"), Source::new("user")))));
-    new.fork = Some((id.into_inner(), body.turn));
-    admit(&hub, new).await
+pub(super) async fn fork(backend: Shared, id: Id, body: web::Json<Fork>) -> Answer {
+    let mut options = OpenOptions::fork(new_session_id(), id.clone(), body.turn);
+    if let Some(title) = &backend.summary(&id, Source::Any).await?.title {
+        options = options.record(users_title(format!("{title} (fork)")));
+    }
+    created(&backend.client.open(options).await?).await
 }
 
-fn new_agent(cwd: PathBuf) -> NewAgent {
-    NewAgent::new(new_session_id(), cwd)
-}
-
-async fn admit(hub: &Hub, new: NewAgent) -> Answer {
-    let agent = hub.agents().await?.create(new).await?;
+async fn created(agent: &Agent) -> Answer {
     agent.session().sync().await?;
     answer(json!({"id": agent.id()}))
 }
 
-pub(super) async fn show(hub: Shared, id: Id) -> Answer {
-    hub.settle(&id).await?;
-    let header = hub.header(&id).await?;
-    let (digest, tree) = (hub.digest(&id).await?, hub.tree(&id).await?);
-    let mut owners = Vec::new();
-    for id in hub.owners(&header).await? {
-        let owner = hub.digest(&id).await?;
-        owners.push(json!({"id": id, "title": owner.options.label.as_ref().or(owner.title.as_ref())}));
-    }
-    let mut usage = Usage::default();
-    tree.iter().for_each(|member| usage += member.usage);
-    let texts = |queue: &[Option<String>]| queue.iter().flatten().cloned().collect::<Vec<_>>();
-    let window = digest.context.as_ref().and_then(|context| context.context_window);
+fn users_title(title: String) -> Title {
+    Title::new(title, content::Source::new("user"))
+}
+
+pub(super) async fn show(backend: Shared, id: Id) -> Answer {
+    let header = backend.client.header(&id).await?;
+    let tree = backend.tree(&id).await?;
+    let top = tree.first().ok_or_else(|| Problem::internal("the tree is empty"))?;
+    let summary = &top.summary;
+    let total = total_cost(&tree);
+    let window = summary.context.as_ref().and_then(|context| context.context_window);
     answer(json!({
         "id": header.id,
         "cwd": header.cwd.to_string_lossy(),
-        "title": digest.options.label.as_ref().filter(|_| !owners.is_empty()).or(digest.title.as_ref()),
-        "owners": owners,
-        "state": tree.first().map(|top| top.state),
-        "ending": digest.ending,
-        "paused": hub.paused.lock().get(&*id),
-        "model": digest.model(),
-        "preset": digest.options.preset,
-        "permission": digest.permission,
-        "planning": digest.planning,
-        "queued": texts(&digest.next_turn),
-        "steering": texts(&digest.next_step),
-        "context": {"tokens": digest.context_tokens, "window": window},
-        "usage": usage,
-        "cost": tree.iter().fold(0.0, |sum, member| sum + member.cost),
-        "unpriced": tree.iter().any(|member| member.unpriced),
-        "budget": digest.own.budget,
+        "title": if header.owner().is_some() { &top.label } else { &summary.title },
+        "owners": owners(&backend, header.clone()).await?,
+        "state": top.status.name(),
+        "ending": summary.ending,
+        "paused": backend.hub.ask(|reply| Message::GetPause(header.id.clone(), reply)).await?,
+        "model": summary.model(),
+        "preset": summary.options.preset,
+        "permission": summary.permission,
+        "planning": summary.planning,
+        "queued": prompts(&summary.own.next_turn),
+        "steering": prompts(&summary.own.next_step),
+        "context": {"tokens": summary.context_tokens, "window": window},
+        "usage": total.usage(),
+        "cost": total.dollars,
+        "unpriced": !total.unpriced.is_empty(),
+        "budget": summary.own.budget,
         "agents": tree.len(),
-        "workflows": digest.own.runs.len(),
+        "workflows": summary.own.runs.len(),
     }))
 }
 
-pub(super) async fn rename(hub: Shared, id: Id, body: web::Json<Rename>) -> Answer {
+/// The agents above a session, from the root down.
+async fn owners(backend: &Backend, mut header: Header) -> Result<Vec<Value>> {
+    let mut owners = Vec::new();
+    // Bounded by the depth, so that damaged headers that name each other cannot loop.
+    for _ in 0..header.delegation_depth {
+        let Some(id) = header.owner() else { break };
+        let owner = backend.summary(id, Source::Any).await?;
+        owners.insert(0, json!({"id": id, "title": owner.options.label.as_ref().or(owner.title.as_ref())}));
+        header = backend.client.header(id).await?;
+    }
+    Ok(owners)
+}
+
+/// The text of what a person has queued.
+fn prompts(queue: &[Queued]) -> Vec<String> {
+    let messages = queue.iter().map(|queued| &queued.message);
+    messages.filter(|message| message.source.kind == "user").map(|message| message.text()).collect()
+}
+
+pub(super) async fn rename(backend: Shared, id: Id, body: web::Json<Rename>) -> Answer {
     let title = body.title.split_whitespace().collect::<Vec<_>>().join(" ");
     if !(1..=MAX_TITLE_CHARS).contains(&title.chars().count()) {
         return Err(Problem::invalid(format!("a title has 1 to {MAX_TITLE_CHARS} characters")));
     }
-    let (title, sessions) = (Title::new(title, Source::new("user")), hub.sessions().await?);
-    match hub.agents().await?.get(&id) {
+    let title = users_title(title);
+    let sessions = backend.client.sessions().await?;
+    match backend.client.agents().await?.get(&id) {
         Some(agent) => agent.session().commit(title).await?,
         // The log alone is opened, since loading the agent would continue or repair its work.
         None => {
-            hub.ctx.run("rename", |ctx| async move { sessions.open(&ctx, &id).await?.commit(title).await }).await??
+            backend
+                .ctx()
+                .run("rename", |ctx| async move { sessions.open(&ctx, &id).await?.commit(title).await })
+                .await??
         }
     };
     done()
 }
 
-pub(super) async fn remove(hub: Shared, id: Id) -> Answer {
-    let sessions = hub.sessions().await?;
-    if let Some(owner) = sessions.header(&id).await?.owner() {
+pub(super) async fn remove(backend: Shared, id: Id) -> Answer {
+    if let Some(owner) = backend.client.header(&id).await?.owner() {
         return Err(Problem::conflict(format!("a subagent is deleted with the session that owns it, {owner}")));
     }
-    if let Some(agent) = hub.agents().await?.get(&id) {
+    if let Some(agent) = backend.client.agents().await?.get(&id) {
         agent.close().await;
     }
-    // The root goes first: if another process has it, so may it have the rest, and nothing is removed.
-    for (place, member) in stored_tree(&hub, &id).await?.iter().enumerate() {
-        match sessions.remove(member).await {
-            Err(SessionError::NotFound(_)) if place > 0 => {}
-            removed => removed?,
-        }
-        hub.digests.forget(member);
-    }
-    hub.touch();
+    backend.client.remove(&id).await?;
+    backend.hub.tell(Message::Changed);
     done()
-}
-
-/// The ids of an agent and all below it, with all that its log says by now.
-pub(super) async fn stored_tree(hub: &Hub, id: &SessionId) -> Result<Vec<SessionId>> {
-    hub.settle(id).await?;
-    hub.digests.forget(id);
-    Ok(hub.tree(id).await?.into_iter().map(|member| member.id).collect())
 }

@@ -17,12 +17,12 @@ use super::work::pending_asks;
 use super::{Id, Shared};
 use crate::error::{Problem, Result};
 use crate::tail::Tail;
-use crate::view::Transcript;
+use crate::view::Conversation;
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// The least time between two updates of the conversation, and between two of anything else.
-const FRAME: Duration = Duration::from_millis(50);
-const LULL: Duration = Duration::from_millis(250);
+const UPDATE_INTERVAL: Duration = Duration::from_millis(50);
+const CHANGE_INTERVAL: Duration = Duration::from_millis(250);
 /// How often a page looks again at a store that other machines write to.
 const REFRESH: Duration = Duration::from_secs(2);
 const SHOWN: usize = 200;
@@ -44,10 +44,15 @@ pub(super) struct Watched {
 }
 
 /// A session's raw events.
-pub(super) async fn events(hub: Shared, id: Id, at: web::Query<Resumed>, request: HttpRequest) -> Result<HttpResponse> {
-    hub.header(&id).await?;
+pub(super) async fn events(
+    backend: Shared,
+    id: Id,
+    at: web::Query<Resumed>,
+    request: HttpRequest,
+) -> Result<HttpResponse> {
+    backend.client.header(&id).await?;
     let seen = request.headers().get("last-event-id").and_then(|seq| seq.to_str().ok()?.parse::<Seq>().ok());
-    let tail = Tail::new(hub.into_inner(), id.into_inner(), seen.map_or(at.from, |seq| seq.saturating_add(1)));
+    let tail = Tail::new(backend.into_inner(), id.into_inner(), seen.map_or(at.from, |seq| seq.saturating_add(1)));
     let batches = stream::try_unfold(tail, |mut tail| async move {
         let mut frames = String::new();
         for event in tail.next().await? {
@@ -63,40 +68,39 @@ pub(super) async fn events(hub: Shared, id: Id, at: web::Query<Resumed>, request
 }
 
 /// All that a page needs, on one connection: browsers allow only six to a host.
-pub(super) async fn watch(hub: Shared, watched: web::Query<Watched>) -> Result<HttpResponse> {
+pub(super) async fn watch(backend: Shared, watched: web::Query<Watched>) -> Result<HttpResponse> {
     let Watched { session, from, last } = watched.into_inner();
-    let asker = hub.clone();
-    let asks = changes(hub.asks.watch(), FRAME).then(move |()| {
-        let hub = asker.clone();
-        async move { frame("asks", &pending_asks(hub).await?) }
+    let asker = backend.clone();
+    let asks = changes(backend.asks.clone(), UPDATE_INTERVAL).then(move |()| {
+        let backend = asker.clone();
+        async move { frame("asks", &pending_asks(backend).await?) }
     });
-    let changed = changes(hub.changed.subscribe(), LULL).map(|()| frame("changed", &json!({})));
+    let changed = changes(backend.changed.clone(), CHANGE_INTERVAL).map(|()| frame("changed", &json!({})));
     let mut parts = vec![asks.boxed_local(), changed.boxed_local()];
-    if hub.is_shared() {
+    if backend.client.is_store_shared() {
         parts.push(stream::repeat(()).then(|()| sleep(REFRESH)).map(|()| frame("changed", &json!({}))).boxed_local());
     }
     if let Some(id) = session {
-        hub.header(&id).await?;
-        if hub.agents().await?.get(&id).is_none() {
-            hub.digests.forget(&id);
-        }
-        parts.push(conversation(hub, id, Transcript::new(from, last.unwrap_or(SHOWN))));
+        backend.client.header(&id).await?;
+        let conversation = Conversation::new(from, last.unwrap_or(SHOWN));
+        parts.push(updates(backend, id, conversation));
     }
     Ok(respond(parts))
 }
 
-fn conversation(hub: Shared, id: SessionId, transcript: Transcript) -> Frames {
-    let start = (Tail::new(hub.clone().into_inner(), id, 0), transcript, Duration::ZERO);
-    let updates = stream::try_unfold(start, move |(mut tail, mut transcript, pause)| {
-        let hub = hub.clone();
+fn updates(backend: Shared, id: SessionId, conversation: Conversation) -> Frames {
+    let start = (Tail::new(backend.clone().into_inner(), id, 0), conversation, Duration::ZERO);
+    let updates = stream::try_unfold(start, move |(mut tail, mut conversation, pause)| {
+        let backend = backend.clone();
         async move {
             sleep(pause).await;
-            let (events, began) = (tail.next().await?, Instant::now());
-            let render = move || (transcript.advance(&events, &hub.markdown), transcript);
-            let (update, transcript) = web::block(render).await?;
+            let events = tail.next().await?;
+            let began = Instant::now();
+            let render = move || (conversation.advance(&events, &backend.markdown), conversation);
+            let (update, conversation) = web::block(render).await?;
             // A reply is rendered whole each time, so a long one is rendered less often.
-            let pause = (began.elapsed() * 4).clamp(FRAME, 10 * FRAME);
-            Ok(Some((frame("conversation", &update)?, (tail, transcript, pause))))
+            let pause = (began.elapsed() * 4).clamp(UPDATE_INTERVAL, 10 * UPDATE_INTERVAL);
+            Ok(Some((frame("conversation", &update)?, (tail, conversation, pause))))
         }
     });
     updates.boxed_local()

@@ -3,18 +3,20 @@
 use actix_web::web;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use troupe_client::OpenOptions;
 use troupe_kernel::describe;
 use troupe_messages::agent::{Delivery, Resume};
+use troupe_messages::budget::Budget;
 use troupe_messages::command::{self, Commands};
 use troupe_messages::content::Message;
-use troupe_messages::records::Cause;
-use troupe_messages::subagent::{Budget, Subagents};
+use troupe_messages::log::Draft;
 use troupe_messages::workflow::{Workflow, Workflows};
 
-use super::{Answer, Id, Shared, done, setup};
+use super::{Answer, Id, Shared, done};
 use crate::asks::Response;
+use crate::attach;
 use crate::error::{Problem, Result};
-use crate::hub::Attached;
+use crate::hub::{self, Source};
 
 const MAX_KEY_BYTES: usize = 256;
 
@@ -23,13 +25,13 @@ const MAX_KEY_BYTES: usize = 256;
 pub(super) struct Prompt {
     text: String,
     #[serde(default)]
-    delivery: Way,
+    delivery: DeliveryName,
     idempotency_key: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Way {
+enum DeliveryName {
     #[default]
     Queue,
     Steer,
@@ -44,7 +46,7 @@ pub(super) struct Line {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct GoOn {
+pub(super) struct Continue {
     budget: Option<Budget>,
 }
 
@@ -57,7 +59,7 @@ pub(super) struct Run {
     args: Value,
 }
 
-pub(super) async fn send(hub: Shared, id: Id, body: web::Json<Prompt>) -> Answer {
+pub(super) async fn send(backend: Shared, id: Id, body: web::Json<Prompt>) -> Answer {
     let Prompt { text, delivery, idempotency_key } = body.into_inner();
     if text.trim().is_empty() {
         return Err(Problem::invalid("the message is empty"));
@@ -68,43 +70,45 @@ pub(super) async fn send(hub: Shared, id: Id, body: web::Json<Prompt>) -> Answer
         None => Message::user(text),
     };
     let delivery = match delivery {
-        Way::Queue => Delivery::Followup,
-        Way::Steer => Delivery::Steer,
-        Way::Inject => Delivery::Inject,
+        DeliveryName::Queue => Delivery::Followup,
+        DeliveryName::Steer => Delivery::Steer,
+        DeliveryName::Inject => Delivery::Inject,
     };
-    hub.attach(&id).await?;
-    super::answer(json!({"messageId": hub.agents().await?.send(&id, delivery, message).await?}))
+    attach::wake(&backend.client, &id).await?;
+    super::answer(json!({"messageId": backend.client.agents().await?.send(&id, delivery, message).await?}))
 }
 
-pub(super) async fn cancel(hub: Shared, id: Id) -> Answer {
-    let agents = hub.agents().await?;
-    // A child is stopped through its parent too, since one that is queued is not loaded.
-    if let Some(parent) = hub.header(&id).await?.owner().and_then(|owner| agents.get(owner)) {
-        hub.ctx.await_service::<dyn Subagents>().await?.interrupt(&parent, &id, Cause::user());
-    }
-    agents.get(&id).inspect(|agent| agent.cancel(Cause::user()));
+pub(super) async fn cancel(backend: Shared, id: Id) -> Answer {
+    backend.client.interrupt(&backend.client.header(&id).await?).await?;
     done()
 }
 
-pub(super) async fn go_on(hub: Shared, id: Id, body: web::Json<GoOn>) -> Answer {
-    let (digest, mut records) = (hub.digest(&id).await?, Vec::new());
-    if let Some(budget) = body.into_inner().budget {
-        digest.model().map_or(Ok(()), |model| setup::check_budget(&hub, &budget, &model))?;
-        records.push(budget.into());
+pub(super) async fn resume(backend: Shared, id: Id, body: web::Json<Continue>) -> Answer {
+    let client = &backend.client;
+    let header = client.header(&id).await?;
+    let budget = body.into_inner().budget;
+    if let Some((budget, model)) = budget.as_ref().zip(backend.summary(&id, Source::Any).await?.model()) {
+        client.check_budget(budget, &model).map_err(Problem::invalid)?;
     }
-    records.extend((!digest.attached).then(|| Attached {}.into()));
-    hub.agents().await?.resume(&id, Resume::Continue, records).await?;
+    let records = budget.into_iter().map(Draft::from);
+    let agent = if header.owner().is_some() {
+        client.agents().await?.resume(&id, Resume::Continue, records.collect()).await?
+    } else {
+        client.open(records.fold(OpenOptions::resume(header.id, Resume::Continue), OpenOptions::record)).await?
+    };
+    attach::mark(&agent).await?;
     done()
 }
 
-pub(super) async fn commands(hub: Shared, id: Id) -> Answer {
-    let scope = hub.agents().await?.get(&id).map_or_else(|| hub.ctx.clone(), |agent| agent.ctx());
-    let workspace = hub.sessions().await?.header(&id).await?.cwd.clone();
+pub(super) async fn commands(backend: Shared, id: Id) -> Answer {
+    let scope = backend.client.loaded(&id).map_or_else(|| backend.ctx().clone(), |agent| agent.ctx());
+    let workspace = backend.client.header(&id).await?.cwd;
     super::answer(json!({"commands": command::list(&scope, &workspace).await}))
 }
 
-pub(super) async fn command(hub: Shared, id: Id, body: web::Json<Line>) -> Answer {
-    let (commands, agent) = (hub.ctx.await_service::<dyn Commands>().await?, hub.attach(&id).await?);
+pub(super) async fn command(backend: Shared, id: Id, body: web::Json<Line>) -> Answer {
+    let commands = backend.ctx().await_service::<dyn Commands>().await?;
+    let agent = attach::wake(&backend.client, &id).await?;
     // A page that is closed meanwhile must not cut the command short.
     let running = actix_web::rt::spawn(async move { commands.run(&agent, &body.line).await });
     let outcome =
@@ -112,25 +116,27 @@ pub(super) async fn command(hub: Shared, id: Id, body: web::Json<Line>) -> Answe
     super::answer(json!({"text": outcome?.map_err(|fault| Problem::conflict(describe(&*fault)))?}))
 }
 
-pub(super) async fn workflow(hub: Shared, id: Id, body: web::Json<Run>) -> Answer {
-    let (workflows, Run { name, script, args }) = (hub.ctx.service::<dyn Workflows>()?, body.into_inner());
+pub(super) async fn workflow(backend: Shared, id: Id, body: web::Json<Run>) -> Answer {
+    let Run { name, script, args } = body.into_inner();
+    let workflows = backend.ctx().await_service::<dyn Workflows>().await?;
     let shipped = || workflows.shipped().into_iter().find(|shipped| shipped.name == name).map(|shipped| shipped.script);
     let missing = || Problem::invalid(format!("no shipped workflow is named {name:?}; give a `script`"));
     let mut workflow = Workflow::new(&name, script.or_else(shipped).ok_or_else(missing)?);
     workflow.args = args;
-    super::answer(json!({"runId": workflows.start(&hub.attach(&id).await?, workflow).await?}))
+    super::answer(json!({"runId": workflows.start(&attach::wake(&backend.client, &id).await?, workflow).await?}))
 }
 
-pub(super) async fn asks(hub: Shared) -> Answer {
-    super::answer(pending_asks(hub).await?)
+pub(super) async fn asks(backend: Shared) -> Answer {
+    super::answer(pending_asks(backend).await?)
 }
 
-pub(super) async fn pending_asks(hub: Shared) -> Result<Value> {
-    let describe = move || hub.asks.pending().iter().map(|ask| ask.describe(&hub.markdown)).collect::<Value>();
+pub(super) async fn pending_asks(backend: Shared) -> Result<Value> {
+    let describe =
+        move || backend.asks.borrow().clone().iter().map(|ask| ask.describe(&backend.markdown)).collect::<Value>();
     Ok(json!({"asks": web::block(describe).await?}))
 }
 
-pub(super) async fn answer(hub: Shared, id: web::Path<String>, body: web::Json<Response>) -> Answer {
-    hub.asks.answer(&id, body.into_inner())?;
+pub(super) async fn answer(backend: Shared, id: web::Path<String>, body: web::Json<Response>) -> Answer {
+    backend.hub.ask(|reply| hub::Message::Answer(id.into_inner(), body.into_inner(), reply)).await??;
     done()
 }

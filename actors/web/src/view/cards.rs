@@ -1,10 +1,13 @@
 //! Tool calls as cards, and as proposals for a person to approve.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use maud::{Markup, html};
-use serde_json::Value;
+use serde_json::{Value, json};
 use similar::{ChangeTag, TextDiff};
+use troupe_client::transcript::{Call, edits, subject};
+use troupe_messages::policy::Verdict;
 use troupe_messages::records::ToolResult;
 use troupe_text::plain;
 
@@ -13,46 +16,61 @@ use super::Markdown;
 /// The most of a result that a card shows. The trajectory has all of it.
 const MAX_OUTPUT: usize = 32 << 10;
 const MAX_SUBJECT: usize = 300;
-/// The arguments that say what a call is about, best first.
-const SUBJECTS: [&str; 9] =
-    ["command", "file_path", "pattern", "path", "url", "description", "name", "agent_id", "job_id"];
 
 pub(super) struct Card {
-    pub(super) name: String,
-    /// As the model wrote them, if they are not JSON.
-    pub(super) arguments: Value,
+    call: Arc<Call>,
     pub(super) asking: bool,
-    pub(super) verdict: Option<String>,
+    pub(super) verdict: Option<Verdict>,
     pub(super) result: Option<ToolResult>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Asking,
+    Running,
+    Failed,
+    Done,
+}
+
 impl Card {
+    pub(super) fn new(call: Arc<Call>) -> Self {
+        Self { call, asking: false, verdict: None, result: None }
+    }
+
     pub(super) fn render(&self, markdown: &Markdown) -> Markup {
-        let (output, status) = (self.result.as_ref().map(|result| result.message.text()), self.status());
+        let Call { name, arguments, .. } = &*self.call;
+        let output = self.result.as_ref().map(|result| result.message.text());
         let meta = self.result.as_ref().and_then(|result| result.meta.as_ref()).unwrap_or(&Value::Null);
-        let (hunks, arguments, failed) = (list(&meta["diffs"]), &self.arguments, status.0 == "error");
-        let shows_input = matches!(&*self.name, "todo_write" | "exit_plan_mode");
+        let hunks = self.result.as_ref().map(edits).unwrap_or_default();
+        let progress = self.progress();
+        let failed = progress == Progress::Failed;
+        let shows_input = matches!(&**name, "todo_write" | "exit_plan_mode");
+        let worth_opening = failed || shows_input || !hunks.is_empty() || matches!(&**name, "bash" | "workflow");
         // While a person is asked, the queue shows the same.
-        let asking = status.0 == "asking";
-        let open =
-            !asking && (failed || shows_input || !hunks.is_empty() || matches!(&*self.name, "bash" | "workflow"));
+        let open = worth_opening && progress != Progress::Asking;
+        let (state, label) = match progress {
+            Progress::Asking => ("asking", "needs you"),
+            Progress::Running => ("running", "running"),
+            Progress::Failed => ("error", "failed"),
+            Progress::Done => ("completed", "done"),
+        };
         html! {
-            details.card open[open] data-tool=(self.name) {
+            details.card open[open] data-tool=(name) {
                 summary {
                     span.tool { (self.title()) }
-                    span.subject { (visible(cut(&self.subject(), MAX_SUBJECT))) }
-                    @if let Some(verdict) = &self.verdict { span.verdict { (verdict.replace('-', " ")) } }
-                    span.state data-state=(status.0) { (status.1) }
+                    span.subject { (visible(cut(self.subject(), MAX_SUBJECT))) }
+                    @if let Some(verdict) = &self.verdict { span.verdict { (text(&json!(verdict)).replace('-', " ")) } }
+                    span.state data-state=(state) { (label) }
                 }
                 @if !hunks.is_empty() {
-                    @for hunk in hunks { (diff(text(&hunk["oldText"]), text(&hunk["newText"]))) }
+                    @for hunk in &hunks { (diff(hunk.old_text.as_deref().unwrap_or_default(), &hunk.new_text)) }
                 } @else {
-                    @match &*self.name {
+                    @match &**name {
                         "todo_write" => (todos(list(&arguments["todos"]))),
                         "exit_plan_mode" => (markdown.render(text(&arguments["plan"]))),
                         "workflow" => (markdown.code("js", text(&arguments["script"]))),
                         "read" | "glob" | "grep" => {},
-                        _ => (input(&self.name, arguments, "")),
+                        _ => (input(name, arguments, "")),
                     }
                     @if let Some(lines) = meta["lines"].as_array() {
                         @let content = lines.iter().flat_map(|line| [text(&line["text"]), "\n"]).collect::<String>();
@@ -69,7 +87,7 @@ impl Card {
     }
 
     fn title(&self) -> &str {
-        match &*self.name {
+        match &*self.call.name {
             "exit_plan_mode" => "plan",
             "todo_write" => "todos",
             "ask_user_question" => "question",
@@ -77,24 +95,23 @@ impl Card {
         }
     }
 
-    /// A state for the style sheet, and its name for people.
-    fn status(&self) -> (&'static str, &'static str) {
+    fn progress(&self) -> Progress {
         let Some(result) = &self.result else {
-            let asking = self.asking || matches!(&*self.name, "exit_plan_mode" | "ask_user_question");
-            return if asking { ("asking", "needs you") } else { ("running", "running") };
+            let asking = self.asking || matches!(&*self.call.name, "exit_plan_mode" | "ask_user_question");
+            return if asking { Progress::Asking } else { Progress::Running };
         };
         // A command that fails is no failure of the tool, and says so only in its last lines.
         let is_exit =
             |line: &str| ["[exit code: ", "[killed by ", "[timed out"].iter().any(|end| line.starts_with(end));
-        let exited = self.name == "bash" && result.message.text().lines().rev().take(3).any(is_exit);
-        if exited || result.message.is_error == Some(true) { ("error", "failed") } else { ("completed", "done") }
+        let exited = self.call.name == "bash" && result.message.text().lines().rev().take(3).any(is_exit);
+        if exited || result.message.is_error == Some(true) { Progress::Failed } else { Progress::Done }
     }
 
-    fn subject(&self) -> String {
-        let arguments = &self.arguments;
-        let first = if self.name == "bash" { &arguments["description"] } else { &arguments["meta"]["name"] };
-        let mut subjects = std::iter::once(first).chain(SUBJECTS.iter().map(|key| &arguments[key]));
-        subjects.find_map(Value::as_str).and_then(|subject| subject.lines().next()).unwrap_or_default().to_owned()
+    /// The card shows a command or a script below, so its summary has the description or the name.
+    fn subject(&self) -> &str {
+        let Call { name, arguments, .. } = &*self.call;
+        let own = if name == "bash" { &arguments["description"] } else { &arguments["meta"]["name"] };
+        own.as_str().unwrap_or(subject(arguments)).lines().next().unwrap_or_default()
     }
 }
 
@@ -137,7 +154,8 @@ fn input(name: &str, arguments: &Value, reason: &str) -> Markup {
 }
 
 fn diff(old: &str, new: &str) -> Markup {
-    let (old, new): (Vec<_>, Vec<_>) = (old.lines().collect(), new.lines().collect());
+    let old: Vec<_> = old.lines().collect();
+    let new: Vec<_> = new.lines().collect();
     let diff = TextDiff::configure().timeout(Duration::from_millis(500)).diff_slices(&old, &new);
     html! {
         pre.diff tabindex="0" {
@@ -193,7 +211,7 @@ fn cut(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-pub(super) fn text(value: &Value) -> &str {
+fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
@@ -203,8 +221,6 @@ fn list(value: &Value) -> &[Value] {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -61,7 +61,8 @@ fn code_block(language: &str, code: &str, highlighted: Option<Markup>) -> Markup
 
 fn render(text: &str, highlight: impl Fn(&str, &str) -> Option<Markup>) -> Markup {
     let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
-    let (mut parser, mut safe) = (Parser::new_ext(text, options), Vec::new());
+    let mut parser = Parser::new_ext(text, options);
+    let mut safe = Vec::new();
     while let Some(event) = parser.next() {
         safe.push(match event {
             Event::Html(markup) | Event::InlineHtml(markup) => Event::Text(markup),

@@ -2,19 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
+use troupe_client::Charge;
+use troupe_client::transcript::ends_request;
 use troupe_messages::agent::Agent;
 use troupe_messages::llm::Usage;
 use troupe_messages::log::Event;
-use troupe_messages::records::{AssistantAttempt, AssistantMessage, ToolCalled, TurnEnd};
-
-use crate::digest::{Charge, ends_request};
-
-#[derive(Default)]
-pub(crate) struct Metrics(Mutex<Counts>);
+use troupe_messages::records::{AssistantAttempt, AssistantChunk, ToolCalled, TurnEnd};
 
 #[derive(Clone, Default)]
-struct Counts {
+pub(crate) struct Metrics {
     events: u64,
     replies: u64,
     failures: u64,
@@ -25,27 +21,30 @@ struct Counts {
 }
 
 impl Metrics {
-    pub(crate) fn count(&self, events: &[Event]) {
-        let mut counts = self.0.lock();
-        for event in events {
-            counts.events += 1;
-            counts.replies += u64::from(event.is::<AssistantMessage>() && ends_request(event));
-            counts.failures += u64::from(event.is::<AssistantAttempt>());
-            counts.calls += u64::from(event.is::<ToolCalled>());
+    pub(super) fn count(&mut self, events: &[Event]) {
+        for event in events.iter().filter(|event| !event.is::<AssistantChunk>()) {
+            self.events += 1;
+            self.calls += u64::from(event.is::<ToolCalled>());
+            if ends_request(event) {
+                // Most chunks never reach the hub, so they are counted here, where they are cited.
+                self.events += event.source_event_seqs.len() as u64;
+                let requests = if event.is::<AssistantAttempt>() { &mut self.failures } else { &mut self.replies };
+                *requests += 1;
+            }
             if let Some(charge) = Charge::of(event) {
-                counts.usage += charge.usage;
+                self.usage += charge.usage;
             } else if let Some(end) = event.parse::<TurnEnd>() {
-                *counts.turns.entry(end.reason.kind()).or_default() += 1;
+                *self.turns.entry(end.reason.kind()).or_default() += 1;
             }
         }
     }
 
-    pub(crate) fn count_restart(&self) {
-        self.0.lock().restarts += 1;
+    pub(super) fn count_restart(&mut self) {
+        self.restarts += 1;
     }
 
-    pub(crate) fn report(&self, loaded: &[Agent], asks: usize) -> String {
-        let Counts { events, replies, failures, calls, restarts, turns, usage } = self.0.lock().clone();
+    pub(crate) fn report(self, loaded: &[Agent], asks: usize) -> String {
+        let Self { events, replies, failures, calls, restarts, turns, usage } = self;
         let running = loaded.iter().filter(|agent| agent.is_running()).count();
         let tokens = [
             ("input", usage.input_tokens),

@@ -3,19 +3,22 @@
 use std::sync::Arc;
 
 use maud::{Markup, html};
+use troupe_client::transcript::Note;
+use troupe_client::{Outcome, Status};
 use troupe_messages::content::{Block, Message};
+use troupe_messages::llm::code;
 use troupe_messages::records::{Ending, TurnEnd};
 use troupe_messages::workflow::Report;
 
 use super::Markdown;
 use super::cards::{Card, preformatted};
 
-pub(super) enum Entry {
+pub(super) enum Item {
     Input(Arc<Message>),
     Reply(Reply),
     Call(Box<Card>),
-    Command { line: String, outcome: Option<(bool, String)> },
-    Note { tone: Tone, text: String },
+    Command { line: String, result: Option<Result<String, String>> },
+    Note(Note),
     Run { name: String, report: Option<Box<Report>> },
     End(TurnEnd),
 }
@@ -25,12 +28,6 @@ pub(super) struct Reply {
     pub(super) reasoning: String,
     pub(super) text: String,
     pub(super) streaming: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Tone {
-    Plain,
-    Warning,
 }
 
 impl Reply {
@@ -60,23 +57,28 @@ impl Reply {
     }
 }
 
-impl Entry {
+impl Item {
     pub(super) fn render(&self, markdown: &Markdown) -> Markup {
         match self {
             Self::Input(message) => input(message),
             Self::Reply(reply) => reply.render(markdown),
             Self::Call(card) => card.render(markdown),
-            Self::Command { line, outcome } => html! {
-                .command-line.failed[matches!(outcome, Some((false, _)))] {
+            Self::Command { line, result } => html! {
+                .command-line.failed[matches!(result, Some(Err(_)))] {
                     code { (line) }
-                    p { (outcome.as_ref().map_or("Running…", |(_, text)| text)) }
+                    p { (result.as_ref().map_or("Running…", |(Ok(text) | Err(text))| text)) }
                 }
             },
-            Self::Note { tone, text } => html! { p.note.warning[matches!(tone, Tone::Warning)] { (text) } },
+            Self::Note(note) => html! { p.note.warning[note.is_warning()] { (capitalised(&note.text)) } },
             Self::Run { name, report } => run(name, report.as_deref(), markdown),
             Self::End(end) => ending(end),
         }
     }
+}
+
+fn capitalised(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
 fn input(message: &Message) -> Markup {
@@ -94,11 +96,9 @@ fn input(message: &Message) -> Markup {
 }
 
 fn run(name: &str, report: Option<&Report>, markdown: &Markdown) -> Markup {
-    let (state, label) = match report {
-        None => ("running", "running"),
-        Some(report) if report.succeeded() => ("completed", "done"),
-        Some(_) => ("error", "stopped"),
-    };
+    let outcome = report.map(|report| Outcome::of_workflow(Some(report.clone())));
+    let label = outcome.as_ref().map_or("running", Outcome::name).replace('-', " ");
+    let state = outcome.map_or(Status::Running, Status::from).name();
     html! {
         details.card open data-tool="workflow" {
             summary { span.tool { "workflow" } span.subject { (name) } span.state data-state=(state) { (label) } }
@@ -127,7 +127,7 @@ fn ending(TurnEnd { turn, reason, .. }: &TurnEnd) -> Markup {
             .failure {
                 strong { @if matches!(reason, Ending::Budget { .. }) { "Out of budget" } @else { "The turn failed" } }
                 p { (error.message) " " code { (error.code) } }
-                @if error.code == troupe_messages::llm::code::AUTH { a href="#/settings" { "Check the key in Settings" } }
+                @if error.code == code::AUTH { a href="#/settings" { "Check the key in Settings" } }
             }
         }
         .turn-end {
