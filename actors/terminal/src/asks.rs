@@ -1,95 +1,97 @@
-//! Approvals and questions from anywhere in the tree, put to the person one at a time.
+//! Approvals and questions from anywhere in the tree, as dialogs for the person.
 
 use std::sync::Arc;
 
 use serde_json::Value;
-use tokio::sync::Mutex;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use troupe_client::transcript::headline;
+use troupe_client::{Respondent, take_asks};
 use troupe_kernel::Ctx;
 use troupe_messages::agent::Agent;
-use troupe_messages::frontend::{Respondent, headline, take_asks};
 use troupe_messages::policy::{Answer, ApprovalRequest, Question, QuestionRequest, Verdict};
 use troupe_messages::tools::Call;
 use troupe_text::glimpse;
 
-use crate::screen::Screen;
+use crate::dialogs::{Dialog, Prompt};
 use crate::style::{Line, Tone, diff, markdown};
-use crate::tree::members;
+use crate::tree::numbered;
+use crate::tty;
 
-struct Asks {
-    screen: Arc<Screen>,
-    /// First come, first asked.
-    floor: Mutex<()>,
-}
+struct Asks(UnboundedSender<Dialog>);
 
-pub(crate) fn listen(ctx: &Ctx, screen: Arc<Screen>) {
-    take_asks(ctx, &Arc::new(Asks { screen, floor: Mutex::default() }));
+/// The dialogs of every agent, for the life of `ctx`'s cell.
+pub(crate) fn listen(ctx: &Ctx) -> UnboundedReceiver<Dialog> {
+    let (sender, dialogs) = unbounded_channel();
+    take_asks(ctx, &Arc::new(Asks(sender)));
+    dialogs
 }
 
 impl Respondent for Asks {
     async fn approval(&self, request: Arc<ApprovalRequest>) -> Option<Verdict> {
-        let ApprovalRequest { call, reason, .. } = &*request;
-        let _floor = self.floor.lock().await;
-        let asker = name(&call.agent);
-        let mut card = heading(&asker, &format!("asks to run {}", call.name()));
-        card.extend(Line::each(Tone::Plain, "  ", reason));
-        card.extend(particulars(call));
-        card.push(Line::new(Tone::Faint, "  y allows it once, n refuses; other words refuse, and go to the agent"));
-        self.screen.print(card);
-        let line = self.line(&asker, &headline(call.name(), &call.arguments), "Allow? [y/n] ").await?;
+        let line = self.ask(vec![approval_prompt(&request)]).await?.pop()?;
         match line.to_lowercase().as_str() {
             "y" | "yes" => return Some(Verdict::AllowedOnce),
             "n" | "no" => {}
-            _ => drop(call.agent.steer(line).await.inspect_err(|error| tracing::warn!("that was not sent: {error}"))),
+            _ => {
+                if let Err(error) = request.call.agent.steer(line).await {
+                    tracing::warn!("that was not sent: {error}");
+                }
+            }
         }
         Some(Verdict::Rejected)
     }
 
     async fn questions(&self, request: Arc<QuestionRequest>) -> Option<Vec<Answer>> {
-        let _floor = self.floor.lock().await;
-        let (asker, mut answers) = (name(&request.call.agent), Vec::new());
-        for question in &request.questions {
-            let topic = question.header.as_ref().map(|header| format!(": {}", glimpse(header)));
-            let mut card = heading(&asker, &format!("asks{}", topic.unwrap_or_default()));
-            card.extend(
-                question.question.lines().map(|line| markdown(&format!("  {line}")).wrapped(crate::tty::size().0)),
-            );
-            card.extend(question.options.iter().zip(1..).map(|(choice, number)| {
-                let description = choice.description.as_ref().map(|description| format!("  {description}"));
-                let line = Line::new(Tone::Accent, format!("  {number}. ")).and(Tone::Plain, &choice.label);
-                line.and(Tone::Faint, description.unwrap_or_default())
-            }));
-            self.screen.print(card);
-            let prompt = match (question.options.is_empty(), question.multi_select) {
-                (true, _) => "Answer: ",
-                (false, false) => "A number, or your own answer: ",
-                (false, true) => "Numbers, or your own answer: ",
-            };
-            let gist = glimpse(question.question.lines().next_back().unwrap_or_default());
-            answers.push(answer(question, self.line(&asker, &gist, prompt).await?));
-        }
-        Some(answers)
+        let asker = name(&request.call.agent);
+        let prompts = request.questions.iter().map(|question| question_prompt(&asker, question));
+        let lines = self.ask(prompts.collect()).await?;
+        Some(request.questions.iter().zip(lines).map(|(question, line)| answer(question, line)).collect())
     }
 }
 
 impl Asks {
-    /// A bare Enter decides nothing.
-    async fn line(&self, asker: &str, gist: &str, prompt: &str) -> Option<String> {
-        let summary = Line::new(Tone::Faint, format!("{asker}: {gist}"));
-        loop {
-            match self.screen.ask(summary.clone(), prompt).await?.trim() {
-                "" => {}
-                line => return Some(line.to_owned()),
-            }
-        }
+    /// A line for each prompt, unless the conversation ends first.
+    async fn ask(&self, prompts: Vec<Prompt>) -> Option<Vec<String>> {
+        let (reply, lines) = oneshot::channel();
+        self.0.send(Dialog::new(prompts, reply)).ok()?;
+        lines.await.ok()
     }
 }
 
+fn approval_prompt(ApprovalRequest { call, reason, .. }: &ApprovalRequest) -> Prompt {
+    let asker = name(&call.agent);
+    let mut card = heading(&asker, &format!("asks to run {}", call.name()));
+    card.extend(Line::each(Tone::Plain, "  ", reason));
+    card.extend(details(call));
+    card.push(Line::new(Tone::Faint, "  y allows it once, n refuses; other words refuse, and go to the agent"));
+    let summary = Line::new(Tone::Faint, format!("{asker}: {}", headline(call.name(), &call.arguments)));
+    Prompt { card, summary, text: "Allow? [y/n] " }
+}
+
+fn question_prompt(asker: &str, question: &Question) -> Prompt {
+    let topic = question.header.as_ref().map(|header| format!(": {}", glimpse(header)));
+    let mut card = heading(asker, &format!("asks{}", topic.unwrap_or_default()));
+    card.extend(question.question.lines().map(|line| markdown(&format!("  {line}")).wrapped(tty::size().columns)));
+    for (choice, number) in question.options.iter().zip(1..) {
+        let description = choice.description.as_ref().map(|description| format!("  {description}"));
+        let line = Line::new(Tone::Accent, format!("  {number}. ")).and(Tone::Plain, &choice.label);
+        card.push(line.and(Tone::Faint, description.unwrap_or_default()));
+    }
+    let text = match (question.options.is_empty(), question.multi_select) {
+        (true, _) => "Answer: ",
+        (false, false) => "A number, or your own answer: ",
+        (false, true) => "Numbers, or your own answer: ",
+    };
+    let last_line = glimpse(question.question.lines().next_back().unwrap_or_default());
+    Prompt { card, summary: Line::new(Tone::Faint, format!("{asker}: {last_line}")), text }
+}
+
 fn name(agent: &Agent) -> String {
-    let place = members(agent.root()).into_iter().enumerate().find(|(_, member)| member.child_id == *agent.id());
-    match place {
-        Some((number, member)) if number > 0 => format!("Agent #{number} ({})", glimpse(&member.label)),
-        _ if agent.parent().is_none() => "The main agent".to_owned(),
-        _ => format!("Agent {}", glimpse(&agent.options().label.unwrap_or_else(|| agent.id().to_string()))),
+    match numbered(agent.root()).into_iter().find(|member| member.id == *agent.id()) {
+        Some(member) if member.number == 0 => "The main agent".to_owned(),
+        Some(member) => format!("Agent #{} ({})", member.number, glimpse(&member.label)),
+        None => format!("Agent {}", glimpse(&agent.options().label.unwrap_or_else(|| agent.id().to_string()))),
     }
 }
 
@@ -98,17 +100,18 @@ fn heading(name: &str, what: &str) -> Vec<Line> {
 }
 
 /// All that the call will do, uncut: a person approves what they see.
-fn particulars(call: &Call) -> Vec<Line> {
+fn details(call: &Call) -> Vec<Line> {
     let arguments = &*call.arguments;
-    let (old, new) = (arguments["old_string"].as_str(), arguments["new_string"].as_str());
-    let (mut lines, mut change) = (Vec::new(), Vec::new());
+    let text_of = |key: &str| arguments[key].as_str().unwrap_or_default();
+    let mut lines = Vec::new();
+    let mut change = Vec::new();
     for (key, value) in arguments.as_object().into_iter().flatten() {
         match (call.name(), key.as_str(), value) {
             ("bash" | "edit" | "write", "justification" | "description" | "sandbox_permissions", _)
             | ("edit", "old_string", _) => {}
             ("bash", "command", Value::String(command)) => change = Line::each(Tone::Strong, "  $ ", command),
             ("write", "content", Value::String(content)) => change = diff("", content),
-            ("edit", "new_string", _) => change = diff(old.unwrap_or_default(), new.unwrap_or_default()),
+            ("edit", "new_string", _) => change = diff(text_of("old_string"), text_of("new_string")),
             (_, _, Value::String(text)) => lines.extend(Line::each(Tone::Plain, "  ", &format!("{key}: {text}"))),
             _ => lines.push(Line::new(Tone::Plain, format!("  {key}: {value}"))),
         }

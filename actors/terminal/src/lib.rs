@@ -2,7 +2,7 @@
 
 mod asks;
 mod chat;
-mod commands;
+mod dialogs;
 mod editor;
 mod open;
 mod screen;
@@ -19,13 +19,16 @@ use clap::Parser;
 use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::sync::watch;
+use troupe_client::{Client, Stop, run_app, signalled};
 use troupe_kernel::{Ctx, Definition, Fault, Plugin};
-use troupe_messages::frontend::{Stop, run_app, signalled};
 use troupe_messages::host::{App, Host};
 
-use self::chat::Chat;
-use self::screen::Screen;
+use self::chat::{Chat, Inputs};
+use self::editor::Editor;
+use self::screen::Warnings;
 
+const HISTORY_SIZE: u16 = 1000;
 const NO_TERMINAL: &str = "a conversation needs a terminal for its input and output. In a script or a pipe, use \
                            `troupe headless \"the task\"`; `troupe --help` lists the rest";
 
@@ -59,29 +62,38 @@ impl Plugin for Terminal {
 
     // It injects nothing, so that a conversation outlives the restart of any service.
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn App>(Arc::new(Runner { ctx: ctx.clone(), config: self, screen: Arc::default() }))?)
+        let runner = Runner { ctx: ctx.clone(), config: self, warnings: watch::Sender::default() };
+        Ok(ctx.provide::<dyn App>(Arc::new(runner))?)
     }
 }
 
 struct Runner {
     ctx: Ctx,
     config: Terminal,
-    screen: Arc<Screen>,
+    /// The editor sets it, for as long as it has the terminal.
+    warnings: watch::Sender<Warnings>,
 }
 
 #[async_trait]
 impl App for Runner {
     async fn run(&self, arguments: Vec<String>, signal: BoxFuture<'static, i32>) -> u8 {
-        let (config, screen) = (self.config.clone(), self.screen.clone());
-        run_app(&self.ctx, signal, move |ctx, stop| run(ctx, config, screen, arguments, stop)).await
+        let history = self.config.history_size.unwrap_or(HISTORY_SIZE);
+        let warnings = self.warnings.clone();
+        run_app(&self.ctx, signal, move |ctx, stop| run(ctx, history, warnings, arguments, stop)).await
     }
 
     fn show_diagnostic(&self, text: &str) -> bool {
-        self.screen.warn(text)
+        self.warnings.borrow().take(text)
     }
 }
 
-async fn run(ctx: Ctx, config: Terminal, screen: Arc<Screen>, arguments: Vec<String>, stop: Stop) -> Result<u8, Fault> {
+async fn run(
+    ctx: Ctx,
+    history: u16,
+    warnings: watch::Sender<Warnings>,
+    arguments: Vec<String>,
+    stop: Stop,
+) -> Result<u8, Fault> {
     let arguments = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments,
         Err(error) if error.use_stderr() => {
@@ -93,9 +105,19 @@ async fn run(ctx: Ctx, config: Terminal, screen: Arc<Screen>, arguments: Vec<Str
     if !io::stdin().is_terminal() || !io::stdout().is_terminal() || host.var("TERM") == Some("dumb") {
         return Err(NO_TERMINAL.into());
     }
-    let opening = tokio::select! {
-        opening = open::choose(&ctx, &arguments) => opening?,
+    let client = Client::new(&ctx);
+    let inputs = Inputs::listen(&ctx);
+    // What can be refused is refused before the terminal is taken over.
+    let opening = async {
+        match arguments.resume {
+            Some(id) => open::resume(&client, id).await,
+            None => open::create(&client, arguments.preset).await,
+        }
+    };
+    let root = tokio::select! {
+        root = opening => root?,
         signal = stop.clone() => return Ok(signalled(signal)),
     };
-    Chat::hold(ctx, screen, opening, config.history_size.unwrap_or(1000), stop).await
+    let editor = Editor::start(&host, history, warnings)?;
+    Chat::new(client, editor, inputs, root).run(stop).await
 }

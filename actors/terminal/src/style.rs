@@ -76,7 +76,8 @@ impl Line {
 
 /// A line of Markdown with its headings, emphasis and code marked. Every character stays, so that it can be copied.
 pub(crate) fn markdown(source: &str) -> Line {
-    let (mut line, mut done) = (Line::default(), 0);
+    let mut line = Line::default();
+    let mut done = 0;
     for (event, range) in Parser::new(source).into_offset_iter() {
         let tone = match event {
             Event::Start(Tag::Heading { .. } | Tag::Strong) => Tone::Strong,

@@ -1,15 +1,11 @@
-//! One agent's log, as lines. A stored log and a live one look the same.
+//! One agent's transcript, as lines. A stored log and a live one look the same.
 
-use std::collections::HashMap;
-
+use troupe_client::transcript::{self, Call, Entry, Part, Topic, Transcript, edits};
 use troupe_messages::content::Message;
-use troupe_messages::frontend::{Todo, edits, fresh, headline, remark, retry, todos, workflow_remark};
 use troupe_messages::ids::{CallId, Seq};
-use troupe_messages::llm::Chunk;
 use troupe_messages::log::Event;
-use troupe_messages::records::{
-    AssistantAttempt, AssistantChunk, AssistantMessage, Ending, ToolCalled, ToolResult, TurnEnd, UserMessage,
-};
+use troupe_messages::records::{AssistantChunk, Ending, ToolResult};
+use troupe_messages::todo::{Todo, TodoStatus};
 use troupe_text::glimpse;
 
 use crate::style::{Line, Tone, diff, markdown, shortened};
@@ -20,23 +16,23 @@ const DIFF_LINES: usize = 120;
 /// How much of a stored log is shown.
 const REPLAYED_LINES: usize = 500;
 /// Tools whose success says nothing that the call or another event does not.
-const TACIT: [&str; 5] = ["read", "skill", "subagent", "subagent_fork", "todo_write"];
+const SILENT_TOOLS: [&str; 5] = ["read", "skill", "subagent", "subagent_fork", "todo_write"];
 /// Begins the id of a message that the editor has echoed already.
 pub(crate) const TYPED: &str = "typed-";
 
 #[derive(Default)]
-pub(crate) struct Transcript {
+pub(crate) struct Renderer {
+    transcript: Transcript,
     lines: Vec<Line>,
-    next_seq: Seq,
+    /// The events before this one were read from the store, and may also come live.
+    live_from: Seq,
     /// What has streamed since the last line break.
     partial: String,
-    /// Whether the block that streams is reasoning.
-    streaming: Option<bool>,
-    /// Whether the reply's text came in chunks. In dsh's logs it does not.
-    streamed: bool,
+    /// What the block that streams is part of.
+    streaming: Option<Part>,
+    /// Whether any of the present reply's text has been shown.
+    shown_text: bool,
     in_fence: bool,
-    /// The tool and headline of each call that has no result yet.
-    calls: HashMap<CallId, (String, String)>,
     /// The call that the last line names.
     latest_call: Option<CallId>,
     replaying: bool,
@@ -44,22 +40,22 @@ pub(crate) struct Transcript {
     pub(crate) columns: usize,
 }
 
-impl Transcript {
+impl Renderer {
     /// Starts from a stored log.
     pub(crate) fn replay(events: &[Event], columns: usize) -> Self {
-        let mut transcript = Self { replaying: true, columns, ..Self::default() };
-        let settled = events.iter().rposition(|event| event.is::<AssistantMessage>() || event.is::<AssistantAttempt>());
+        let mut renderer = Self { replaying: true, columns, ..Self::default() };
+        let last_reply = events.iter().rposition(transcript::ends_request);
         for (index, event) in events.iter().enumerate() {
-            if Some(index) > settled || !event.is::<AssistantChunk>() {
-                transcript.hear(event);
+            if Some(index) > last_reply || !event.is::<AssistantChunk>() {
+                renderer.apply(event);
             }
         }
-        let earlier = transcript.lines.len().saturating_sub(REPLAYED_LINES);
+        let earlier = renderer.lines.len().saturating_sub(REPLAYED_LINES);
         if earlier > 0 {
             let note = format!("… {earlier} earlier lines; `troupe sessions show` prints all");
-            transcript.lines.splice(..earlier, [Line::new(Tone::Faint, note)]);
+            renderer.lines.splice(..earlier, [Line::new(Tone::Faint, note)]);
         }
-        Self { replaying: false, ..transcript }
+        Self { replaying: false, live_from: events.last().map_or(0, |last| last.seq + 1), ..renderer }
     }
 
     /// The lines that are complete and were not taken before.
@@ -75,56 +71,55 @@ impl Transcript {
 
     /// What the agent is at, in a few words.
     pub(crate) fn activity(&self) -> &str {
-        match (self.calls.values().map(|(tool, _)| tool).min(), self.streaming) {
+        match (self.transcript.running_calls().map(|call| &call.name).min(), self.streaming) {
             (Some(tool), _) => tool,
-            (None, Some(true)) => "thinking",
-            (None, Some(false)) => "writing",
+            (None, Some(Part::Reasoning)) => "thinking",
+            (None, Some(Part::Text)) => "writing",
             (None, None) => "working",
         }
     }
 
-    pub(crate) fn hear(&mut self, event: &Event) {
-        if event.seq < self.next_seq {
-            return;
+    pub(crate) fn apply(&mut self, event: &Event) {
+        if event.seq >= self.live_from
+            && let Some(entry) = self.transcript.apply(event)
+        {
+            self.render(entry);
         }
-        self.next_seq = event.seq + 1;
-        if let Some(AssistantChunk { chunk, .. }) = event.parse() {
-            match chunk {
-                Chunk::TextDelta { text, .. } => self.stream(false, &text),
-                Chunk::ReasoningDelta { text, .. } => self.stream(true, &text),
-                Chunk::BlockEnd { .. } => self.end_block(),
-                _ => {}
+    }
+
+    fn render(&mut self, entry: Entry) {
+        match entry {
+            Entry::Input(message) => self.input(&message),
+            Entry::Delta { part, text, .. } => self.stream(part, &text),
+            Entry::BlockEnded => self.end_block(),
+            Entry::Reply(reply) => {
+                if !self.shown_text {
+                    self.stream(Part::Text, &reply.message.text());
+                }
+                self.end_block();
+                self.shown_text = false;
             }
-        } else if let Some(AssistantMessage { message, .. }) = fresh(event) {
-            if !self.streamed {
-                self.stream(false, &message.text());
+            Entry::Attempt(_) => {
+                self.end_block();
+                if std::mem::take(&mut self.shown_text) {
+                    self.note(Tone::Faint, "that reply broke off, and does not count");
+                }
             }
-            self.end_block();
-            self.streamed = false;
-        } else if event.is::<AssistantAttempt>() {
-            self.end_block();
-            if std::mem::take(&mut self.streamed) {
-                self.note(Tone::Faint, "that reply broke off, and does not count");
+            Entry::Call(call) => {
+                let headline = call.headline();
+                let subject = headline.strip_prefix(&call.name).unwrap_or_default();
+                self.lines.push(Line::new(Tone::Accent, "● ").and(Tone::Strong, &call.name).and(Tone::Plain, subject));
+                self.latest_call = Some(call.id.clone());
             }
-        } else if let Some(UserMessage(message)) = fresh(event) {
-            self.input(&message);
-        } else if let Some(ToolCalled { call_id, name, arguments, .. }) = event.parse() {
-            let headline = headline(&name, &serde_json::from_str(&arguments).unwrap_or_default());
-            let subject = headline.strip_prefix(&name).unwrap_or_default();
-            self.lines.push(Line::new(Tone::Accent, "● ").and(Tone::Strong, &name).and(Tone::Plain, subject));
-            self.latest_call = Some(call_id.clone());
-            self.calls.insert(call_id, (name, headline));
-        } else if let Some(result) = fresh(event) {
-            self.result(&result);
-        } else if let Some(TurnEnd { reason, .. }) = event.parse() {
-            self.end_block();
-            self.ending(&reason);
-        } else if let Some(todos) = todos(event) {
-            self.lines.extend(todos.iter().map(todo));
-        } else if let Some(line) = retry(event) {
-            self.note(Tone::Warning, &line);
-        } else if let Some(line) = remark(event).or_else(|| workflow_remark(event)) {
-            self.note(Tone::Faint, &line);
+            Entry::Result { call, result } => self.result(call.as_deref(), &result),
+            Entry::Todos(todos) => self.lines.extend(todos.iter().map(todo)),
+            Entry::Note(note) if note.is_warning() => self.note(Tone::Warning, &note.text),
+            Entry::Note(note) if note.topic != Topic::History => self.note(Tone::Faint, &note.text),
+            Entry::TurnEnded(end) => {
+                self.end_block();
+                self.ending(&end.reason);
+            }
+            _ => {}
         }
     }
 
@@ -134,7 +129,7 @@ impl Transcript {
 
     fn styled(&self, line: &str) -> Line {
         match self.streaming {
-            Some(true) => Line::new(Tone::Faint, line).wrapped(self.columns),
+            Some(Part::Reasoning) => Line::new(Tone::Faint, line).wrapped(self.columns),
             _ if is_fence(line) => Line::new(Tone::Faint, line),
             _ if self.in_fence => Line::new(Tone::Accent, line),
             _ if line.starts_with("    ") || line.starts_with('|') => markdown(line),
@@ -142,15 +137,16 @@ impl Transcript {
         }
     }
 
-    fn stream(&mut self, reasoning: bool, text: &str) {
+    fn stream(&mut self, part: Part, text: &str) {
         if text.is_empty() {
             return;
         }
-        if self.streaming != Some(reasoning) {
+        if self.streaming != Some(part) {
             self.end_block();
             self.lines.push(Line::default());
         }
-        (self.streaming, self.streamed) = (Some(reasoning), self.streamed || !reasoning);
+        self.streaming = Some(part);
+        self.shown_text |= part == Part::Text;
         for piece in text.split_inclusive('\n') {
             self.partial.push_str(piece);
             if piece.ends_with('\n') {
@@ -169,7 +165,8 @@ impl Transcript {
         if !self.partial.is_empty() {
             self.end_line();
         }
-        (self.streaming, self.in_fence) = (None, false);
+        self.streaming = None;
+        self.in_fence = false;
     }
 
     fn input(&mut self, message: &Message) {
@@ -187,19 +184,20 @@ impl Transcript {
         }
     }
 
-    fn result(&mut self, result: &ToolResult) {
-        let (message, edits) = (&result.message, edits(result));
-        let (tool, headline) = message.tool_call_id.as_ref().and_then(|id| self.calls.remove(id)).unwrap_or_default();
-        let failed = message.is_error == Some(true);
-        if !failed && TACIT.contains(&tool.as_str()) {
+    fn result(&mut self, call: Option<&Call>, result: &ToolResult) {
+        let failed = result.message.is_error == Some(true);
+        if !failed && call.is_some_and(|call| SILENT_TOOLS.contains(&call.name.as_str())) {
             return;
         }
         // Calls that overlap are named first and answered later.
-        if self.latest_call.take() != message.tool_call_id {
-            self.lines.push(Line::new(Tone::Faint, format!("  {headline}:")));
+        let latest = self.latest_call.take();
+        if let Some(call) = call.filter(|call| latest.as_ref() != Some(&call.id)) {
+            self.lines.push(Line::new(Tone::Faint, format!("  {}:", call.headline())));
         }
+        let edits = edits(result);
         if edits.is_empty() {
-            let (text, tone) = (message.text(), if failed { Tone::Bad } else { Tone::Faint });
+            let text = result.message.text();
+            let tone = if failed { Tone::Bad } else { Tone::Faint };
             let mut lines: Vec<_> = text.lines().map(|line| Line::new(tone, format!("  {}", clipped(line)))).collect();
             // An exit code and the like come last.
             let last = (lines.len() > OUTPUT_LINES).then(|| lines.pop()).flatten();
@@ -230,9 +228,9 @@ fn clipped(line: &str) -> String {
 }
 
 fn todo(todo: &Todo) -> Line {
-    let (tone, mark) = match todo.status.as_str() {
-        "completed" => (Tone::Faint, 'x'),
-        "in_progress" => (Tone::Accent, '>'),
+    let (tone, mark) = match todo.status {
+        TodoStatus::Completed => (Tone::Faint, 'x'),
+        TodoStatus::InProgress => (Tone::Accent, '>'),
         _ => (Tone::Plain, ' '),
     };
     Line::new(tone, format!("  [{mark}] {}", glimpse(&todo.content)))

@@ -69,8 +69,15 @@ impl Drop for Redirection {
     }
 }
 
-/// The terminal's columns and rows.
-pub(crate) fn size() -> (usize, usize) {
-    let size = tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_col > 0);
-    size.map_or((80, 24), |size| (size.ws_col.into(), size.ws_row.into()))
+pub(crate) struct Size {
+    pub(crate) columns: usize,
+    pub(crate) rows: usize,
+}
+
+/// The terminal's size, or the classic one if it reports none.
+pub(crate) fn size() -> Size {
+    match tcgetwinsize(io::stdout()) {
+        Ok(size) if size.ws_col > 0 => Size { columns: size.ws_col.into(), rows: size.ws_row.into() },
+        _ => Size { columns: 80, rows: 24 },
+    }
 }
