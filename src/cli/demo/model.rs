@@ -12,7 +12,7 @@ use troupe::messages::ids::SessionId;
 use troupe::messages::llm::{Adapter, Chunk, Chunks, Request};
 use troupe::testing::{Gate, Reply, ScriptedModel};
 
-use super::stage::Set;
+use super::folder::Folder;
 
 /// A file beside the project, which the sandbox must keep a command from writing.
 pub(super) const OUTSIDE: &str = "outside.txt";
@@ -23,7 +23,7 @@ const SURVIVORS: usize = 60;
 
 /// Gates that hold agents in mid-reply, for the crash and for the kill.
 #[derive(Clone, Default)]
-pub(super) struct Traps {
+pub(super) struct Gates {
     pub(super) crash: Gate,
     pub(super) victim: Arc<OnceLock<SessionId>>,
     pub(super) kill: Gate,
@@ -36,21 +36,25 @@ pub(super) struct Model {
 }
 
 impl Model {
-    pub(super) fn new(set: &Set, traps: Option<Traps>) -> io::Result<Self> {
+    pub(super) fn new(folder: &Folder, gates: Option<Gates>) -> io::Result<Self> {
         let script = ScriptedModel::from_fn(move |request| match agent_number(request) {
-            Some(number) => sign_the_ledger(request, number, traps.as_ref()),
+            Some(number) => sign_the_ledger(request, number, gates.as_ref()),
             None => add_quick_start(request),
         });
-        Ok(Self { script, record: Arc::new(File::options().create(true).append(true).open(set.replies())?) })
+        Ok(Self { script, record: Arc::new(File::options().create(true).append(true).open(folder.replies())?) })
     }
 }
 
 impl Adapter for Model {
     fn stream(&self, request: Request) -> Chunks {
-        let (number, step, record) = (agent_number(&request), step(&request), self.record.clone());
+        let number = agent_number(&request);
+        let step = step(&request);
+        let record = self.record.clone();
         let note = move |what: &str| {
-            // A line that is lost shows as missing work in the closing count.
-            let _ = number.map(|number| (&*record).write_all(format!("{what} {number} {step}\n").as_bytes()));
+            if let Some(number) = number {
+                // A line that is lost shows as missing work in the closing count.
+                let _ = (&*record).write_all(format!("{what} {number} {step}\n").as_bytes());
+            }
         };
         note("began");
         let reply = self.script.stream(request).inspect(move |chunk| {
@@ -91,17 +95,17 @@ fn add_quick_start(request: &Request) -> Reply {
     }
 }
 
-fn sign_the_ledger(request: &Request, number: usize, traps: Option<&Traps>) -> Reply {
+fn sign_the_ledger(request: &Request, number: usize, gates: Option<&Gates>) -> Reply {
     if step(request) == 0 {
         return Reply::call("bash", json!({"description": "Sign", "command": format!("echo {number} >> ledger")}));
     }
     let reply = Reply::say(format!("Agent {number} has signed.")).chunks(4);
-    match (traps, &request.agent) {
-        (Some(traps), Some(agent)) if number == VICTIM => {
-            traps.victim.get_or_init(|| agent.id().clone());
-            reply.held(&traps.crash)
+    match (gates, &request.agent) {
+        (Some(gates), Some(agent)) if number == VICTIM => {
+            gates.victim.get_or_init(|| agent.id().clone());
+            reply.held(&gates.crash)
         }
-        (Some(traps), _) if number > SURVIVORS => reply.held(&traps.kill),
+        (Some(gates), _) if number > SURVIVORS => reply.held(&gates.kill),
         _ => reply,
     }
 }

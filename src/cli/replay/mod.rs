@@ -2,28 +2,28 @@
 //! of its workspace, and reports the first point where the two runs differ.
 
 mod names;
+mod player;
 mod progress;
+mod recording;
 mod scratch;
-mod script;
-mod stage;
+mod tracker;
 
 use std::path::PathBuf;
 
 use anyhow::Context;
-use troupe::messages::frontend::signalled;
 use troupe::messages::ids::SessionId;
+use troupe::messages::machine::Machine;
 use troupe::messages::policy::Mode;
-use troupe::messages::remote::Remote;
 use troupe::messages::store::{Detail, Stored};
 use troupe::testing::MemoryStore;
 use troupe::{Ctx, Fault, Plugin};
+use troupe_client::signalled;
 
 use self::names::Names;
+use self::player::Player;
 use self::progress::Progress;
+use self::recording::{Compare, Recording};
 use self::scratch::Scratch;
-use self::script::{Compare, Script};
-use self::stage::Stage;
-use super::sessions::text::count;
 use super::sessions::{Archive, export};
 use super::{Launch, print};
 
@@ -76,9 +76,8 @@ impl Plugin for NoHooks {
 pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     let logs = match (&args.file, &args.id) {
         (Some(file), _) => {
-            let text = std::fs::read_to_string(file).map_err(anyhow::Error::from);
-            text.and_then(|text| Ok(export::parse(&text)?.logs))
-                .with_context(|| format!("cannot replay {}", file.display()))?
+            let read = || export::parse(&std::fs::read(file)?);
+            read().with_context(|| format!("cannot replay {}", file.display()))?.logs
         }
         (None, id) => {
             Archive::with(launch, async |archive| gather(archive, id.as_deref().unwrap_or("").into()).await).await?
@@ -88,7 +87,7 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
     if let Some(owner) = root.owner() {
         anyhow::bail!("session {} is a subagent; replay its parent, {owner}", root.id);
     }
-    let lowered = !args.full_access && logs.iter().any(script::had_full_access);
+    let lowered = !args.full_access && logs.iter().any(recording::had_full_access);
     if lowered {
         tracing::warn!("this session had full access, and is replayed without; --full-access lifts the sandbox");
     }
@@ -97,57 +96,55 @@ pub(super) async fn run(args: Args, launch: &Launch) -> anyhow::Result<u8> {
         (false, true) => Compare::AllButContext,
         (false, false) => Compare::All,
     };
-    let scripts: Vec<_> = logs.iter().map(|log| Script::of(log, compare)).collect();
+    let recordings: Vec<_> = logs.iter().map(|log| Recording::of(log, compare)).collect();
     drop(logs);
 
-    let (home, signal) = (launch.environment.home(), launch.signal()?);
+    let home = launch.environment.home();
+    let signal = launch.signal()?;
     let scratch = Scratch::new(args.workspace.as_ref().unwrap_or(&root.cwd), &root.cwd, home, args.keep)?;
     let names = Names::new([(root.cwd.clone(), scratch.workspace.clone()), (home.to_owned(), scratch.home.clone())]);
     let builder = launch.builder("headless").home(&scratch.home).workspace(&scratch.workspace).protect(home);
     let troupe = builder.define::<NoStore<false>>().define::<NoStore<true>>().define::<NoHooks>().start().await?;
-    if Remote::current(troupe.ctx()).is_some() {
+    if !Machine::of(troupe.ctx())?.is_local {
         troupe.shutdown().await;
         anyhow::bail!("a replay runs on this machine: leave out the row `remote`, and name a copy with --workspace");
     }
-    let stage = Stage::new(&troupe, Progress::new(scripts, names, compare));
+    let player = Player::new(troupe.ctx(), Progress::new(recordings, names, compare));
     // Whatever the log says, since a file may come from anywhere.
     let ceiling = (!args.full_access).then_some(Mode::WorkspaceWrite);
     let outcome = tokio::select! {
-        played = stage.play(ceiling) => played.map(|()| None),
+        played = player.play(&scratch.workspace, ceiling) => played.map(|()| None),
         signal = signal => Ok(Some(signal)),
     };
-    let (difference, (steps, agents)) = stage.verdict();
+    let verdict = player.verdict();
     troupe.shutdown().await;
     if args.keep {
         eprintln!("The replay's workspace is {}", scratch.workspace.display());
     }
-    match (outcome?, difference) {
+    match (outcome?, verdict) {
         (Some(signal), _) => Ok(signalled(signal)),
-        (None, Some(difference)) => print(difference).map(|()| 1),
-        (None, None) => {
-            print(format_args!("No difference in {} of {}.\n", count(steps, "step"), count(agents, "agent")))
-                .map(|()| 0)
-        }
+        (None, Ok(alike)) => print(alike).map(|()| 0),
+        (None, Err(difference)) => print(difference).map(|()| 1),
     }
 }
 
 /// The session, then its subagents. A fork is replayed from its very start, so the subagents that it
 /// inherited the work of come too, as its own.
 async fn gather(archive: &Archive, id: SessionId) -> anyhow::Result<Vec<Stored>> {
-    let (root, families) = (archive.read(&id, Detail::WithoutChunks).await?, archive.families().await?);
-    let mut children: Vec<_> = families.below(&id).into_iter().map(|(_, child)| child.header.id).collect();
-    let mut logs = Vec::new();
-    for child in script::children_named(&root.events).filter(|child| families.is_child(child)).collect::<Vec<_>>() {
-        if !children.contains(&child) {
+    let mut logs = vec![archive.read(&id, Detail::WithoutChunks).await?];
+    let mut below = archive.client.descendants(&id).await?;
+    for child in recording::children_named(&logs[0].events).collect::<Vec<_>>() {
+        let is_own = below.iter().any(|own| own.header.id == child);
+        // One that never left the queue has no log.
+        if !is_own && archive.client.header(&child).await.is_ok_and(|header| header.owner().is_some()) {
             let mut log = archive.read(&child, Detail::WithoutChunks).await?;
             log.header.parent_session = Some(id.clone());
             logs.push(log);
-            children.extend(families.below(&child).into_iter().map(|(_, below)| below.header.id));
+            below.extend(archive.client.descendants(&child).await?);
         }
     }
-    for child in &children {
-        logs.push(archive.read(child, Detail::WithoutChunks).await?);
+    for child in &below {
+        logs.push(archive.read(&child.header.id, Detail::WithoutChunks).await?);
     }
-    logs.insert(0, root);
     Ok(logs)
 }

@@ -68,9 +68,9 @@ fn without_id(piece: &str) -> &str {
 /// The length of the id that `text` starts with: a UUID, or a dash and 16 hex digits as in a job's id.
 fn id_length(text: &str) -> Option<usize> {
     let fits = |shape: &&str| {
-        let (mut bytes, mut shape) = (text.bytes(), shape.bytes());
+        let mut bytes = text.bytes();
         let kind = |byte: u8| if byte.is_ascii_hexdigit() { b'x' } else { byte };
-        shape.all(|wanted| bytes.next().is_some_and(|byte| byte != b'x' && kind(byte) == wanted))
+        shape.bytes().all(|wanted| bytes.next().is_some_and(|byte| byte != b'x' && kind(byte) == wanted))
             && bytes.next().is_none_or(|next| !next.is_ascii_hexdigit())
     };
     ["xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx", "-xxxxxxxxxxxxxxxx"].into_iter().find(fits).map(str::len)

@@ -49,7 +49,8 @@ fn copy(source: &Path, target: &Path, skipped: &[PathBuf]) -> anyhow::Result<()>
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(source.join(&folder)).with_context(|| source.join(&folder).display().to_string())? {
             let entry = entry?;
-            let (from, inner) = (entry.path(), folder.join(entry.file_name()));
+            let from = entry.path();
+            let inner = folder.join(entry.file_name());
             let to = target.join(&inner);
             let copied = entry.metadata().and_then(|metadata| match metadata.file_type() {
                 _ if skipped.contains(&from) => Ok(()),

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use troupe::messages::attachments::Image;
 use troupe::messages::ids::SessionId;
 use troupe::messages::log::{Event, FirstLine};
 use troupe::messages::store::{Detail, Stored};
+use troupe_text::saved;
 
 use super::Archive;
 use super::text::json_line;
@@ -41,9 +42,13 @@ pub(in crate::cli) struct Export {
 
 /// Exits 1 if a log is damaged or an image is gone, since the export then lacks something.
 pub(super) async fn run(archive: &Archive, root: &SessionId, scope: Scope) -> anyhow::Result<u8> {
-    let below = if scope.tree { archive.families().await?.below(root) } else { Vec::new() };
-    let (mut lacking, mut images) = (false, BTreeMap::new());
-    for id in [root].into_iter().chain(below.iter().map(|(_, child)| &child.header.id)) {
+    let mut ids = vec![root.clone()];
+    if scope.tree {
+        ids.extend(archive.client.descendants(root).await?.into_iter().map(|child| child.header.id));
+    }
+    let mut lacking = false;
+    let mut images = BTreeMap::new();
+    for id in &ids {
         let stored = archive.read(id, Detail::All).await?;
         lacking |= stored.damage.is_some();
         if scope.images {
@@ -81,9 +86,10 @@ pub(super) fn find_images(log: &Stored, found: &mut BTreeMap<String, Image>) {
 }
 
 /// Reads what [`run`] printed.
-pub(in crate::cli) fn parse(text: &str) -> anyhow::Result<Export> {
+pub(in crate::cli) fn parse(bytes: &[u8]) -> anyhow::Result<Export> {
+    let text = saved::text(bytes).map_err(|problem| anyhow!("it {problem}"))?;
     let mut export = Export::default();
-    let lines = text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     for (line, number) in lines {
         if let (Ok(event), Some(log)) = (serde_json::from_str::<Event>(line), export.logs.last_mut()) {
             log.next_seq = event.seq.saturating_add(1);

@@ -1,7 +1,8 @@
 //! `troupe sessions import`: storing what `export` printed, perhaps from another store or machine.
 
 use std::collections::BTreeMap;
-use std::io::{self, IsTerminal};
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -30,7 +31,8 @@ pub(super) async fn run(archive: &Archive, file: Option<PathBuf>, workspace: Opt
 
     let gained = archive.sessions.import(logs).await.with_context(|| format!("cannot import {name}"))?;
     for ((id, size), gained) in sizes.into_iter().zip(gained) {
-        let (id, events) = (one_line(id.as_str()), count(usize::try_from(gained)?, "event"));
+        let id = one_line(id.as_str());
+        let events = count(usize::try_from(gained)?, "event");
         print(match gained {
             _ if gained == size => format!("Imported {id}, {events}\n"),
             0 => format!("Nothing new for {id}\n"),
@@ -49,7 +51,12 @@ pub(super) async fn run(archive: &Archive, file: Option<PathBuf>, workspace: Opt
 
 fn read(file: Option<PathBuf>) -> anyhow::Result<Export> {
     ensure!(file.is_some() || !io::stdin().is_terminal(), "name a file, or pipe `troupe sessions export` in");
-    let export = export::parse(&file.map_or_else(|| io::read_to_string(io::stdin()), std::fs::read_to_string)?)?;
+    let mut bytes = Vec::new();
+    match file {
+        Some(file) => File::open(file)?.read_to_end(&mut bytes)?,
+        None => io::stdin().read_to_end(&mut bytes)?,
+    };
+    let export = export::parse(&bytes)?;
     if let Some(version) = export.versions.iter().find(|version| **version != FORMAT) {
         anyhow::bail!("it is in format version {version}, and this troupe imports version {FORMAT}");
     }

@@ -5,19 +5,19 @@ mod import;
 mod request;
 pub(super) mod text;
 mod transcript;
-pub(super) mod tree;
+mod tree;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use troupe::Troupe;
 use troupe::messages::attachments::Attachments;
 use troupe::messages::ids::SessionId;
 use troupe::messages::log::Header;
 use troupe::messages::session::{Query, SessionError, Sessions, Summary};
 use troupe::messages::store::{Detail, Store, Stored};
+use troupe_client::{Client, new_session_id};
 
 use self::export::Scope;
 use self::text::{json_line, one_line, table, time};
@@ -114,7 +114,7 @@ struct List {
 
 /// The stored sessions of a runtime.
 pub(super) struct Archive {
-    troupe: Troupe,
+    pub(super) client: Client,
     sessions: Arc<dyn Sessions>,
     store: Arc<dyn Store>,
 }
@@ -144,7 +144,7 @@ impl Archive {
     ) -> anyhow::Result<T> {
         let troupe = launch.builder("headless").start().await?;
         let outcome = match (troupe.ctx().service(), troupe.ctx().service()) {
-            (Ok(sessions), Ok(store)) => work(&Self { troupe: troupe.clone(), sessions, store }).await,
+            (Ok(sessions), Ok(store)) => work(&Self { client: Client::new(troupe.ctx()), sessions, store }).await,
             (Err(missing), _) | (_, Err(missing)) => Err(missing.into()),
         };
         troupe.shutdown().await;
@@ -152,7 +152,7 @@ impl Archive {
     }
 
     /// Reads a log, and says so if that is only its good prefix.
-    pub(super) async fn read(&self, id: &SessionId, detail: Detail) -> anyhow::Result<Stored> {
+    pub(super) async fn read(&self, id: &SessionId, detail: Detail) -> Result<Stored, SessionError> {
         let stored = self.store.read(id, detail).await?;
         if let Some(damage) = &stored.damage {
             tracing::warn!("the log of session {id} is damaged: {damage}");
@@ -161,14 +161,16 @@ impl Archive {
     }
 
     fn attachments(&self) -> anyhow::Result<Arc<dyn Attachments>> {
-        self.troupe.ctx().service().context("this profile keeps no images")
+        self.client.ctx().service().context("this profile keeps no images")
     }
 
     async fn list(&self, list: List) -> anyhow::Result<()> {
         let mut query = Query::default();
-        query.cwd =
-            troupe::messages::remote::host(self.troupe.ctx()).ok().filter(|_| list.here).map(|host| host.cwd.clone());
-        (query.unfinished, query.children) = (list.unfinished, list.children);
+        if list.here {
+            query.cwd = Some(self.client.default_workspace()?);
+        }
+        query.unfinished = list.unfinished;
+        query.children = list.children;
         query.limit = (!list.all).then(|| list.limit.saturating_add(1));
         let mut found = self.sessions.list(query).await?;
         let more = !list.all && found.len() > list.limit;
@@ -187,7 +189,7 @@ impl Archive {
     }
 
     async fn fork(&self, from: &SessionId, turn: Option<u32>, id: Option<String>) -> anyhow::Result<()> {
-        let id = SessionId::from(id.unwrap_or_else(|| format!("session-{}", SessionId::random())));
+        let id = id.map_or_else(new_session_id, SessionId::from);
         let header = Header::new(id.clone(), self.sessions.header(from).await?.cwd);
         self.sessions.fork(from, turn, header).await?;
         print(format_args!("{}\n", one_line(id.as_str())))
@@ -196,7 +198,9 @@ impl Archive {
     async fn verify(&self, ids: Vec<String>) -> anyhow::Result<u8> {
         let mut ids: Vec<_> = ids.into_iter().map(SessionId::from).collect();
         if ids.is_empty() {
-            ids = self.everything().await?.into_iter().map(|summary| summary.header.id).collect();
+            let mut query = Query::default();
+            query.children = true;
+            ids = self.sessions.list(query).await?.into_iter().map(|summary| summary.header.id).collect();
         }
         let mut failed = false;
         for id in &ids {
@@ -211,9 +215,10 @@ impl Archive {
     async fn check(&self, id: &SessionId) -> anyhow::Result<String> {
         let stored = self.store.read(id, Detail::All).await?;
         if let Some(damage) = stored.damage {
-            let remedy = match self.store.is_shared() {
-                true => "A fork keeps the turns before",
-                false => "Resuming it keeps the original aside and continues from the rest",
+            let remedy = if self.store.is_shared() {
+                "A fork keeps the turns before"
+            } else {
+                "Resuming it keeps the original aside and continues from the rest"
             };
             anyhow::bail!("damaged: {damage}. {remedy}");
         }
@@ -222,41 +227,19 @@ impl Archive {
     }
 
     async fn remove(&self, ids: Vec<String>) -> anyhow::Result<u8> {
-        let (families, mut failed) = (self.families().await?, false);
-        for id in ids.into_iter().map(SessionId::from) {
-            if let Err(error) = self.remove_tree(&families, &id).await {
-                super::report(&error);
-                failed = true;
-            }
-        }
-        Ok(failed.into())
-    }
-
-    /// The root goes first: if it is in use, so may its subagents be, and nothing is removed.
-    async fn remove_tree(&self, families: &tree::Families, root: &SessionId) -> anyhow::Result<()> {
-        self.sessions.remove(root).await?;
-        let mut removed = 0;
-        for (_, child) in families.below(root).into_iter().filter(|(_, child)| !child.foreign) {
-            match self.sessions.remove(&child.header.id).await {
-                Ok(()) => removed += 1,
-                Err(SessionError::NotFound(_)) => {}
+        let mut failed = false;
+        for id in ids {
+            let shown = one_line(&id);
+            match self.client.remove(&id.into()).await {
+                Ok(0) => print(format_args!("Removed {shown}\n"))?,
+                Ok(below) => print(format_args!("Removed {shown} and {}\n", text::count(below, "subagent")))?,
                 Err(error) => {
-                    return Err(error).with_context(|| format!("{root} is removed, but not all of its subagents"));
+                    super::report(&error.into());
+                    failed = true;
                 }
             }
         }
-        let subagents = if removed > 0 { format!(" and {}", text::count(removed, "subagent")) } else { String::new() };
-        print(format_args!("Removed {}{subagents}\n", one_line(root.as_str())))
-    }
-
-    async fn everything(&self) -> anyhow::Result<Vec<Summary>> {
-        let mut query = Query::default();
-        query.children = true;
-        Ok(self.sessions.list(query).await?)
-    }
-
-    pub(super) async fn families(&self) -> anyhow::Result<tree::Families> {
-        Ok(tree::Families::of(self.everything().await?))
+        Ok(failed.into())
     }
 }
 
@@ -264,8 +247,10 @@ fn row(summary: &Summary) -> [String; 5] {
     let state = match summary {
         Summary { foreign: true, .. } => "dsh",
         Summary { unfinished: true, .. } => "unfinished",
-        _ => "done",
+        // The index does not know how the work ended.
+        _ => "idle",
     };
-    let (header, title) = (&summary.header, summary.title.clone().unwrap_or_default());
+    let header = &summary.header;
+    let title = summary.title.clone().unwrap_or_default();
     [header.id.to_string(), time(summary.updated_at), state.into(), header.cwd.display().to_string(), title]
 }

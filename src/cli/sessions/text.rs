@@ -16,9 +16,10 @@ fn acts(c: char) -> bool {
 /// Writes each character that `acts`, and is not `kept`, as JSON would escape it.
 fn escape(text: &str, kept: &[char]) -> String {
     text.chars().fold(String::with_capacity(text.len()), |mut safe, c| {
-        match acts(c) && !kept.contains(&c) {
-            true => _ = write!(safe, "\\u{:04x}", u32::from(c)),
-            false => safe.push(c),
+        if acts(c) && !kept.contains(&c) {
+            let _ = write!(safe, "\\u{:04x}", u32::from(c));
+        } else {
+            safe.push(c);
         }
         safe
     })

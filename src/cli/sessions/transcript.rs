@@ -1,13 +1,9 @@
 //! `troupe sessions show`: a conversation, for people to read.
 
 use troupe::messages::content::{Block, Message};
-use troupe::messages::log::{Event, Record, SurfaceOp};
-use troupe::messages::records::{
-    ActorRestarted, AssistantAttempt, AssistantMessage, EndSeed, InputSetAside, ToolResult, TurnEnd, TurnStart,
-    UserMessage,
-};
-use troupe::messages::store::{Salvaged, Stored, Title};
-use troupe::messages::workflow::RunEnd;
+use troupe::messages::log::Event;
+use troupe::messages::store::{Stored, Title};
+use troupe_client::transcript::{Entry, Topic, Transcript};
 
 use super::text::{count, indented, one_line, time};
 use crate::cli::print;
@@ -28,51 +24,45 @@ pub(super) fn show(stored: &Stored) -> anyhow::Result<()> {
         ),
     ];
     for (name, value) in facts {
-        value.map_or(Ok(()), |value| print(format_args!("{name:9}  {}\n", one_line(&value))))?;
+        if let Some(value) = value {
+            print(format_args!("{name:9}  {}\n", one_line(&value)))?;
+        }
     }
-    let (mut requests, mut open) = (0, false);
+    let mut transcript = Transcript::default();
+    let mut requests = 0;
+    let mut in_turn = false;
     for event in &stored.events {
-        requests += usize::from(super::request::ends_one(event));
-        open = event.is::<TurnStart>() || (open && !event.is::<TurnEnd>());
-        print(entry(event, requests).unwrap_or_default())?;
+        let Some(entry) = transcript.apply(event) else { continue };
+        match entry {
+            Entry::TurnStarted(_) => in_turn = true,
+            Entry::TurnEnded(_) => in_turn = false,
+            Entry::Reply(_) | Entry::Attempt(_) => requests += 1,
+            _ => {}
+        }
+        print(render(entry, event.time, requests))?;
     }
-    print(if open { "-- the turn is still open\n" } else { "" })
+    print(if in_turn { "-- the turn is still open\n" } else { "" })
 }
 
-fn entry(event: &Event, request: usize) -> Option<String> {
-    let note = |text: String| format!("-- {}\n", one_line(&text));
-    let replaces = event.surface_op.is_some_and(|op| op != SurfaceOp::Append);
-    Some(match &*event.kind {
-        TurnStart::TYPE => format!("\n== turn {}, {}\n", event.parse::<TurnStart>()?.turn, time(event.time)),
-        TurnEnd::TYPE => note(event.parse::<TurnEnd>()?.reason.to_string()),
-        UserMessage::TYPE => match event.parse()? {
-            UserMessage(message) if message.source.kind == "user" => section("user", &message.text()),
-            UserMessage(message) if replaces => section("summary, in place of earlier messages", &message.text()),
-            UserMessage(message) => section(&message.source.kind, &excerpt(&message.text())),
-        },
-        AssistantMessage::TYPE if !replaces => reply(&event.parse::<AssistantMessage>()?.message, request),
-        ToolResult::TYPE if !replaces => {
-            let message = event.parse::<ToolResult>()?.message;
-            section(
-                if message.is_error == Some(true) { "result (failed)" } else { "result" },
-                &excerpt(&message.text()),
-            )
+fn render(entry: Entry, logged_at: u64, request: usize) -> String {
+    let note = |text: &str| format!("-- {}\n", one_line(text));
+    match entry {
+        Entry::TurnStarted(turn) => format!("\n== turn {turn}, {}\n", time(logged_at)),
+        Entry::TurnEnded(end) => note(&end.reason.to_string()),
+        Entry::Input(message) if message.source.kind == "user" => section("user", &message.text()),
+        Entry::Input(message) => section(&message.source.kind, &excerpt(&message.text())),
+        Entry::Replacement(message) => section("summary, in place of earlier messages", &message.text()),
+        Entry::Reply(whole) => reply(&whole.message, request),
+        Entry::Attempt(None) => note(&format!("request {request} got no reply")),
+        Entry::Attempt(Some(failure)) => note(&format!("request {request} got no reply: {failure}")),
+        Entry::Result { result, .. } => {
+            let heading = if result.message.is_error == Some(true) { "result (failed)" } else { "result" };
+            section(heading, &excerpt(&result.message.text()))
         }
-        AssistantAttempt::TYPE => {
-            let failure = event.parse::<AssistantAttempt>()?.failure.map(|failure| format!(": {failure}"));
-            note(format!("request {request} got no reply{}", failure.unwrap_or_default()))
-        }
-        EndSeed::TYPE if event.parse::<EndSeed>()?.inherited => note("forked here".into()),
-        ActorRestarted::TYPE => {
-            event.parse().map(|it: ActorRestarted| note(format!("{} restarted: {}", it.actor, it.cause)))?
-        }
-        InputSetAside::TYPE => note(format!("input was set aside: {}", event.parse::<InputSetAside>()?.cause)),
-        Salvaged::TYPE => {
-            event.parse().map(|it: Salvaged| note(format!("salvaged: {}; see {}", it.damage, it.original)))?
-        }
-        RunEnd::TYPE => section("workflow", &event.parse::<RunEnd>()?.0.to_string()),
-        _ => return None,
-    })
+        Entry::Note(remark) if matches!(remark.topic, Topic::Fault | Topic::History) => note(&remark.text),
+        Entry::RunStopped(report) => section("workflow", &report.to_string()),
+        _ => String::new(),
+    }
 }
 
 fn reply(message: &Message, request: usize) -> String {

@@ -4,12 +4,14 @@ use futures::StreamExt;
 use troupe::Fault;
 use troupe::kernel::{Error, Next};
 use troupe::messages::agent::{Agent, Recovery, RequestError};
+use troupe::messages::compaction::CompactionSummary;
 use troupe::messages::content::Block;
 use troupe::messages::llm::{Adapter, Chunk, Chunks, Failure, Finish, FinishKind, Purpose, Request, Route, Usage};
 use troupe::messages::records::Ending;
 
-use super::{Stage, is_natural};
-use crate::cli::replay::script::Kind;
+use super::{Player, is_natural};
+use crate::cli::replay::recording::Kind;
+use crate::cli::replay::tracker::Update;
 
 /// The code of the failure with which a request is answered where the recorded turn ends.
 const TURN_ENDS: &str = "REPLAY_TURN_ENDS";
@@ -23,13 +25,14 @@ impl Adapter for Absent {
     }
 }
 
-impl Stage {
+impl Player {
     /// Gives a route to each recorded provider that this profile lacks.
     pub(super) fn fill_in_routes(&self) -> Result<(), Error> {
-        let providers: Vec<_> = self.read(|it| it.scripts.iter().flat_map(|script| script.providers.clone()).collect());
+        let providers: Vec<_> =
+            self.read(|it| it.recordings.iter().flat_map(|recording| recording.providers.clone()).collect());
         for provider in providers {
-            if self.0.ctx.entries::<Route>().named(&provider).is_none() {
-                self.0.ctx.register(Route::new(provider, Absent))?;
+            if self.ctx.entries::<Route>().named(&provider).is_none() {
+                self.ctx.register(Route::new(provider, Absent))?;
             }
         }
         Ok(())
@@ -48,7 +51,7 @@ impl Stage {
                 let usual = if message.calls().next().is_some() { FinishKind::ToolCalls } else { FinishKind::Stop };
                 // dsh does not log a reply's finish, only the end of its turn.
                 let cut = self.read(|it| {
-                    let after = it.script(agent.id()).and_then(|script| script.points.get(1));
+                    let after = it.recording(agent.id()).and_then(|recording| recording.points.get(1));
                     after.is_some_and(|point| matches!(point.kind, Kind::End(Ending::MaxTokens)))
                 });
                 stream(
@@ -60,7 +63,7 @@ impl Stage {
             Some(Kind::Overflow(failure)) => failed(failure),
             Some(Kind::End(ending)) if !is_natural(&ending) => failed(Failure::new(TURN_ENDS, ending.to_string())),
             _ => {
-                self.change(|progress| progress.unexpected_request(agent.id()));
+                self.tracker.tell(Update::UnexpectedRequest(agent.id().clone()));
                 futures::stream::pending().boxed()
             }
         })
@@ -76,14 +79,8 @@ impl Stage {
 
     /// The recorded summary for the compaction that is under way.
     fn summary(&self, agent: &Agent) -> Chunks {
-        let done = {
-            let session = agent.session();
-            let state = session.state();
-            let all = state.records.get("compaction/summary").into_iter().flatten();
-            all.filter(|event| event.seq >= state.own_from).count()
-        };
-        let recorded = self.read(|progress| progress.script(agent.id())?.summaries.get(done).cloned());
-        match recorded.and_then(|summary| serde_json::from_value(summary["summary"].clone()).ok()) {
+        let done = agent.session().state().own::<CompactionSummary>().count();
+        match self.read(|progress| progress.recording(agent.id())?.summaries.get(done).cloned()) {
             Some(blocks) => stream(self.blocks_to_live(blocks), None, FinishKind::Stop),
             None => failed(Failure::new(TURN_ENDS, "the recording has no summary here")),
         }

@@ -5,10 +5,10 @@ use std::fmt;
 
 use anyhow::Context;
 
-use super::stage::Set;
+use super::folder::Folder;
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Tally {
+pub(super) struct Count {
     /// Agents whose command ran.
     pub(super) signed: usize,
     /// Agents whose last reply was given whole.
@@ -18,10 +18,10 @@ pub(super) struct Tally {
     replies_cut_short: usize,
 }
 
-impl Tally {
-    pub(super) fn count(set: &Set) -> anyhow::Result<Self> {
-        let ledger = std::fs::read_to_string(set.project().join("ledger")).context("no agent signed the ledger")?;
-        Ok(Self::of(&ledger, &std::fs::read_to_string(set.replies())?))
+impl Count {
+    pub(super) fn read(folder: &Folder) -> anyhow::Result<Self> {
+        let ledger = std::fs::read_to_string(folder.project().join("ledger")).context("no agent signed the ledger")?;
+        Ok(Self::of(&ledger, &std::fs::read_to_string(folder.replies())?))
     }
 
     fn of(ledger: &str, replies: &str) -> Self {
@@ -42,7 +42,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = [
             ("agents that finished", self.finished),

@@ -3,34 +3,39 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use serde_json::Value;
 use troupe::messages::agent::{Delivery, Options, OutputSchema, WorkingDirectory};
-use troupe::messages::content::{Message, text_of};
+use troupe::messages::command::{CommandDone, CommandRun};
+use troupe::messages::compaction::CompactionSummary;
+use troupe::messages::content::{Block, Message, text_of};
 use troupe::messages::ids::{CallId, Seq, SessionId};
 use troupe::messages::llm::{Failure, code};
 use troupe::messages::log::{Event, Header, Record, SurfaceOp};
-use troupe::messages::policy::Verdict;
+use troupe::messages::plan::PlanModeSet;
+use troupe::messages::policy::{
+    ApprovalAsked, ApprovalDecided, ApprovalPolicySet, Mode, ModeSet, PresetChosen, Verdict,
+};
 use troupe::messages::prompt::ENVIRONMENT_HEADING;
 use troupe::messages::records::{
     AssistantAttempt, AssistantMessage, At, EndSeed, Ending, InboxSpliced, Queue, RequestHeader, StepEnd, StepStart,
-    SystemMessage, ToolResult, TurnEnd, UserMessage,
+    SystemMessage, ToolCalled, ToolResult, TurnEnd, UserMessage,
 };
 use troupe::messages::store::Stored;
-use troupe::messages::workflow::{RunEnd, RunStart, Workflow};
+use troupe::messages::subagent::ChildAdded;
+use troupe::messages::workflow::{AgentRetry, AgentStart, RunEnd, RunStart, Workflow};
 
 /// Settings that a person or a front end logs, and that no step would log again.
 const SETTINGS: [&str; 7] = [
     Options::TYPE,
     OutputSchema::TYPE,
     WorkingDirectory::TYPE,
-    "sandbox/mode",
-    "approval/policy",
-    "permission/preset",
-    "plan/mode",
+    ModeSet::TYPE,
+    ApprovalPolicySet::TYPE,
+    PresetChosen::TYPE,
+    PlanModeSet::TYPE,
 ];
 
 /// The kinds of message that arrive in their own time, besides those from another agent.
-const UNTIMELY: [&str; 2] = ["tool-jobs", "tool-workflow"];
+const ASYNCHRONOUS: [&str; 2] = ["tool-jobs", "tool-workflow"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Compare {
@@ -61,7 +66,7 @@ pub(super) enum Kind {
 }
 
 /// Turns events into points, for the recording and the replay alike.
-pub(super) struct Observer {
+pub(super) struct PointReader {
     compare: Compare,
     at: At,
     tools: Option<String>,
@@ -69,7 +74,7 @@ pub(super) struct Observer {
     calls: HashMap<CallId, String>,
 }
 
-impl Observer {
+impl PointReader {
     pub(super) fn new(compare: Compare) -> Self {
         Self { compare, at: At::default(), tools: None, context: None, calls: HashMap::new() }
     }
@@ -145,7 +150,7 @@ pub(super) enum Action {
 }
 
 /// One agent's recording. What has happened in the replay is taken off the front.
-pub(super) struct Script {
+pub(super) struct Recording {
     pub(super) header: Header,
     pub(super) options: Options,
     pub(super) points: VecDeque<Point>,
@@ -157,27 +162,23 @@ pub(super) struct Script {
     pub(super) children: Vec<SessionId>,
     pub(super) results: HashMap<CallId, ToolResult>,
     pub(super) approvals: HashMap<CallId, Verdict>,
-    pub(super) summaries: Vec<Value>,
+    pub(super) summaries: Vec<Vec<Block>>,
     pub(super) providers: HashSet<String>,
     /// The log stops in the middle of its work.
     pub(super) cut_short: bool,
 }
 
-impl Script {
+impl Recording {
     pub(super) fn of(log: &Stored, compare: Compare) -> Self {
         let is_root = log.header.owner().is_none();
         let seeded = |event: &Event| event.parse::<EndSeed>().is_some_and(|seed| seed.inherited);
         let own = &log.events[log.events.iter().rposition(seeded).filter(|_| !is_root).unwrap_or(0)..];
-        let mut observer = Observer::new(compare);
-        let models = || log.events.iter().filter_map(Event::parse::<RequestHeader>).map(|it| it.header.config);
+        let mut reader = PointReader::new(compare);
+        let models = || records(&log.events).map(|request: RequestHeader| request.header.config);
         let mut options: Options = own.iter().find_map(Event::parse).unwrap_or_default();
         options.model = options.model.or_else(|| models().next());
-        let data = |kind: &'static str| own.iter().filter(move |event| event.kind == kind).map(value);
-        let asked: HashMap<_, _> = data("approval/asked").map(|asked| (asked["id"].to_string(), asked)).collect();
-        let verdict = |decided: Value| {
-            let call = asked.get(&decided["id"].to_string())?["callId"].as_str()?;
-            Some((call.into(), serde_json::from_value(decided["outcome"].clone()).ok()?))
-        };
+        let asked: HashMap<_, _> = records(own).map(|asked: ApprovalAsked| (asked.id, asked.call_id)).collect();
+        let verdict = |decided: ApprovalDecided| Some((asked.get(&decided.id)?.clone(), decided.outcome));
         let results = own.iter().filter(|event| event.surface_op == Some(SurfaceOp::Append)).filter_map(Event::parse);
         let marks = || own.iter().filter(|event| event.is::<StepStart>() || event.is::<TurnEnd>());
         let runs = |kind| own.iter().filter(|event| event.kind == kind).count();
@@ -185,27 +186,27 @@ impl Script {
             header: log.header.clone(),
             providers: models().chain(options.model.clone()).map(|model| model.provider).collect(),
             options,
-            points: own.iter().filter_map(|event| observer.point(event)).collect(),
+            points: own.iter().filter_map(|event| reader.point(event)).collect(),
             actions: if is_root { actions(own) } else { VecDeque::new() },
             arrivals: own.iter().flat_map(|event| arrivals(event).into_iter().map(|from| (event.seq, from))).collect(),
             task: own.iter().find_map(task),
             children: children_named(own).collect(),
             results: results.filter_map(|it: ToolResult| Some((it.message.tool_call_id.clone()?, it))).collect(),
-            approvals: data("approval/decided").filter_map(verdict).collect(),
-            summaries: data("compaction/summary").collect(),
+            approvals: records(own).filter_map(verdict).collect(),
+            summaries: records(own).map(|compaction: CompactionSummary| compaction.summary).collect(),
             cut_short: marks().next_back().is_some_and(Event::is::<StepStart>)
                 || runs(RunStart::TYPE) > runs(RunEnd::TYPE),
         }
     }
 
     /// The seq of the next point. All that was logged before it is due.
-    pub(super) fn horizon(&self) -> Seq {
+    pub(super) fn next_point_seq(&self) -> Seq {
         self.points.front().map_or(Seq::MAX, |point| point.seq)
     }
 }
 
-fn value(event: &Event) -> Value {
-    serde_json::from_str(event.data.get()).unwrap_or_default()
+fn records<R: Record>(events: &[Event]) -> impl Iterator<Item = R> {
+    events.iter().filter_map(Event::parse)
 }
 
 pub(super) fn task(event: &Event) -> Option<String> {
@@ -215,44 +216,48 @@ pub(super) fn task(event: &Event) -> Option<String> {
 
 pub(super) fn arrivals(event: &Event) -> Vec<Option<SessionId>> {
     let inserted = event.parse::<InboxSpliced>().into_iter().flat_map(|splice| splice.inserted);
-    let untimely = inserted.filter_map(|message| {
+    let asynchronous = inserted.filter_map(|message| {
         let sender = message.source.detail("senderSessionId").map(SessionId::from);
-        (sender.is_some() || UNTIMELY.contains(&&*message.source.kind)).then_some(sender)
+        (sender.is_some() || ASYNCHRONOUS.contains(&&*message.source.kind)).then_some(sender)
     });
-    untimely.collect()
+    asynchronous.collect()
 }
 
 /// The children that these events start, in order.
 pub(super) fn children_named(events: &[Event]) -> impl Iterator<Item = SessionId> {
-    let starts = ["subagent/catalog", "tool-workflow/agent-start", "tool-workflow/agent-retry"];
-    let starts = events.iter().filter(move |event| starts.contains(&&*event.kind));
-    starts.filter_map(|event| value(event)["childId"].as_str().map(SessionId::from))
+    events.iter().filter_map(|event| match &*event.kind {
+        ChildAdded::TYPE => Some(event.parse::<ChildAdded>()?.child_id),
+        AgentStart::TYPE => Some(event.parse::<AgentStart>()?.child_id),
+        AgentRetry::TYPE => Some(event.parse::<AgentRetry>()?.child_id),
+        _ => None,
+    })
 }
 
 pub(super) fn had_full_access(log: &Stored) -> bool {
-    let granted =
-        log.events.iter().any(|event| event.kind == "approval/decided" && value(event)["outcome"] == "allowed-once");
-    let asks = |event: &Event| {
-        let kinds = ["sandbox/mode", "tool/call"];
-        kinds[..1 + usize::from(granted)].contains(&&*event.kind) && event.data.get().contains("danger-full-access")
-    };
-    log.events.iter().any(asks)
+    let events = &log.events;
+    let in_mode = records(events).any(|set: ModeSet| set.mode == Mode::DangerFullAccess);
+    let asked = records(events).any(|call: ToolCalled| call.arguments.contains(&Mode::DangerFullAccess.to_string()));
+    let granted = records(events).any(|decided: ApprovalDecided| decided.outcome == Verdict::AllowedOnce);
+    in_mode || (asked && granted)
 }
 
 fn actions(events: &[Event]) -> VecDeque<(Seq, Action)> {
-    let shown: HashSet<_> =
-        events.iter().filter_map(Event::parse).map(|UserMessage(message)| message.id.clone()).collect();
-    let (mut actions, mut in_step, mut in_command) = (VecDeque::new(), false, false);
+    let shown: HashSet<_> = records(events).map(|UserMessage(message)| message.id.clone()).collect();
+    let mut actions = VecDeque::new();
+    let mut in_step = false;
+    let mut in_command = false;
     for event in events {
         let mut add = |action| actions.push_back((event.seq, action));
         match &*event.kind {
-            StepStart::TYPE => (in_step, in_command) = (true, false),
+            StepStart::TYPE => {
+                in_step = true;
+                in_command = false;
+            }
             StepEnd::TYPE => in_step = false,
-            "command/done" => in_command = false,
-            "command/run" => {
-                let run = value(event);
-                let [name, rest] = ["name", "args"].map(|key| run[key].as_str().unwrap_or_default());
-                add(Action::Command(format!("/{name} {rest}")));
+            CommandDone::TYPE => in_command = false,
+            CommandRun::TYPE => {
+                let Some(CommandRun { name, args, .. }) = event.parse() else { continue };
+                add(Action::Command(format!("/{name} {args}")));
                 in_command = true;
             }
             _ if in_command => {}
@@ -271,8 +276,9 @@ fn actions(events: &[Event]) -> VecDeque<(Seq, Action)> {
                 sent.for_each(|message| add(Action::Send(delivery, message)));
             }
             RunStart::TYPE => {
-                let own = event.parse::<RunStart>().filter(|start| start.call_id.is_none());
-                own.into_iter().for_each(|start| add(Action::Run(start.workflow)));
+                if let Some(RunStart { workflow, call_id: None, .. }) = event.parse() {
+                    add(Action::Run(workflow));
+                }
             }
             kind if SETTINGS.contains(&kind) && (!in_step || kind == Options::TYPE) => {
                 add(Action::Setting(event.clone()))

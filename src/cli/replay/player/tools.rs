@@ -5,29 +5,31 @@ use troupe::kernel::Next;
 use troupe::messages::policy::Verdict;
 use troupe::messages::tools::{Call, Execute, Output};
 
-use super::Stage;
+use super::Player;
 
 /// Results that a cancel or a crash gave, and no tool.
 const CUT_SHORT: [&str; 4] = ["ABORTED", "ABORTED_BEFORE_DISPATCH", "TOOL_NOT_STARTED", "TOOL_OUTCOME_UNKNOWN"];
 
-impl Stage {
+impl Player {
     pub(super) async fn execute(self, execute: Execute, next: Next<Execute>) -> Result<Output, Fault> {
         let Call { agent, id, .. } = &execute.call;
         self.catch_up(agent).await?;
-        let Some(recorded) = self.read(|progress| progress.script(agent.id())?.results.get(id).cloned()) else {
+        let Some(recorded) = self.read(|progress| progress.recording(agent.id())?.results.get(id).cloned()) else {
             // The recording stops here, so nobody knows what this call did.
             execute.call.cancel.cancelled().await;
             return Ok(Output::default());
         };
-        let (code, name) = (recorded.error.map(|error| error.code), execute.call.name());
-        let verdict = self.read(|progress| progress.script(agent.id())?.approvals.get(id).copied());
+        let code = recorded.error.map(|error| error.code);
+        let name = execute.call.name();
+        let verdict = self.read(|progress| progress.recording(agent.id())?.approvals.get(id).copied());
         let refused = verdict.is_some_and(|verdict| verdict != Verdict::AllowedOnce);
         let from_a_person = refused || name == "ask_user_question" || (name == "exit_plan_mode" && code.is_some());
         // What a server does cannot be kept to the copy of the workspace.
         let from_a_server = name.starts_with("mcp__") || name.contains("_mcp_resource");
         if from_a_person || from_a_server || code.as_deref().is_some_and(|code| CUT_SHORT.contains(&code)) {
             let mut output = Output::default();
-            (output.content, output.error) = (self.to_live(&recorded.message).content, code);
+            output.content = self.to_live(&recorded.message).content;
+            output.error = code;
             output.concludes_turn = recorded.concludes_turn;
             return Ok(output);
         }

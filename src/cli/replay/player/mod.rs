@@ -10,63 +10,62 @@ mod user;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::watch;
-use troupe::kernel::Next;
+use troupe::kernel::{Address, Next};
 use troupe::messages::agent::{Agent, PreStep, Setup, StatusChanged, StepDecision, TurnStopping};
 use troupe::messages::content::{Block, Message};
 use troupe::messages::policy::{Ceiling, Mode};
 use troupe::messages::prompt::Assembly;
 use troupe::messages::records::Ending;
 use troupe::messages::session::Logged;
-use troupe::{Ctx, Fault, Troupe};
+use troupe::{Ctx, Fault};
 
 use super::progress::Progress;
-use super::script::Kind;
+use super::recording::Kind;
+use super::tracker::{Tracker, Update};
+use crate::cli::sessions::text::count;
 
 /// An agent stops waiting for its place in the order once nothing has happened for this long.
 const STALL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(super) struct Stage(Arc<Shared>);
-
-struct Shared {
+pub(super) struct Player {
     ctx: Ctx,
-    workspace: std::path::PathBuf,
-    progress: Mutex<Progress>,
-    changed: watch::Sender<()>,
+    tracker: Address<Tracker>,
+    progress: watch::Receiver<Progress>,
 }
 
-impl Stage {
-    pub(super) fn new(troupe: &Troupe, progress: Progress) -> Self {
-        let (ctx, workspace) = (troupe.ctx().clone(), troupe.host().cwd.clone());
-        Self(Arc::new(Shared { ctx, workspace, progress: Mutex::new(progress), changed: watch::Sender::new(()) }))
+impl Player {
+    pub(super) fn new(ctx: &Ctx, progress: Progress) -> Self {
+        let (tracker, progress) = Tracker::start(ctx, progress);
+        Self { ctx: ctx.clone(), tracker, progress }
     }
 
-    /// The difference, if there is one, and how many steps and agents were alike.
-    pub(super) fn verdict(&self) -> (Option<String>, (usize, usize)) {
-        let progress = self.0.progress.lock();
-        (progress.difference.clone(), (progress.steps, progress.scripts.len()))
+    /// What was alike, or else the first difference.
+    pub(super) fn verdict(&self) -> Result<String, String> {
+        let progress = self.progress.borrow();
+        let steps = count(progress.steps, "step");
+        let agents = count(progress.recordings.len(), "agent");
+        progress.difference.clone().map_or_else(|| Ok(format!("No difference in {steps} of {agents}.\n")), Err)
     }
 
     fn listen(&self, ceiling: Option<Mode>) -> anyhow::Result<()> {
-        let ctx = &self.0.ctx;
+        let ctx = &self.ctx;
         self.fill_in_routes()?;
         ctx.register(Ceiling::new("a replay without --full-access", move |_| ceiling))?;
-        let stage = self.clone();
-        ctx.on(move |logged: &Logged| {
-            stage.change(|progress| logged.events.iter().for_each(|event| progress.hear(&logged.session, event)));
-        });
-        let stage = self.clone();
-        ctx.on(move |_: &StatusChanged| stage.change(|_| {}));
-        let stage = self.clone();
+        let tracker = self.tracker.clone();
+        ctx.on(move |logged: &Logged| tracker.tell(Update::Logged(logged.session.clone(), logged.events.clone())));
+        let tracker = self.tracker.clone();
+        ctx.on(move |_: &StatusChanged| tracker.tell(Update::StatusChanged));
+        let tracker = self.tracker.clone();
         ctx.on_parallel(move |setup: Arc<Setup>| {
-            stage.change(|progress| progress.enter(setup.agent.id(), setup.agent.header().owner()));
+            let header = setup.agent.header();
+            tracker.tell(Update::Created { agent: header.id.clone(), parent: header.owner().cloned() });
             async { Ok(()) }
         });
         self.answer_asks();
-        let stage = self.clone();
-        ctx.last().on_serial(move |stopping: Arc<TurnStopping>| stage.clone().stopping(stopping));
+        let player = self.clone();
+        ctx.last().on_serial(move |stopping: Arc<TurnStopping>| player.clone().stopping(stopping));
         self.around(&ctx.first(), Self::assemble);
         self.around(&ctx.first(), Self::pre_step);
         self.around(&ctx.last(), Self::request);
@@ -79,8 +78,8 @@ impl Stage {
     where
         F: Future<Output = Result<E::Output, Fault>> + Send + 'static,
     {
-        let stage = self.clone();
-        ctx.around(move |event, next| handler(stage.clone(), event, next));
+        let player = self.clone();
+        ctx.around(move |event, next| handler(player.clone(), event, next));
     }
 
     /// The last moment before a step claims its input.
@@ -126,7 +125,7 @@ impl Stage {
         self.catch_up(agent).await?;
         self.until("an agent's input", |progress| progress.has_its_input(agent.id())).await;
         let at_the_cut =
-            |it: &Progress| it.script(agent.id()).is_some_and(|own| own.cut_short && own.points.is_empty());
+            |it: &Progress| it.recording(agent.id()).is_some_and(|own| own.cut_short && own.points.is_empty());
         if self.read(|progress| progress.difference.is_some() || at_the_cut(progress)) {
             std::future::pending::<()>().await;
         }
@@ -136,21 +135,21 @@ impl Stage {
     /// Waits until all that the agent has logged has been compared.
     async fn catch_up(&self, agent: &Agent) -> Result<(), Fault> {
         agent.session().sync().await?;
-        self.0.ctx.drain().await;
-        Ok(())
+        self.ctx.drain().await;
+        Ok(self.tracker.ask(Update::Flush).await?)
     }
 
     async fn until(&self, what: &str, holds: impl Fn(&Progress) -> bool) {
-        let mut changed = self.0.changed.subscribe();
-        while !self.read(&holds) {
-            if tokio::time::timeout(STALL, changed.changed()).await.is_err() {
+        let mut progress = self.progress.clone();
+        while !holds(&progress.borrow_and_update()) {
+            if !matches!(tokio::time::timeout(STALL, progress.changed()).await, Ok(Ok(()))) {
                 return tracing::warn!("after {STALL:?}, the replay no longer waits for {what}");
             }
         }
     }
 
     fn next(&self, agent: &Agent) -> Option<Kind> {
-        self.read(|progress| Some(progress.script(agent.id())?.points.front()?.kind.clone()))
+        self.read(|progress| Some(progress.recording(agent.id())?.points.front()?.kind.clone()))
     }
 
     fn to_live(&self, recorded: &Message) -> Message {
@@ -172,12 +171,7 @@ impl Stage {
     }
 
     fn read<T>(&self, read: impl FnOnce(&Progress) -> T) -> T {
-        read(&self.0.progress.lock())
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Progress)) {
-        change(&mut self.0.progress.lock());
-        self.0.changed.send_replace(());
+        read(&self.progress.borrow())
     }
 }
 
