@@ -4,6 +4,8 @@ mod acp;
 mod headless;
 mod library;
 mod sdk;
+mod terminal;
+mod web;
 
 use troupe_lab::outcomes::Case;
 use troupe_lab::{Provider, World};

@@ -1,7 +1,7 @@
 //! Bare `troupe`, driven through a pseudo-terminal.
 
 #[expect(clippy::unwrap_used, reason = "a rig that breaks fails its test")]
-mod pty;
+pub(crate) mod pty;
 
 use std::os::unix::fs::PermissionsExt;
 

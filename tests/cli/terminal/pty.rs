@@ -16,7 +16,7 @@ use troupe_lab::{PATIENCE, eventually};
 
 const WHERE_IS_THE_CURSOR: &[u8] = b"\x1b[6n";
 
-pub(super) struct Pty {
+pub(crate) struct Pty {
     child: Child,
     keyboard: File,
     device: File,
@@ -28,7 +28,7 @@ pub(super) struct Pty {
 
 impl Pty {
     /// Starts `command`, and waits for its prompt.
-    pub(super) fn open(command: &mut Command) -> Self {
+    pub(crate) fn open(command: &mut Command) -> Self {
         let mut pty = Self::spawn(command);
         eventually("the prompt", || {
             pty.written.extend(pty.output.try_iter().flatten());
@@ -37,7 +37,7 @@ impl Pty {
         pty
     }
 
-    pub(super) fn spawn(command: &mut Command) -> Self {
+    pub(crate) fn spawn(command: &mut Command) -> Self {
         let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
         fcntl_setfd(&master, FdFlags::CLOEXEC)
             .and_then(|()| grantpt(&master))
@@ -67,22 +67,22 @@ impl Pty {
         Self { child, keyboard, device, output, written: Vec::new(), passed: 0 }
     }
 
-    pub(super) fn press(&mut self, keys: &str) {
+    pub(crate) fn press(&mut self, keys: &str) {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
     }
 
     /// Pastes `line`, and presses Enter.
-    pub(super) fn enter(&mut self, line: &str) {
+    pub(crate) fn enter(&mut self, line: &str) {
         self.press(&format!("\x1b[200~{line}\x1b[201~\r"));
     }
 
     /// All that was written, as it was.
-    pub(super) fn raw(&self) -> String {
+    pub(crate) fn raw(&self) -> String {
         String::from_utf8_lossy(&self.written).into_owned()
     }
 
     /// The same without control sequences.
-    pub(super) fn text(&self) -> String {
+    pub(crate) fn text(&self) -> String {
         let raw = self.raw();
         let mut pieces = raw.split('\x1b');
         let first = pieces.next().unwrap_or_default().to_owned();
@@ -94,7 +94,7 @@ impl Pty {
 
     /// Waits for `wanted` to be written after what the last wait found.
     #[track_caller]
-    pub(super) fn expect(&mut self, wanted: &str) {
+    pub(crate) fn expect(&mut self, wanted: &str) {
         let deadline = Instant::now() + PATIENCE;
         loop {
             let text = self.text();
@@ -109,13 +109,13 @@ impl Pty {
         }
     }
 
-    pub(super) fn signal(&self, signal: Signal) {
+    pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
     /// Waits for the exit, and checks that the terminal is as it was found.
     #[track_caller]
-    pub(super) fn exits(&mut self, code: i32) {
+    pub(crate) fn exits(&mut self, code: i32) {
         eventually("the exit", || self.child.try_wait().unwrap().is_some());
         assert_eq!(self.child.wait().unwrap().code(), Some(code));
         let cooked = LocalModes::ICANON | LocalModes::ECHO | LocalModes::ISIG;

@@ -10,20 +10,20 @@ use troupe_lab::{Process, World};
 
 const PATIENCE: Duration = Duration::from_secs(120);
 
-pub(super) struct Server {
-    pub(super) process: Process,
-    pub(super) address: String,
-    pub(super) token: String,
+pub(crate) struct Server {
+    pub(crate) process: Process,
+    pub(crate) address: String,
+    pub(crate) token: String,
 }
 
-pub(super) struct Response {
-    pub(super) status: u16,
+pub(crate) struct Response {
+    pub(crate) status: u16,
     head: Vec<String>,
     body: BufReader<TcpStream>,
 }
 
 impl Server {
-    pub(super) fn start(world: &World) -> Result<Self> {
+    pub(crate) fn start(world: &World) -> Result<Self> {
         let process = Process::spawn(world.profile("web").args(["--port", "0", "--no-open"]));
         let line = process.wait_stdout("\n");
         let link = line.trim().strip_prefix("troupe web: http://").and_then(|link| link.split_once("/?token="));
@@ -32,7 +32,7 @@ impl Server {
     }
 
     /// Sends exactly these headers, and a `Host` unless one is among them. HTTP/1.0 keeps the body free of framing.
-    pub(super) fn raw(&self, target: &str, headers: &[(&str, &str)], body: &str) -> Result<Response> {
+    pub(crate) fn raw(&self, target: &str, headers: &[(&str, &str)], body: &str) -> Result<Response> {
         let host = [("host", self.address.as_str())];
         let host = host.iter().filter(|_| headers.iter().all(|(name, _)| *name != "host"));
         let headers: String = host.chain(headers).map(|(name, value)| format!("{name}: {value}\r\n")).collect();
@@ -50,28 +50,28 @@ impl Server {
     }
 
     /// Sends with the token.
-    pub(super) fn request(&self, target: &str, headers: &[(&str, &str)], body: &str) -> Result<Response> {
+    pub(crate) fn request(&self, target: &str, headers: &[(&str, &str)], body: &str) -> Result<Response> {
         self.raw(target, &[headers, &[("authorization", &format!("Bearer {}", self.token))]].concat(), body)
     }
 
     /// Requires success.
-    pub(super) fn call(&self, target: &str, body: Value) -> Result<Value> {
+    pub(crate) fn call(&self, target: &str, body: Value) -> Result<Value> {
         let response = self.request(target, &[], &if body.is_null() { String::new() } else { body.to_string() })?;
         let (status, text) = (response.status, response.text()?);
         ensure!(status == 200, "{target} gave {status}: {text}");
         Ok(serde_json::from_str(&text)?)
     }
 
-    pub(super) fn get(&self, path: &str) -> Result<Value> {
+    pub(crate) fn get(&self, path: &str) -> Result<Value> {
         self.call(&format!("GET {path}"), Value::Null)
     }
 
-    pub(super) fn stream(&self, path: &str) -> Result<Response> {
+    pub(crate) fn stream(&self, path: &str) -> Result<Response> {
         self.request(&format!("GET {path}"), &[], "")
     }
 
     /// Makes a session, sends it a prompt, and gives its path.
-    pub(super) fn prompt(&self, text: &str) -> Result<String> {
+    pub(crate) fn prompt(&self, text: &str) -> Result<String> {
         let created = self.call("POST /api/sessions", json!({}))?;
         let path = format!("/api/sessions/{}", created["id"].as_str().context("no id")?);
         self.call(&format!("POST {path}/messages"), json!({"text": text}))?;
@@ -79,13 +79,13 @@ impl Server {
     }
 
     /// A session's events, up to the end of a turn.
-    pub(super) fn through_turn(&self, session: &str, turn: u32) -> Result<Vec<Value>> {
+    pub(crate) fn through_turn(&self, session: &str, turn: u32) -> Result<Vec<Value>> {
         let ends = |event: &Value| event["type"] == "turn/end" && event["data"]["turn"] == turn;
         self.stream(&format!("{session}/stream"))?.until(ends)
     }
 
     /// The queue, on a fresh connection, once it holds so many.
-    pub(super) fn asks(&self, count: usize) -> Result<Vec<Value>> {
+    pub(crate) fn asks(&self, count: usize) -> Result<Vec<Value>> {
         let holds = |data: &Value| data["asks"].as_array().is_some_and(|asks| asks.len() == count);
         let last = self.stream("/api/watch")?.until(holds)?.pop();
         last.and_then(|data| data["asks"].as_array().cloned()).context("no asks")
@@ -93,21 +93,21 @@ impl Server {
 }
 
 impl Response {
-    pub(super) fn header(&self, name: &str) -> &str {
+    pub(crate) fn header(&self, name: &str) -> &str {
         self.head.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap_or_default()
     }
 
-    pub(super) fn text(self) -> Result<String> {
+    pub(crate) fn text(self) -> Result<String> {
         Ok(std::io::read_to_string(self.body)?)
     }
 
     /// Waits for so many of a stream's heartbeats.
-    pub(super) fn heartbeats(self, count: usize) -> usize {
+    pub(crate) fn heartbeats(self, count: usize) -> usize {
         self.body.lines().map_while(Result::ok).filter(|line| line.starts_with(':')).take(count).count()
     }
 
     /// The data of server-sent events, through the first that is `last`.
-    pub(super) fn until(&mut self, last: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
+    pub(crate) fn until(&mut self, last: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
         let (mut all, began) = (Vec::new(), std::time::Instant::now());
         // Heartbeats keep the socket's own timeout from ever firing.
         for line in self.body.by_ref().lines().take_while(|_| began.elapsed() < PATIENCE) {

@@ -2,4 +2,4 @@
 
 mod access;
 mod api;
-mod client;
+pub(crate) mod client;

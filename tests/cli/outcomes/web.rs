@@ -1,0 +1,64 @@
+//! The HTTP API, and `troupe sessions`, which has the same names for states.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use troupe_lab::outcomes::{Case, Outcome, Task};
+use troupe_lab::{Provider, World, eventually};
+
+use super::each_case;
+use crate::web::client::Server;
+
+#[test]
+fn each_outcome_has_its_state() {
+    each_case(|case, provider, world, session| check(case, provider, world, session).unwrap());
+}
+
+fn check(case: &Case, provider: &Provider, world: &World, session: &str) -> Result<()> {
+    let server = Server::start(world)?;
+    let path = format!("/api/sessions/{session}");
+    let state_becomes = |wanted: &str| eventually(wanted, || server.get(&path).is_ok_and(|it| it["state"] == wanted));
+    let (route, body) = match &case.task {
+        Task::Prompt(text) => ("messages", json!({"text": text})),
+        Task::Workflow(script) => ("workflows", json!({"name": "w", "script": script})),
+    };
+    let response = server.request(&format!("POST {path}/{route}"), &[], &body.to_string())?;
+    if case.outcome == Outcome::RunningElsewhere {
+        ensure!(response.status == 409 && response.text()?.contains(case.cause));
+    } else {
+        ensure!(response.status == 200, "{}", response.text()?);
+    }
+
+    let state = match (case.outcome, case.cause) {
+        (Outcome::Done, _) => "completed",
+        (Outcome::Failed, "MAX_TOKENS") => "max-tokens",
+        (Outcome::Failed, "GOAL_BLOCKED") => "blocked",
+        (Outcome::Failed, _) => "error",
+        (Outcome::OutOfBudget, _) => "budget",
+        (Outcome::RunningElsewhere, _) => "unfinished",
+        (Outcome::Stopped, _) => {
+            provider.wait_held(1);
+            state_becomes("running");
+            server.call(&format!("POST {path}/cancel"), Value::Null)?;
+            "aborted"
+        }
+        (Outcome::WaitingForPerson, _) => {
+            let ask = server.asks(1)?.remove(0);
+            state_becomes("asking");
+            let answer = format!("POST /api/asks/{}", ask["id"].as_str().context("no id")?);
+            server.call(&answer, json!({"outcome": "rejected"}))?;
+            "completed"
+        }
+    };
+    state_becomes(state);
+
+    let stored = world.run(["sessions", "show", session, "--tree", "--json"]).success().json_lines().remove(0);
+    let served = server.get(&format!("{path}/agents"))?["agents"][0].take();
+    for field in ["state", "steps", "usage", "cost"] {
+        assert_eq!(served[field], stored[field], "{field}");
+    }
+    if case.max_steps.is_some() {
+        assert_eq!(served["steps"], served["spent"]["steps"]);
+        assert_eq!(served["usage"]["totalTokens"], served["spent"]["tokens"]);
+    }
+    Ok(())
+}
