@@ -10,7 +10,6 @@ pub mod command;
 pub mod compaction;
 pub mod content;
 pub mod credentials;
-pub mod frontend;
 pub mod fs;
 pub mod goal;
 pub mod host;
