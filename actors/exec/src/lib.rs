@@ -4,11 +4,11 @@
 //! `process` starts programs under them. `shell` and `jobs` are the tools on top.
 
 mod jobs;
-mod per_agent;
 mod policy;
 mod process;
 mod sandbox;
 mod shell;
+mod sys;
 mod working_directory;
 
 use std::num::NonZeroU64;
@@ -44,6 +44,14 @@ pub fn plugins() -> Vec<Definition> {
 /// The result of a call that was cancelled.
 fn aborted() -> ToolError {
     ToolError::new("ABORTED", "tool call aborted")
+}
+
+/// Adds `line` on a line of its own.
+fn push_line(text: &mut String, line: &str) {
+    if !text.is_empty() && !text.ends_with('\n') {
+        text.push('\n');
+    }
+    text.push_str(line);
 }
 
 /// How long a call waits: what its argument `name` asks for, within the configured `longest`.

@@ -7,19 +7,15 @@ use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::WorkingDirectory;
 use troupe_messages::content::{Message, Source};
-use troupe_messages::policy::{Confinement, Mode, SandboxPolicy};
+use troupe_messages::machine::Machine;
+use troupe_messages::policy::SandboxPolicy;
 use troupe_messages::prompt::Context;
-use troupe_messages::remote;
 use troupe_messages::tools::{Call, Output, Tool, ToolError};
 
 /// Tells the model its working directory.
-#[derive(Clone, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-pub(crate) struct DirectoryContext {
-    /// Has no effect: each session starts in its workspace.
-    #[serde(rename = "defaultDirectory")]
-    _default_directory: Option<PathBuf>,
-}
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct DirectoryContext {}
 
 impl Plugin for DirectoryContext {
     const NAME: &'static str = "working-directory";
@@ -55,11 +51,8 @@ impl Plugin for ToolWorkingDirectory {
 async fn change(Arguments { cd }: Arguments, call: Call) -> Result<Output, ToolError> {
     let before = call.agent.cwd();
     let Some(target) = cd.map(|cd| before.join(cd)) else { return Ok(before.display().to_string().into()) };
-    let limits = match call.ctx.service::<dyn SandboxPolicy>() {
-        Ok(policy) => policy.limits(&call.agent).await?,
-        Err(_) => Confinement::new(Mode::DangerFullAccess),
-    };
-    let cwd = limits.find_directory(&*remote::disk(&call.ctx).await, &target).await;
+    let limits = call.ctx.await_service::<dyn SandboxPolicy>().await?.limits(&call.agent).await?;
+    let cwd = limits.find_directory(&*Machine::of(&call.ctx)?.disk, &target).await;
     let cwd =
         cwd.map_err(|error| ToolError::new("FS_NOT_FOUND", format!("cannot enter {}: {error}", target.display())))?;
     if !limits.may_read(&cwd) {

@@ -7,8 +7,10 @@ use troupe_kernel::describe;
 use troupe_messages::agent::Agent;
 use troupe_messages::ids::{CallId, MessageId, SessionId};
 use troupe_messages::log::{Record, now};
-use troupe_messages::tools::{Call, ToolError};
+use troupe_messages::tools::Call;
 
+/// The kind of a command. Each is logged, though most never leave the foreground.
+pub(crate) const COMMAND: &str = "bash";
 /// The most of a label that is kept. The whole command is in the call.
 const LABEL_BYTES: usize = 300;
 
@@ -51,8 +53,8 @@ impl fmt::Display for Outcome {
 /// A command or another job starts.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Registered {
-    pub(super) job_id: String,
+pub(crate) struct Registered {
+    pub(crate) job_id: String,
     owner: SessionId,
     pub(super) kind: String,
     pub(super) label: String,
@@ -89,9 +91,9 @@ pub(super) struct Settled {
 }
 
 impl Settled {
-    /// A job that was still running when its agent stopped.
-    pub(super) fn lost(job: Registered) -> Self {
-        let outcome = Outcome::new(Status::Killed, "the harness or the agent stopped while it ran");
+    /// A job that was still running when its `owner` stopped.
+    pub(super) fn lost(job: Registered, owner: &str) -> Self {
+        let outcome = Outcome::new(Status::Killed, format!("{owner} stopped while it ran"));
         Self { job, finished_at: now(), outcome, cause: "restart".into(), producer_reported: false }
     }
 }
@@ -108,39 +110,29 @@ impl Record for Settled {
     const TYPE: &'static str = "job/settled";
 }
 
-/// A job whose start is in the log, and whose end is not.
-pub(crate) struct Opened {
-    pub(super) agent: Agent,
-    pub(super) job: Registered,
-}
-
-impl Opened {
-    pub(crate) async fn log(call: &Call, kind: &str, label: &str) -> Result<Self, ToolError> {
+impl Registered {
+    pub(crate) fn new(call: &Call, kind: &str, label: &str) -> Self {
         let random: String = MessageId::random().as_str().chars().filter(char::is_ascii_hexdigit).take(16).collect();
         let kept = &label[..label.floor_char_boundary(LABEL_BYTES)];
-        let job = Registered {
+        Self {
             job_id: format!("{kind}-{random}"),
             owner: call.agent.id().clone(),
             kind: kind.to_owned(),
             label: if kept.len() < label.len() { format!("{kept}…") } else { kept.to_owned() },
             started_at: now(),
             tool_call: Origin { call_id: call.id.clone(), root_call_id: call.id.clone() },
-        };
-        call.agent.session().append(job.clone()).await?;
-        Ok(Self { agent: call.agent.clone(), job })
+        }
     }
 
-    pub(crate) fn id(&self) -> &str {
-        &self.job.job_id
-    }
-
-    /// Logs the end. If that fails, the job is closed when its agent next starts.
-    pub(crate) async fn settle(self, outcome: &Outcome) {
+    /// Queues the record of its end now. If that is never logged, the job is closed when its agent next starts.
+    pub(crate) fn settle(self, agent: &Agent, outcome: Outcome) -> impl Future<Output = ()> + use<> {
         let cause = if outcome.status == Status::Killed { "kill" } else { "producer" }.to_owned();
-        let settled =
-            Settled { job: self.job, finished_at: now(), outcome: outcome.clone(), cause, producer_reported: true };
-        if let Err(error) = self.agent.session().append(settled).await {
-            tracing::warn!("the end of a job was not logged: {}", describe(&error));
+        let settled = Settled { job: self, finished_at: now(), outcome, cause, producer_reported: true };
+        let logged = agent.session().append(settled);
+        async {
+            if let Err(error) = logged.await {
+                tracing::warn!("the end of a job was not logged: {}", describe(&error));
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Closing the jobs that a log shows as running when its agent starts.
+//! Closing the jobs that a log shows as running though the actor that owned them has stopped.
 
 use std::collections::HashSet;
 
@@ -7,15 +7,28 @@ use troupe_messages::agent::Agent;
 use troupe_messages::content::{Message, Source};
 use troupe_messages::session::{Durability, State};
 
-use super::records::{Detached, Registered, Settled};
+use super::records::{COMMAND, Detached, Registered, Settled};
 use super::{JOB_VARIABLE, NOTICE_KIND};
 
 /// How often the sweep is repeated while it still finds processes, which may be forking.
 const SWEEPS: usize = 20;
 
-pub(super) async fn close_lost_jobs(agent: Agent) -> Result<(), Fault> {
-    let session = agent.session();
-    let (lost, detached) = lost_jobs(&session.state());
+/// No job outlives its agent's scope.
+pub(super) async fn after_agent_stopped(agent: &Agent) -> Result<(), Fault> {
+    let (lost, detached) = open_jobs(&agent.session().state());
+    close(agent, lost, &detached, "the harness or the agent").await
+}
+
+/// A command in the foreground belongs to its call, and so outlives the agent's `jobs`.
+pub(super) async fn after_jobs_stopped(agent: &Agent) -> Result<(), Fault> {
+    // It brings the state up to date with what the last life had queued.
+    agent.session().append_all(Durability::Buffered, Vec::new()).await?;
+    let (mut lost, detached) = open_jobs(&agent.session().state());
+    lost.retain(|job| job.kind != COMMAND || detached.contains(&job.job_id));
+    close(agent, lost, &detached, "its supervisor").await
+}
+
+async fn close(agent: &Agent, lost: Vec<Registered>, detached: &HashSet<String>, owner: &str) -> Result<(), Fault> {
     if lost.is_empty() {
         return Ok(());
     }
@@ -24,17 +37,17 @@ pub(super) async fn close_lost_jobs(agent: Agent) -> Result<(), Fault> {
     // The model has the result of a call for the others.
     for job in lost.iter().filter(|job| detached.contains(&job.job_id)) {
         let Registered { job_id, kind, label, .. } = job;
-        let text = format!(
-            "Background job {job_id} ({kind}: {label}) ended when the harness stopped, and its output is lost."
-        );
+        let text =
+            format!("Background job {job_id} ({kind}: {label}) ended when {owner} stopped, and its output is lost.");
         agent.inject(Message::notice(Source::new(NOTICE_KIND), text).with_id(format!("{job_id}-ended"))).await?;
     }
-    session.append_all(Durability::Buffered, lost.into_iter().map(|job| Settled::lost(job).into()).collect()).await?;
+    let settled = lost.into_iter().map(|job| Settled::lost(job, owner).into());
+    agent.session().append_all(Durability::Buffered, settled.collect()).await?;
     Ok(())
 }
 
 /// The open jobs, and the ids of the jobs that went on after their calls.
-fn lost_jobs(state: &State) -> (Vec<Registered>, HashSet<String>) {
+fn open_jobs(state: &State) -> (Vec<Registered>, HashSet<String>) {
     // Counting spares the usual case, in which none is open, from parsing them all.
     if state.own_from == 0 && state.events::<Registered>().len() == state.events::<Settled>().len() {
         return Default::default();

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_kernel::{Address, Ctx, Fault, Plugin, Service};
 use troupe_messages::agent::{Agent, Delivery};
 use troupe_messages::content::{Message, Source};
 use troupe_messages::prompt::Section;
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
+use super::actor::{self, AgentJobs, JobEnded, Message as Request, Summary};
 use super::records::{Registered, Settled};
-use super::{Ended, Job, JobTable, NOTICE_KIND};
-use crate::shell::push_line;
+use super::{JobService, NOTICE_KIND};
+use crate::push_line;
 
 const GUIDANCE: &str = "You are told when a background job ends, so do not poll. Before your final answer, read the jobs \
     that matter and kill the rest.";
@@ -22,7 +23,7 @@ const GUIDANCE: &str = "You are told when a background job ends, so do not poll.
 const KILL_WAIT: Duration = Duration::from_secs(10);
 
 /// Lets the model follow its background jobs.
-#[derive(Clone, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", default)]
 pub(crate) struct ToolJobs {
     /// How long `job_output` waits unless it says otherwise. Default: 30,000.
@@ -74,81 +75,76 @@ struct Kill {
 
 impl Plugin for ToolJobs {
     const NAME: &'static str = "tool-jobs";
-    const INJECT: &'static [&'static str] = &[JobTable::KEY];
+    const INJECT: &'static [&'static str] = &[JobService::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let tools = Arc::new(JobTools { config: self, table: ctx.service()? });
-        let (lister, reader, killer) = (tools.clone(), tools.clone(), tools.clone());
-        let list = move |List {}, call: Call| std::future::ready(Ok(lister.list(&call.agent)));
         ctx.register(Tool::new("job_list", "List your background jobs.", list).effects(Effects::None))?;
-        let read = move |arguments, call| reader.clone().read(arguments, call);
+        let read = move |arguments, call| self.read(arguments, call);
         let description = "Read what a background job has printed since the last read, and its status.";
         ctx.register(Tool::new("job_output", description, read).effects(Effects::None))?;
-        let kill = move |arguments, call| killer.clone().kill(arguments, call);
         let description = "End a background job and every process that it started.";
         ctx.register(Tool::new("job_kill", description, kill).effects(Effects::Repeatable))?;
         ctx.register(Section::new("tool:jobs", 106, GUIDANCE).for_tool("job_output"))?;
-        ctx.on_parallel(move |ended| tools.clone().announce(ended));
+        ctx.on_parallel(move |ended| self.announce(ended));
         Ok(())
     }
 }
 
-struct JobTools {
-    config: ToolJobs,
-    table: Arc<JobTable>,
+async fn list(_: List, call: Call) -> Result<String, ToolError> {
+    let line = |Summary { record: Registered { job_id, kind, label, .. }, outcome }| {
+        let status = outcome.map_or("running".to_owned(), |outcome| outcome.status.to_string());
+        format!("{job_id} [{kind}] {status} — {}", label.replace('\n', " "))
+    };
+    let lines: Vec<_> = actor::list(&call.agent).await?.into_iter().map(line).collect();
+    Ok(if lines.is_empty() { "(no background jobs)".to_owned() } else { lines.join("\n") })
 }
 
-impl JobTools {
-    fn list(&self, agent: &Agent) -> String {
-        let line = |job: &Arc<Job>| {
-            let Registered { job_id, kind, label, .. } = &job.record;
-            let status = job.outcome().map_or("running".to_owned(), |outcome| outcome.status.to_string());
-            format!("{job_id} [{kind}] {status} — {}", label.replace('\n', " "))
-        };
-        let lines: Vec<_> = self.table.of(agent).iter().map(line).collect();
-        if lines.is_empty() { "(no background jobs)".to_owned() } else { lines.join("\n") }
-    }
+/// A job that is still in memory, and the actor that has it.
+async fn find(agent: &Agent, id: &str) -> Result<Option<(Summary, Address<AgentJobs>)>, ToolError> {
+    let job = actor::list(agent).await?.into_iter().find(|job| job.record.job_id == id);
+    Ok(job.zip(agent.ctx().find()))
+}
 
-    fn find(&self, agent: &Agent, id: &str) -> Option<Arc<Job>> {
-        self.table.of(agent).into_iter().find(|job| job.record.job_id == id)
-    }
+/// Waits for a job's end, for at most `limit`. What became of it is for the caller to ask.
+async fn wait(call: &Call, id: &str, limit: Duration) -> Result<(), ToolError> {
+    let Some(jobs) = call.agent.ctx().find::<AgentJobs>() else { return Ok(()) };
+    let ended = jobs.ask_within(limit, |reply| Request::Wait { id: id.to_owned(), reply });
+    call.cancel.run_until_cancelled(ended).await.map(drop).ok_or_else(crate::aborted)
+}
 
-    async fn read(self: Arc<Self>, arguments: Read, call: Call) -> Result<String, ToolError> {
-        let Some(job) = self.find(&call.agent, &arguments.job_id) else {
-            return from_log(&call.agent, &arguments.job_id);
-        };
+async fn kill(Kill { job_id, reason }: Kill, call: Call) -> Result<String, ToolError> {
+    let Some((job, jobs)) = find(&call.agent, &job_id).await? else { return from_log(&call.agent, &job_id) };
+    if let Some(outcome) = job.outcome {
+        return Ok(format!("job {job_id} had already ended {outcome}"));
+    }
+    jobs.tell(Request::Kill { id: job_id.clone(), reason: reason.unwrap_or_default() });
+    // The next command may need the port or the lock that the job holds. A cancel does not undo the kill.
+    let _ = wait(&call, &job_id, KILL_WAIT).await;
+    Ok(format!("requested cancellation of job {job_id}"))
+}
+
+impl ToolJobs {
+    async fn read(self, arguments: Read, call: Call) -> Result<String, ToolError> {
+        let id = arguments.job_id;
         if arguments.wait == Some(true) {
-            let ToolJobs { wait_timeout_ms, max_wait_timeout_ms, .. } = self.config;
-            let limit = crate::wait_limit("timeout_ms", arguments.timeout_ms, wait_timeout_ms, max_wait_timeout_ms)?;
-            let _ = call
-                .cancel
-                .run_until_cancelled(tokio::time::timeout(limit, job.ended()))
-                .await
-                .ok_or_else(crate::aborted)?;
+            let limit =
+                crate::wait_limit("timeout_ms", arguments.timeout_ms, self.wait_timeout_ms, self.max_wait_timeout_ms)?;
+            wait(&call, &id, limit).await?;
         }
         // The status first: if it says that the job has ended, the read that follows is complete.
-        let status = job.outcome().map_or("[status: running]".to_owned(), |outcome| outcome.to_string());
-        let mut text =
-            Some((job.read)()).filter(|text| !text.is_empty()).unwrap_or_else(|| "(no new output)".to_owned());
-        push_line(&mut text, &status);
+        let Some((job, jobs)) = find(&call.agent, &id).await? else { return from_log(&call.agent, &id) };
+        let mut text = jobs.ask(|reply| Request::Read { id, reply }).await?;
+        if text.is_empty() {
+            text.push_str("(no new output)");
+        }
+        push_line(&mut text, &job.outcome.map_or("[status: running]".to_owned(), |outcome| outcome.to_string()));
         Ok(text)
     }
 
-    async fn kill(self: Arc<Self>, Kill { job_id, reason }: Kill, call: Call) -> Result<String, ToolError> {
-        let Some(job) = self.find(&call.agent, &job_id) else { return from_log(&call.agent, &job_id) };
-        if let Some(outcome) = job.outcome() {
-            return Ok(format!("job {job_id} had already ended {outcome}"));
-        }
-        job.kill(reason.as_deref().unwrap_or_default());
-        // The next command may need the port or the lock that the job holds.
-        call.cancel.run_until_cancelled(tokio::time::timeout(KILL_WAIT, job.ended())).await;
-        Ok(format!("requested cancellation of job {job_id}"))
-    }
-
-    async fn announce(self: Arc<Self>, ended: Arc<Ended>) -> Result<(), Fault> {
-        let Ended { agent, job: Registered { job_id, kind, label, .. }, outcome } = &*ended;
-        let wakes = self.config.completion_delivery == Completion::Wakeup
-            && wakes_in_a_row(agent) < self.config.max_consecutive_wakes;
+    async fn announce(self, ended: Arc<JobEnded>) -> Result<(), Fault> {
+        let JobEnded { agent, record: Registered { job_id, kind, label, .. }, outcome } = &*ended;
+        let wakes =
+            self.completion_delivery == Completion::Wakeup && wakes_in_a_row(agent) < self.max_consecutive_wakes;
         let source = Source::new(NOTICE_KIND).with("woke", wakes && !agent.is_running());
         let text = format!("Background job {job_id} ({kind}: {label}) has ended {outcome}. job_output has its output.");
         // The id makes one notice of it, even if a preset mounts this plugin a second time.

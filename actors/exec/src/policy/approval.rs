@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Plugin, Service, describe};
+use troupe_kernel::{Ctx, Entry, Fault, Plugin, describe};
 use troupe_messages::agent::{Agent, Setup};
 use troupe_messages::ids::MessageId;
 use troupe_messages::policy::{
@@ -29,12 +29,12 @@ impl Plugin for UserApproval {
     const NAME: &'static str = "user-approval";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let approvals = Arc::new(Approvals { configured: self.policy });
-        ctx.provide(approvals.clone())?;
-        ctx.provide::<dyn Approval>(approvals.clone())?;
+        let approvals = Approvals { configured: self.policy };
+        ctx.register(approvals)?;
+        ctx.provide::<dyn Approval>(Arc::new(approvals))?;
         ctx.on_parallel(|setup: Arc<Setup>| withdraw_unanswered(setup.agent.clone()));
         Ok(ctx.register(Context::new("approval:policy", move |agent| {
-            Some(String::from(match approvals.asking(agent) {
+            Some(String::from(match approvals.policy_of(agent) {
                 ApprovalPolicy::Ask => "Approvals: the user is asked. If nobody can answer, the request is denied.",
                 _ => "Approvals: off. Whatever needs one is rejected, so do not set sandbox_permissions.",
             }))
@@ -42,17 +42,20 @@ impl Plugin for UserApproval {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Approvals {
     pub(super) configured: Option<ApprovalPolicy>,
 }
 
-impl Service for Approvals {
-    const KEY: &'static str = "approvalPolicy";
+impl Entry for Approvals {
+    fn name(&self) -> &str {
+        "approvalPolicy"
+    }
 }
 
 impl Approvals {
     /// An agent may ask only if every agent above it may.
-    pub(super) fn asking(&self, agent: &Agent) -> ApprovalPolicy {
+    pub(super) fn policy_of(&self, agent: &Agent) -> ApprovalPolicy {
         let never = |agent: &Agent| {
             let logged = agent.session().state().latest::<ApprovalPolicySet>();
             // A profile that forbids asking binds older sessions too, unless a person has overruled it.
@@ -64,10 +67,11 @@ impl Approvals {
     }
 
     async fn decide(&self, call: &Call, reason: &str) -> Result<Verdict, Fault> {
-        let (agent, id) = (&call.agent, MessageId::random().to_string());
+        let agent = &call.agent;
+        let id = MessageId::random().to_string();
         let asked = ApprovalAsked::new(id.clone(), call.name(), call.id.clone(), reason);
         agent.session().commit(asked).await?;
-        let outcome = match self.asking(agent) {
+        let outcome = match self.policy_of(agent) {
             ApprovalPolicy::Ask => ask(ApprovalRequest::new(id.clone(), call.clone(), attributed(agent, reason))).await,
             _ => Verdict::Rejected,
         };
@@ -89,7 +93,8 @@ impl Approval for Approvals {
 
 /// Puts a request to whoever serves the user at the root of the tree.
 async fn ask(request: ApprovalRequest) -> Verdict {
-    let (root, cancel) = (request.call.agent.root().ctx(), request.call.cancel.clone());
+    let root = request.call.agent.root().ctx();
+    let cancel = request.call.cancel.clone();
     match cancel.run_until_cancelled(root.serial(request)).await {
         None => Verdict::Cancelled,
         Some(Ok(Some(verdict))) => verdict,

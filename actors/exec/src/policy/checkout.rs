@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::surveyor::Surveyor;
+use troupe_messages::machine::repository_root;
+
+use super::disk::BlockingDisk;
 
 /// The parts of a git directory from which git would later run programs, outside the sandbox.
 /// The last makes git take the first two from another directory.
@@ -25,8 +27,8 @@ pub(super) struct Checkout {
 
 impl Checkout {
     /// The one that git would find from `directory`.
-    pub(super) fn around(disk: &Surveyor, directory: &Path) -> Option<Self> {
-        let top = directory.ancestors().find(|above| disk.exists(&above.join(".git")))?.to_owned();
+    pub(super) fn around(disk: &BlockingDisk, directory: &Path) -> Option<Self> {
+        let top = repository_root(directory, |path| disk.exists(path))?.to_owned();
         let dot_git = top.join(".git");
         let Some(pointer) = disk.small_file(&dot_git) else {
             // A link could lead to any repository.
@@ -66,7 +68,7 @@ impl Checkout {
     }
 
     /// The control files of the repository's linked worktrees and submodules.
-    pub(super) fn protected_of_others(&self, disk: &Surveyor) -> Vec<PathBuf> {
+    pub(super) fn protected_of_others(&self, disk: &BlockingDisk) -> Vec<PathBuf> {
         let worktrees = disk.directories(&self.shared.join("worktrees"));
         let mut protected: Vec<_> = worktrees.iter().flat_map(|own| worktree_control_files(own)).collect();
         // A submodule's name may hold slashes, and it may have submodules itself.
@@ -87,7 +89,7 @@ impl Checkout {
     }
 
     /// The tops of the repository's linked worktrees.
-    pub(super) fn linked_tops(&self, disk: &Surveyor) -> Vec<PathBuf> {
+    pub(super) fn linked_tops(&self, disk: &BlockingDisk) -> Vec<PathBuf> {
         let worktrees = disk.directories(&self.shared.join("worktrees"));
         worktrees.iter().filter_map(|own| linked_top(disk, own)).collect()
     }
@@ -102,13 +104,13 @@ fn worktree_control_files(own: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// The linked worktree that a git directory says is its own.
-fn linked_top(disk: &Surveyor, own: &Path) -> Option<PathBuf> {
+fn linked_top(disk: &BlockingDisk, own: &Path) -> Option<PathBuf> {
     let dot_git = disk.canonicalize(&own.join(disk.small_file(&own.join("gitdir"))?.trim()))?;
     dot_git.parent().map(Path::to_owned)
 }
 
 /// `core.worktree`, which git sets in a submodule's repository. Sparse checkouts move it to the second file.
-fn configured_top(disk: &Surveyor, own: &Path) -> Option<PathBuf> {
+fn configured_top(disk: &BlockingDisk, own: &Path) -> Option<PathBuf> {
     ["config", "config.worktree"].into_iter().find_map(|name| {
         let config = disk.small_file(&own.join(name))?;
         let mut settings = config.lines().filter_map(|line| line.split_once('='));

@@ -4,21 +4,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::OnceCell;
 use troupe_kernel::{BlockingPool, Ctx, Entry, Fault};
 use troupe_messages::agent::Agent;
 use troupe_messages::fs::Spill;
 use troupe_messages::host::Host;
+use troupe_messages::ids::MessageId;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::{Approval, Ceiling, Confinement, Escalation, Mode, ModeSet, SandboxPolicy, Verdict};
-use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::CommandEnv;
 use troupe_messages::tools::{Call, ToolError};
 
+use super::disk::BlockingDisk;
 use super::lineage;
-use super::private::Private;
-use super::surveyor::Surveyor;
-use super::workspace::Workspace;
-use crate::per_agent::PerAgent;
+use super::private::PrivateDirectories;
+use super::trees::WorkspaceTrees;
 
 /// What the profile says, with paths as it gives them.
 pub(super) struct Settings {
@@ -34,14 +34,15 @@ pub(super) struct Settings {
 struct Shared {
     writable: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
-    private: Private,
-    /// The host that they are on, if it is not this one.
-    remote: Option<Arc<Remote>>,
+    private: PrivateDirectories,
+    /// Tells these from the paths of another machine, or of an earlier life of the plugin.
+    id: String,
+    machine: Arc<Machine>,
 }
 
 impl Shared {
-    fn find(disk: &Surveyor, settings: &Settings, remote: Option<Arc<Remote>>) -> Result<Self, Fault> {
-        let (here, host) = (&*settings.host, &**remote.as_ref().map_or(&settings.host, |remote| &remote.host));
+    fn find(disk: &BlockingDisk, settings: &Settings, machine: Arc<Machine>) -> Result<Self, Fault> {
+        let host = &*machine.host;
         let own = |host: &Host| {
             let paths = [&host.home].into_iter().chain(&host.dsh_home).chain(&host.config_files);
             paths.map(|path| host.cwd.join(path)).collect::<Vec<_>>()
@@ -49,37 +50,54 @@ impl Shared {
         // Homes that this run does not use may hold keys all the same, and two hosts may share a disk.
         let usual =
             host.var("HOME").map(Path::new).into_iter().flat_map(|home| [home.join(".troupe"), home.join(".dsh")]);
-        let others = usual.chain(remote.iter().flat_map(|_| own(here))).filter(|path| disk.exists(path));
+        let of_harness = if machine.is_local { Vec::new() } else { own(&settings.host) };
+        let others = usual.chain(of_harness).filter(|path| disk.exists(path));
         let hidden: Vec<_> = own(host).into_iter().chain(others).chain(settings.hidden.iter().cloned()).collect();
         let all = |paths: &[PathBuf]| -> Result<Vec<_>, String> {
             paths.iter().map(|path| Ok(disk.resolve(&host.path(path)?))).collect()
         };
-        let (writable, hidden) = (all(&settings.writable)?, all(&hidden)?);
-        Ok(Self { writable, hidden, private: Private::find(disk, host, remote.as_deref()), remote })
+        Ok(Self {
+            writable: all(&settings.writable)?,
+            hidden: all(&hidden)?,
+            private: PrivateDirectories::find(disk, &machine),
+            id: MessageId::random().to_string(),
+            machine,
+        })
+    }
+}
+
+/// A value that is worked out at its first use and never changes. It lasts as long as the scope that it is kept in.
+struct Memo<T> {
+    key: String,
+    value: OnceCell<Arc<T>>,
+}
+
+impl<T: Send + Sync + 'static> Entry for Memo<T> {
+    fn name(&self) -> &str {
+        &self.key
+    }
+}
+
+impl<T: Send + Sync + 'static> Memo<T> {
+    async fn get(ctx: &Ctx, key: &str, find: impl Future<Output = Result<T, Fault>>) -> Result<Arc<T>, Fault> {
+        if ctx.entries::<Self>().named(key).is_none() {
+            // It fails if another call has just done the same.
+            let _ = ctx.register(Self { key: key.to_owned(), value: OnceCell::new() });
+        }
+        let memo = ctx.entries::<Self>().named(key).cloned().ok_or("the agent or the sandbox's policy has stopped")?;
+        memo.value.get_or_try_init(|| async { find.await.map(Arc::new) }).await.cloned()
     }
 }
 
 pub(super) struct Limits {
     ctx: Ctx,
     pub(super) settings: Arc<Settings>,
-    shared: OnceCell<Arc<Shared>>,
-    /// Found anew when the row that reaches the other host has been replaced.
-    shared_remotely: Mutex<Option<Arc<Shared>>>,
-    workspaces: PerAgent<OnceCell<Arc<Workspace>>>,
-    surveys: BlockingPool,
+    pool: BlockingPool,
 }
 
 impl Limits {
     pub(super) fn new(ctx: Ctx, settings: Settings) -> Self {
-        let settings = Arc::new(settings);
-        Self {
-            ctx,
-            settings,
-            shared: OnceCell::new(),
-            shared_remotely: Mutex::default(),
-            workspaces: PerAgent::default(),
-            surveys: BlockingPool::default(),
-        }
+        Self { ctx, settings: Arc::new(settings), pool: BlockingPool::default() }
     }
 
     pub(super) fn has_network(&self, mode: Mode) -> bool {
@@ -115,7 +133,8 @@ impl Limits {
     }
 
     async fn confinement(&self, agent: &Agent, mode: Mode) -> Result<Confinement, Fault> {
-        let (shared, workspace) = (self.shared().await?, self.workspace(agent).await?);
+        let shared = self.shared().await?;
+        let workspace = self.trees(agent, &shared).await?;
         // A tree inside a hidden one can be opened, but never the hidden one itself.
         let open = |tree: &&PathBuf| !shared.hidden.contains(tree);
         let mut confinement = Confinement::new(mode);
@@ -145,44 +164,39 @@ impl Limits {
     }
 
     async fn shared(&self) -> Result<Arc<Shared>, Fault> {
-        let find = |remote: Option<Arc<Remote>>| {
-            let settings = self.settings.clone();
-            Surveyor::run(&self.surveys, remote.clone(), move |disk| {
-                Shared::find(disk, &settings, remote).map(Arc::new)
-            })
-        };
-        let Some(remote) = Remote::find(&self.ctx).await else {
-            return self.shared.get_or_try_init(|| find(None)).await.cloned();
-        };
-        let mut known = self.shared_remotely.lock().await;
-        match known.as_ref().filter(|shared| shared.remote.as_ref().is_some_and(|old| Arc::ptr_eq(old, &remote))) {
-            Some(shared) => Ok(shared.clone()),
-            None => Ok(known.insert(find(Some(remote)).await?).clone()),
-        }
+        let machine = Machine::of(&self.ctx)?;
+        let settings = self.settings.clone();
+        let same_machine = machine.clone();
+        let find = BlockingDisk::run(&self.pool, &machine, move |disk| Shared::find(disk, &settings, same_machine));
+        // The value holds its machine, so no later one can have that address.
+        Memo::get(&self.ctx, &format!("{machine:p}"), find).await
     }
 
-    /// Surveyed once, so that nothing which a command does to the workspace moves its limits.
-    async fn workspace(&self, agent: &Agent) -> Result<Arc<Workspace>, Fault> {
-        let survey = || async {
+    /// Inspected once, so that nothing which a command does to the workspace moves its limits.
+    async fn trees(&self, agent: &Agent, shared: &Arc<Shared>) -> Result<Arc<WorkspaceTrees>, Fault> {
+        let find = async {
             let parent = match agent.parent() {
-                Some(parent) => Some(Box::pin(self.workspace(parent)).await?),
+                Some(parent) => Some(Box::pin(self.trees(parent, shared)).await?),
                 None => None,
             };
-            let (root, shared) = (agent.header().cwd.clone(), self.shared().await?);
-            Surveyor::run(&self.surveys, shared.remote.clone(), move |disk| {
-                Ok(Arc::new(Workspace::survey(
-                    disk,
-                    &root,
-                    parent.as_deref(),
-                    &shared.writable,
-                    &shared.hidden,
-                    shared.private.user_home(),
-                )))
-            })
-            .await
+            let root = agent.header().cwd.clone();
+            let paths = shared.clone();
+            let inspect = move |disk: &BlockingDisk| {
+                let home = paths.private.user_home();
+                Ok(WorkspaceTrees::inspect(disk, &root, parent.as_deref(), &paths.writable, &paths.hidden, home))
+            };
+            BlockingDisk::run(&self.pool, &shared.machine, inspect).await
         };
-        self.workspaces.get_or_default(agent).get_or_try_init(survey).await.cloned()
+        Memo::get(&agent.ctx(), &shared.id, find).await
     }
+}
+
+/// Fails while a row that had set a ceiling is down, since that must not lift it.
+async fn require_ceilings(agent: &Agent) -> Result<(), ToolError> {
+    for agent in lineage(agent).collect::<Vec<_>>() {
+        agent.ctx().require_entries::<Ceiling>().await?;
+    }
+    Ok(())
 }
 
 /// The lowest ceiling over an agent, with its name.
@@ -203,11 +217,12 @@ impl SandboxPolicy for Limits {
     }
 
     async fn limits(&self, agent: &Agent) -> Result<Confinement, ToolError> {
+        require_ceilings(agent).await?;
         Ok(self.confinement(agent, self.mode(agent)).await?)
     }
 
     async fn confine(&self, call: &Call, escalation: &Escalation) -> Result<Confinement, ToolError> {
-        call.ctx.await_entries::<Ceiling>().await; // One whose row is being replaced is not lifted.
+        require_ceilings(&call.agent).await?;
         let mode = self.granted_mode(call, escalation).await?;
         Ok(self.confinement(&call.agent, mode).await?)
     }

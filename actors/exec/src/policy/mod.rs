@@ -2,13 +2,13 @@
 
 pub(crate) mod approval;
 mod checkout;
+mod disk;
 mod limits;
 pub(crate) mod presets;
 mod private;
 pub(crate) mod questions;
-mod surveyor;
 mod sweep;
-mod workspace;
+mod trees;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,7 +27,6 @@ use troupe_messages::session::Durability;
 use self::approval::Approvals;
 use self::limits::{Limits, Settings};
 use self::presets::Presets;
-pub(crate) use self::surveyor::resolve;
 
 /// Decides what each call may touch.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -41,9 +40,6 @@ pub(crate) struct Policy {
     writable_roots: Vec<PathBuf>,
     /// More paths that agents may not read, such as `~/.ssh`.
     hidden_paths: Vec<PathBuf>,
-    /// Has no effect: each session has a workspace of its own.
-    #[serde(rename = "workspaceRoot")]
-    _workspace_root: Option<PathBuf>,
 }
 
 impl Plugin for Policy {
@@ -61,11 +57,15 @@ impl Plugin for Policy {
 
         let described = limits.clone();
         ctx.register(Context::new("sandbox:policy", move |agent| Some(describe(&described, agent))))?;
-        let services = ctx.clone();
         ctx.on_parallel(move |setup: Arc<Setup>| {
-            let events = opening_events(&services, &limits, chosen, &setup.agent);
-            let logged = (!events.is_empty()).then(|| setup.agent.session().append_all(Durability::Buffered, events));
-            async move { Ok(futures::future::OptionFuture::from(logged).await.transpose().map(drop)?) }
+            let limits = limits.clone();
+            async move {
+                let events = opening_events(&limits, chosen, &setup.agent).await?;
+                if !events.is_empty() {
+                    setup.agent.session().append_all(Durability::Buffered, events).await?;
+                }
+                Ok(())
+            }
         });
         Ok(())
     }
@@ -104,24 +104,25 @@ fn lineage(agent: &Agent) -> impl Iterator<Item = &Agent> {
 /// The events that bring a session's log into line with its parent or its profile, in one batch.
 ///
 /// A resumed session keeps what it had, unless this run names a mode and no person has chosen one.
-fn opening_events(ctx: &Ctx, limits: &Limits, chosen: Option<Mode>, agent: &Agent) -> Vec<Draft> {
+async fn opening_events(limits: &Limits, chosen: Option<Mode>, agent: &Agent) -> Result<Vec<Draft>, Fault> {
+    // A row that is down may hold stricter settings than the defaults, so it is not passed over.
+    let approvals = agent.ctx().require_entries::<Approvals>().await?.first().cloned();
+    let presets = agent.ctx().require_entries::<Presets>().await?.first().cloned();
     let session = agent.session();
-    let approvals = ctx.service::<Approvals>().ok();
     if let Some(parent) = agent.parent() {
         if session.state().own::<ModeSet>().next().is_some() {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let source = Some(Origin::Delegation);
-        let asking = approvals.map(|approvals| ApprovalPolicySet::new(approvals.asking(parent), source).into());
-        return [ModeSet::new(limits.mode(parent), source).into()].into_iter().chain(asking).collect();
+        let policy = approvals.map(|approvals| ApprovalPolicySet::new(approvals.policy_of(parent), source).into());
+        return Ok([ModeSet::new(limits.mode(parent), source).into()].into_iter().chain(policy).collect());
     }
-    let presets = ctx.service::<Presets>().ok();
     let preset = presets.as_ref().and_then(|presets| presets.default());
     let chosen = preset.map(|preset| preset.sandbox).or(chosen);
     let logged = session.state().latest::<ModeSet>();
     if logged.is_some_and(|logged| logged.source == Some(Origin::User) || chosen.is_none_or(|mode| mode == logged.mode))
     {
-        return Vec::new();
+        return Ok(Vec::new());
     }
     let mode = chosen.unwrap_or(limits.settings.mode);
     let configured =
@@ -133,7 +134,7 @@ fn opening_events(ctx: &Ctx, limits: &Limits, chosen: Option<Mode>, agent: &Agen
         Some(ModeSet::new(mode, None).into()),
         approvals.map(|_| ApprovalPolicySet::new(policy, None).into()),
     ];
-    events.into_iter().flatten().collect()
+    Ok(events.into_iter().flatten().collect())
 }
 
 /// The model's line on the sandbox.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_kernel::{Ctx, Entry, Fault, Plugin};
 use troupe_messages::agent::Agent;
 use troupe_messages::command::Command;
 use troupe_messages::policy::{ApprovalPolicy, ApprovalPolicySet, Mode, ModeSet, Origin, PresetChosen, SandboxPolicy};
@@ -40,8 +40,10 @@ fn one_for_each_mode() -> BTreeMap<String, Preset> {
     [Mode::ReadOnly, Mode::WorkspaceWrite, Mode::DangerFullAccess].map(|mode| (mode.to_string(), preset(mode))).into()
 }
 
-impl Service for Presets {
-    const KEY: &'static str = "permissionPresets";
+impl Entry for Presets {
+    fn name(&self) -> &str {
+        "permissionPresets"
+    }
 }
 
 impl Plugin for Presets {
@@ -51,11 +53,11 @@ impl Plugin for Presets {
         if let Some(name) = &self.default_preset {
             self.named(name)?;
         }
-        let (presets, services) = (Arc::new(self), ctx.clone());
-        ctx.provide(presets.clone())?;
+        ctx.register(self.clone())?;
+        let presets = Arc::new(self);
         Ok(ctx.register(Command::new("permission", "Show or switch what the agent may do", move |agent, name| {
-            let (presets, ctx) = (presets.clone(), services.clone());
-            async move { presets.command(&*ctx.await_service::<dyn SandboxPolicy>().await?, &agent, name.trim()).await }
+            let presets = presets.clone();
+            async move { presets.command(&agent, name.trim()).await }
         }))?)
     }
 }
@@ -66,9 +68,9 @@ impl Presets {
     }
 
     /// The preset that stands for this pair, the default one first.
-    pub(super) fn name_of(&self, mode: Mode, asking: ApprovalPolicy) -> Option<&str> {
+    pub(super) fn name_of(&self, mode: Mode, approval: ApprovalPolicy) -> Option<&str> {
         let fits = |name: &&String| {
-            self.presets.get(*name).is_some_and(|preset| (preset.sandbox, preset.approval) == (mode, asking))
+            self.presets.get(*name).is_some_and(|preset| (preset.sandbox, preset.approval) == (mode, approval))
         };
         self.default_preset.iter().chain(self.presets.keys()).find(fits).map(String::as_str)
     }
@@ -80,11 +82,13 @@ impl Presets {
             .ok_or_else(|| format!("there is no permission preset `{name}`; choose one of: {}", known()))
     }
 
-    async fn command(&self, policy: &dyn SandboxPolicy, agent: &Agent, name: &str) -> Result<String, Fault> {
+    async fn command(&self, agent: &Agent, name: &str) -> Result<String, Fault> {
+        let policy = agent.ctx().await_service::<dyn SandboxPolicy>().await?;
         if name.is_empty() {
             return Ok(format!("The mode is {}. Switch with /permission NAME:{}", policy.mode(agent), self.list()));
         }
-        let (preset, source) = (self.named(name)?, Some(Origin::User));
+        let preset = self.named(name)?;
+        let source = Some(Origin::User);
         let events = vec![
             PresetChosen::new(name).into(),
             ModeSet::new(preset.sandbox, source).into(),

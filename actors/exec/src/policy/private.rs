@@ -4,14 +4,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use troupe_messages::host::Host;
 use troupe_messages::log::Header;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::{Confinement, Mode, Redirect};
-use troupe_messages::remote::Remote;
 
-use super::surveyor::Surveyor;
+use super::disk::BlockingDisk;
 use super::sweep::sweep;
-use super::workspace::Workspace;
+use super::trees::WorkspaceTrees;
 use crate::process::{CARGO, PACKAGES};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -20,7 +19,7 @@ const TEMP_KEPT: Duration = DAY.saturating_mul(7);
 const CACHE_KEPT: Duration = DAY.saturating_mul(30);
 
 /// The paths are resolved, and nothing is made before a command or a file tool needs it.
-pub(super) struct Private {
+pub(super) struct PrivateDirectories {
     home: PathBuf,
     user_home: Option<PathBuf>,
     temps: PathBuf,
@@ -31,14 +30,15 @@ pub(super) struct Private {
     cargo_home: Option<PathBuf>,
 }
 
-impl Private {
-    pub(super) fn find(disk: &Surveyor, host: &Host, remote: Option<&Remote>) -> Self {
+impl PrivateDirectories {
+    pub(super) fn find(disk: &BlockingDisk, machine: &Machine) -> Self {
+        let host = &machine.host;
         let home = disk.resolve(&host.cwd.join(&host.home));
         let user_home = host.var("HOME").and_then(|home| disk.canonicalize(home.as_ref()));
         let cargo_home = host.var("CARGO_HOME").map(PathBuf::from).or_else(|| Some(user_home.as_ref()?.join(".cargo")));
-        let temps = remote.map_or_else(|| disk.resolve(&home.join("tmp")), |remote| remote.temp.clone());
+        let temps = machine.temp.clone().unwrap_or_else(|| disk.resolve(&home.join("tmp")));
         let caches = disk.resolve(&home.join("cache"));
-        if remote.is_none() {
+        if machine.is_local {
             sweep(&temps, TEMP_KEPT);
             sweep(&caches, CACHE_KEPT);
         }
@@ -63,7 +63,13 @@ impl Private {
     }
 
     /// Adds the tree's `/tmp` and `/dev/shm`. `grants` are the trees that workspace-write would open.
-    pub(super) fn add_temp(&self, limits: &mut Confinement, root: &Header, workspace: &Workspace, grants: &[PathBuf]) {
+    pub(super) fn add_temp(
+        &self,
+        limits: &mut Confinement,
+        root: &Header,
+        workspace: &WorkspaceTrees,
+        grants: &[PathBuf],
+    ) {
         let temp = self.temp(root);
         let needed = [&workspace.root, &self.home, &self.temps, &self.caches].into_iter();
         let needed = needed.chain(&self.user_home).chain(&self.cargo_home).chain(&limits.readable);
@@ -89,7 +95,7 @@ impl Private {
     }
 
     /// Adds the project's cache.
-    pub(super) fn add_cache(&self, limits: &mut Confinement, workspace: &Workspace) {
+    pub(super) fn add_cache(&self, limits: &mut Confinement, workspace: &WorkspaceTrees) {
         let cache = self.caches.join(name(&workspace.project));
         // A mount would cover what the user has opened there, or work in.
         let is_apart = |home: &&PathBuf| {

@@ -74,7 +74,7 @@ pub fn conceal_environment() {
         std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let env: BTreeMap<_, _> = env.collect();
     for name in secrets(&env).filter(|name| !name.is_empty() && !name.contains('=')) {
-        let Ok(key) = super::c_string(name) else { continue };
+        let Ok(key) = crate::sys::c_string(name) else { continue };
         // SAFETY: no other thread exists to read the environment. `getenv` points into the writable
         // block that the kernel shows, and once the variable is set anew nothing else does.
         unsafe {

@@ -12,9 +12,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::last_errno;
 use super::program::Program;
 use super::report::Report;
+use crate::sys::last_errno;
 
 /// How often the group is looked at. Nothing tells of its end.
 const INTERVAL: Duration = Duration::from_millis(10);

@@ -22,9 +22,9 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::last_errno;
 use super::program::Program;
 use super::report::{Report, Stage};
+use crate::sys::last_errno;
 
 const STACK_BYTES: usize = 128 * 1024;
 /// How often, and how many times, a kill is repeated before the survivors are given up on.

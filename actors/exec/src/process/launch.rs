@@ -24,6 +24,7 @@ use super::program::{Program, Strings};
 use super::report::{Report, Stage};
 use super::tree::Progress;
 use crate::sandbox::{Backend, Jail};
+use crate::sys::c_string;
 
 /// Where programs are looked for when the environment has no `PATH`.
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -207,10 +208,4 @@ fn find(program: &Path, env: &BTreeMap<String, OsString>, trusted: impl Fn(&Path
                 && path.canonicalize().is_ok_and(|real| trusted(&real))
         })
         .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, format!("there is no `{}` on PATH", program.display())))
-}
-
-/// Text for a system call. A NUL byte in it is an error.
-pub(crate) fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
-    CString::new(text.as_ref().as_bytes())
-        .map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, "it holds a NUL byte"))
 }

@@ -25,8 +25,6 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
-use rustix::io::Errno;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -36,12 +34,10 @@ use tokio::time::{Instant, sleep, timeout};
 use troupe_kernel::{Ctx, Fault, Plugin, Service};
 use troupe_messages::host::Host;
 use troupe_messages::policy::{Confinement, Mode};
-use troupe_messages::remote::{Disk, LocalDisk};
 use troupe_messages::subprocess::{Child, Command, ProcessError, SecretVariable, Subprocess};
 
 pub use self::environment::conceal_environment;
 pub(crate) use self::environment::inherited;
-pub(crate) use self::launch::c_string;
 use self::launch::{Failure, Launch};
 pub(crate) use self::private::{CARGO, PACKAGES};
 use self::report::Stage;
@@ -51,7 +47,7 @@ use crate::sandbox::{Backend, Sandbox};
 /// Launches in progress at once. Few, so that they cannot starve one another of descriptors.
 const LAUNCHES: usize = 8;
 /// How long a launch waits for descriptors or processes before it fails.
-const SHORTAGE_PATIENCE: Duration = Duration::from_secs(600);
+const SHORTAGE_TIMEOUT: Duration = Duration::from_secs(600);
 /// The most that [`Subprocess::output`] collects of a stream.
 const OUTPUT_BYTES: u64 = 64 << 20;
 /// How long what a collected program left behind gets to end by itself.
@@ -75,7 +71,7 @@ impl Plugin for SubprocessLocal {
             inherited: environment::inherited(&ctx.service::<Host>()?.env, &self.pass_env),
             run: RandomState::new().hash_one(()),
             launches: Semaphore::new(LAUNCHES),
-            keepers: Mutex::new(Some(Vec::new())),
+            keepers: Some(Vec::new()).into(),
         });
         ctx.defer(local.clone().close());
         Ok(ctx.provide::<dyn Subprocess>(local)?)
@@ -89,7 +85,8 @@ struct Local {
     run: u64,
     launches: Semaphore,
     /// Those that may still run; nothing once the plugin has unloaded.
-    keepers: Mutex<Option<Vec<Keeper>>>,
+    #[expect(clippy::disallowed_types, reason = "threads to join, each added in the very step that starts it")]
+    keepers: parking_lot::Mutex<Option<Vec<Keeper>>>,
 }
 
 struct Keeper {
@@ -101,7 +98,9 @@ impl Local {
     /// Kills every tree, and waits until its processes and its thread are gone.
     async fn close(self: Arc<Self>) {
         let keepers = self.keepers.lock().take().unwrap_or_default();
-        keepers.iter().filter_map(|keeper| keeper.lifeline.upgrade()).for_each(|lifeline| tree::kill(&lifeline));
+        for lifeline in keepers.iter().filter_map(|keeper| keeper.lifeline.upgrade()) {
+            tree::kill(&lifeline);
+        }
         if keepers.iter().any(|keeper| !keeper.thread.is_finished()) {
             let _ =
                 tokio::task::spawn_blocking(|| keepers.into_iter().for_each(|keeper| drop(keeper.thread.join()))).await;
@@ -134,7 +133,7 @@ impl Local {
         limit: Duration,
     ) -> Result<Child, Failure> {
         let _turn = self.launches.acquire().await;
-        let deadline = Instant::now() + SHORTAGE_PATIENCE;
+        let deadline = Instant::now() + SHORTAGE_TIMEOUT;
         let mut pause = Duration::from_millis(2);
         loop {
             let stage = if backend.is_some() { Stage::Sandbox } else { Stage::Process };
@@ -175,22 +174,18 @@ impl Local {
             return Ok(terminal::child(pipes.stdout, Box::new(tree))?);
         }
         let stdin = pipes.stdin.map(pipe::Sender::from_owned_fd).transpose()?.map(|stdin| Box::new(stdin) as _);
-        let (stdout, stderr) =
-            (pipe::Receiver::from_owned_fd(pipes.stdout)?, pipe::Receiver::from_owned_fd(pipes.stderr)?);
+        let stdout = pipe::Receiver::from_owned_fd(pipes.stdout)?;
+        let stderr = pipe::Receiver::from_owned_fd(pipes.stderr)?;
         Ok(Child::new(stdin, Box::new(stdout), Box::new(stderr), Box::new(tree)))
     }
 }
 
 /// The command as it runs on `backend`, once its private directories are ready.
 async fn set_up(command: &Command, backend: &Backend, run: u64) -> io::Result<Arc<Command>> {
-    let (mut command, can_mount) = (command.clone(), backend.can_mount());
+    let mut command = command.clone();
+    let can_mount = backend.can_mount();
     tokio::task::spawn_blocking(move || private::set_up(&mut command, can_mount, run).map(|()| Arc::new(command)))
         .await?
-}
-
-/// The error of the C library call that just failed.
-pub(crate) fn last_errno() -> Errno {
-    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
 fn explain(command: &Command, Failure(stage, source): Failure) -> ProcessError {
@@ -213,7 +208,9 @@ fn explain(command: &Command, Failure(stage, source): Failure) -> ProcessError {
 impl Subprocess for Local {
     async fn spawn(&self, mut command: Command) -> Result<Child, ProcessError> {
         let own = std::mem::replace(&mut command.env, self.inherited.clone());
-        for secret in self.ctx.await_entries::<SecretVariable>().await.iter() {
+        // Without the whole list, a key could pass for an ordinary variable.
+        let secrets = self.ctx.require_entries::<SecretVariable>().await;
+        for secret in secrets.map_err(|down| explain(&command, io::Error::other(down).into()))?.iter() {
             command.env.remove(&secret.variable);
         }
         command.env.extend(own);
@@ -226,14 +223,14 @@ impl Subprocess for Local {
         command.env.insert("PWD".into(), command.cwd.clone().into());
         let lifted = command.confinement.take_if(|confinement| confinement.mode == Mode::DangerFullAccess);
         if let Some(temp) = lifted.and_then(|lifted| lifted.temp).filter(|_| command.private_directories)
-            && LocalDisk.make_directory(&temp, 0o700).await.is_ok()
+            && tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(&temp).await.is_ok()
         {
             command.env.insert("TMPDIR".into(), temp.into());
         }
         let command = Arc::new(command);
         match command.confinement {
             Some(_) => self.confined(&command).await,
-            None => self.queued(&command, None, SHORTAGE_PATIENCE).await.map_err(|failure| explain(&command, failure)),
+            None => self.queued(&command, None, SHORTAGE_TIMEOUT).await.map_err(|failure| explain(&command, failure)),
         }
     }
 

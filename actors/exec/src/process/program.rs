@@ -12,9 +12,9 @@ use std::ptr;
 
 use rustix::process;
 
-use super::last_errno;
 use super::report::{Report, Stage};
 use crate::sandbox::Jail;
+use crate::sys::last_errno;
 
 /// A null-terminated array of C strings.
 pub(super) struct Strings<'a>(Vec<*const c_char>, PhantomData<&'a [CString]>);

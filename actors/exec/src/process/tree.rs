@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use troupe_messages::subprocess::ProcessTree;
 
 /// How long killed processes get to disappear. One that is stuck in the kernel is left to its keeper.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How far a tree has come. The channel closes when its keeper has ended.
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ impl ProcessTree for Tree {
         let _ = (&*self.lifeline).write(b"T");
         if timeout(grace, self.gone()).await.is_err() {
             kill(&self.lifeline);
-            let _ = timeout(KILL_PATIENCE, self.gone()).await;
+            let _ = timeout(KILL_TIMEOUT, self.gone()).await;
         }
     }
 }

@@ -14,7 +14,7 @@ use troupe_messages::policy::Confinement;
 use super::mounts::Mounts;
 use super::seccomp::{self, Sockets};
 use super::{Backend, ruleset};
-use crate::process::last_errno;
+use crate::sys::last_errno;
 
 /// What root keeps: enough to work on a project that another user owns, and nothing that reaches
 /// mounts, devices or other processes.
@@ -30,9 +30,9 @@ pub(crate) struct Jail {
 
 impl Jail {
     pub(super) fn new(backend: &Backend, confinement: &Confinement) -> io::Result<Self> {
-        let require = |version, linux| match ruleset::supports(version) {
-            true => Ok(()),
-            false => Err(io::Error::other(format!("it needs Linux {linux} or later with Landlock enabled"))),
+        let require = |version, linux| {
+            let too_old = || io::Error::other(format!("it needs Linux {linux} or later with Landlock enabled"));
+            ruleset::supports(version).then_some(()).ok_or_else(too_old)
         };
         let (mounts, ruleset) = match backend {
             Backend::Landlock => {

@@ -23,8 +23,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use troupe_kernel::{Ctx, Fault, Plugin, Service, describe};
 use troupe_messages::host::Check;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::{Confinement, Mode};
-use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::{Command, Subprocess};
 
 pub(crate) use self::jail::Jail;
@@ -40,9 +40,6 @@ pub(crate) struct SandboxLocal {
     backend: Choice,
     /// A program, with arguments, that takes bubblewrap's arguments. It replaces every backend.
     runner_command: Vec<String>,
-    /// Has no effect: a runner's failure is told apart without reading its messages.
-    #[serde(rename = "runnerFailureSignatures")]
-    _runner_failure_signatures: Vec<String>,
     /// How long a backend gets to start its first command. Default: 30,000.
     probe_timeout_ms: Option<NonZeroU64>,
 }
@@ -77,7 +74,8 @@ impl Plugin for SandboxLocal {
         ctx.provide(sandbox.clone())?;
         let services = ctx.clone();
         Ok(ctx.register(Check::new("sandbox", move || {
-            let (ctx, sandbox) = (services.clone(), sandbox.clone());
+            let ctx = services.clone();
+            let sandbox = sandbox.clone();
             async move { sandbox.check(&ctx).await.map_err(|fault| describe(&*fault)) }
         }))?)
     }
@@ -130,7 +128,7 @@ impl Sandbox {
 
     /// Runs a confined command that tries to write where it must not.
     async fn check(&self, ctx: &Ctx) -> Result<String, Fault> {
-        if Remote::find(ctx).await.is_some() {
+        if !Machine::of(ctx)?.is_local {
             return Ok("not used: the remote host confines commands with its own".into());
         }
         let target = tokio::task::spawn_blocking(tempfile::NamedTempFile::new).await??;

@@ -16,7 +16,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use troupe_messages::policy::Confinement;
 
 use super::layers::{Layer, Placed, placed};
-use crate::process::{c_string, last_errno};
+use crate::sys::{c_string, last_errno};
 
 pub(super) struct Mounts {
     root_is_writable: bool,
@@ -60,7 +60,8 @@ impl Mounts {
             });
         }
         let identity = |id: u32| format!("{id} {id} 1");
-        let (user_map, group_map) = (identity(geteuid().as_raw()), identity(getegid().as_raw()));
+        let user_map = identity(geteuid().as_raw());
+        let group_map = identity(getegid().as_raw());
         Ok(Self { root_is_writable, mounts, user_map, group_map })
     }
 

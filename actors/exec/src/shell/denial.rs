@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use troupe_messages::policy::{Confinement, Mode};
 
-use crate::policy::resolve;
+use crate::sys::resolve;
 
 /// How many complaints are looked into, since each may cost a look at the disk.
 const COMPLAINTS: usize = 16;

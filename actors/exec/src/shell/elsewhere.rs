@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use troupe_kernel::Ctx;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::{Confinement, Mode, Redirect};
-use troupe_messages::remote;
 
 const TMP: &str = "/tmp/";
 /// How many paths are looked into, since each costs a look at the disk.
@@ -21,8 +21,9 @@ pub(super) async fn notice(
     let words = command.split(|letter: char| letter.is_whitespace() || "'\"`;|&<>()=".contains(letter));
     let suspects = words.filter(|word| word.starts_with(TMP) && (failed || output.contains(word)));
     for path in suspects.take(PATHS).collect::<Vec<_>>() {
-        let (disk, name) = (remote::disk(ctx).await, path[TMP.len()..].trim_start_matches('/'));
-        let exists = async |path: &Path| disk.exists(path).await.unwrap_or(false);
+        let machine = Machine::of(ctx).ok()?;
+        let name = path[TMP.len()..].trim_start_matches('/');
+        let exists = async |path: &Path| machine.disk.exists(path).await.unwrap_or(false);
         if limits.mode == Mode::DangerFullAccess {
             if !exists(path.as_ref()).await && exists(&limits.temp.as_ref()?.join(name)).await {
                 return Some(format!("[this call saw the machine's /tmp; your own {path} is $TMPDIR/{name} here]"));

@@ -6,11 +6,10 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_kernel::{Ctx, Fault, Plugin};
 use troupe_messages::agent::Agent;
-use troupe_messages::host::Host;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::Confinement;
-use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::{Command, CommandEnv, ExtraEnv};
 
 /// Tells commands where they run, and where their caches go.
@@ -25,20 +24,14 @@ pub(crate) struct ShellEnv {
 
 impl Plugin for ShellEnv {
     const NAME: &'static str = "shell-env";
-    const INJECT: &'static [&'static str] = &[Host::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn CommandEnv>(Arc::new(Variables {
-            ctx: ctx.clone(),
-            host: ctx.service()?,
-            config: self,
-        }))?)
+        Ok(ctx.provide::<dyn CommandEnv>(Arc::new(Variables { ctx: ctx.clone(), config: self }))?)
     }
 }
 
 struct Variables {
     ctx: Ctx,
-    host: Arc<Host>,
     config: ShellEnv,
 }
 
@@ -58,9 +51,9 @@ impl CommandEnv for Variables {
                 command.env.entry(name.clone()).or_insert_with(|| value.into());
             }
         }
-        let (remote, config) = (Remote::current(&self.ctx), &self.config);
-        let host = remote.as_ref().map_or(&self.host, |remote| &remote.host);
-        let dsh_home = config.dsh_home.as_ref().or(host.dsh_home.as_ref()).unwrap_or(&host.home);
+        let Ok(machine) = Machine::of(&self.ctx) else { return command };
+        let host = &machine.host;
+        let dsh_home = self.config.dsh_home.as_ref().or(host.dsh_home.as_ref()).unwrap_or(&host.home);
         for (prefix, home) in [("DSH", dsh_home), ("TROUPE", &host.home)] {
             command = command
                 .env(format!("{prefix}_HOME"), home)

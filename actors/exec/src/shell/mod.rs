@@ -6,11 +6,11 @@ mod elsewhere;
 pub(crate) mod environment;
 pub(crate) mod persistent;
 mod running;
+mod session;
 pub(crate) mod tool;
 mod window;
 
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -35,9 +35,6 @@ pub(crate) struct Shell {
     max_spill_bytes: u64,
     /// The time between SIGTERM and SIGKILL. Default: 3,000.
     grace_ms: u64,
-    /// Has no effect: a command runs in its agent's working directory.
-    #[serde(rename = "cwd")]
-    _cwd: Option<PathBuf>,
 }
 
 impl Default for Shell {
@@ -48,7 +45,6 @@ impl Default for Shell {
             max_output_bytes: const { NonZeroUsize::new(64_000).unwrap() },
             max_spill_bytes: 64 << 20,
             grace_ms: 3_000,
-            _cwd: None,
         }
     }
 }
@@ -63,14 +59,6 @@ impl Plugin for Shell {
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         Ok(ctx.provide(Arc::new(self))?)
     }
-}
-
-/// Adds `line` on a line of its own.
-pub(crate) fn push_line(text: &mut String, line: &str) {
-    if !text.is_empty() && !text.ends_with('\n') {
-        text.push('\n');
-    }
-    text.push_str(line);
 }
 
 fn check_command(command: &str) -> Result<(), ToolError> {
@@ -98,6 +86,6 @@ fn launch_error(error: ProcessError) -> ToolError {
 
 /// A command that was lost sight of has no exit status. What it had `printed` comes before the cause.
 fn lost_error(mut printed: String, cause: &str) -> ToolError {
-    push_line(&mut printed, &format!("[{cause}]"));
+    crate::push_line(&mut printed, &format!("[{cause}]"));
     ToolError::new(UNREACHABLE, printed)
 }

@@ -1,21 +1,24 @@
-//! One command, from its start until its last process is gone.
+//! One command, from its start until its last process is gone. One task owns it: its call, and later its job.
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::ExitStatus;
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::{BoxFuture, MaybeDone, join, maybe_done};
-use parking_lot::Mutex;
-use tokio::time::timeout;
+use futures::stream::{self, BoxStream, StreamExt};
+use tokio::io::AsyncRead;
+use tokio::time::{sleep, timeout};
+use tokio_util::bytes::Bytes;
+use tokio_util::io::ReaderStream;
+use tokio_util::sync::CancellationToken;
 use troupe_messages::agent::Agent;
 use troupe_messages::policy::Confinement;
 use troupe_messages::subprocess::{Child, ProcessTree};
 
-use super::capture::{Capture, Captured};
-use super::{Shell, denial, push_line};
+use super::capture::{Capture, READ_BYTES};
+use super::{Shell, denial};
+use crate::push_line;
 
 /// How long output is awaited after the shell has exited while something that it started lives on.
 const SHORT_DRAIN: Duration = Duration::from_millis(500);
@@ -23,91 +26,114 @@ const SHORT_DRAIN: Duration = Duration::from_millis(500);
 const FINAL_DRAIN: Duration = Duration::from_secs(10);
 
 /// What a command has printed and the model has not yet seen.
-#[derive(Clone)]
-pub(super) struct Transcript {
-    stdout: Arc<Mutex<Captured>>,
-    stderr: Arc<Mutex<Captured>>,
-    limits: Arc<(Confinement, PathBuf)>,
+pub(super) struct Printed {
+    pub(super) text: String,
+    /// The line to add, if the text tells of a denial.
+    pub(super) denial: Option<String>,
 }
 
-impl Transcript {
-    /// Takes it, and says whether it tells of a denial. Only a command that `failed` is taken to
-    /// have printed its complaints to stdout.
-    pub(super) fn take(&self, failed: bool) -> (String, Option<String>) {
-        let (mut text, errors) = (self.stdout.lock().take(), self.stderr.lock().take());
-        if !errors.is_empty() {
-            push_line(&mut text, &format!("[stderr]\n{errors}"));
-        }
-        let denial = denial::notice(if failed { &text } else { &errors }, &self.limits.0, &self.limits.1);
-        (text, denial)
-    }
-
-    pub(super) fn confinement(&self) -> &Confinement {
-        &self.limits.0
-    }
-
-    pub(super) fn widen(&self, bytes: usize) {
-        self.stdout.lock().window.widen(bytes);
-        self.stderr.lock().window.widen(bytes);
-    }
-}
-
-/// Dropping it kills the command.
+/// Dropping it kills the command. Its waits may be in the middle of saving output, so let each of them finish.
 pub(super) struct Running {
-    pub(super) transcript: Transcript,
-    tree: Box<dyn ProcessTree>,
-    output: MaybeDone<BoxFuture<'static, ()>>,
+    pub(super) tree: Box<dyn ProcessTree>,
+    pub(super) output: Output,
+    pub(super) confinement: Confinement,
+    cwd: PathBuf,
     grace: Duration,
 }
 
 impl Running {
     pub(super) fn new(child: Child, shell: &Shell, agent: &Agent, confinement: Confinement, cwd: PathBuf) -> Self {
         let capture = |label| Capture::new(agent, label, shell.max_output_bytes.get(), shell.max_spill_bytes);
-        let (stdout, stderr) = (capture("bash-stdout"), capture("bash-stderr"));
-        let limits = Arc::new((confinement, cwd));
-        let transcript = Transcript { stdout: stdout.captured.clone(), stderr: stderr.captured.clone(), limits };
-        let output = maybe_done(join(stdout.drain(child.stdout), stderr.drain(child.stderr)).map(drop).boxed());
-        Self { transcript, tree: child.tree, output, grace: Duration::from_millis(shell.grace_ms) }
+        let chunks = stream::select(chunks(child.stdout, Pipe::Stdout), chunks(child.stderr, Pipe::Stderr)).boxed();
+        let output = Output { chunks, stdout: capture("bash-stdout"), stderr: capture("bash-stderr") };
+        Self { tree: child.tree, output, confinement, cwd, grace: Duration::from_millis(shell.grace_ms) }
     }
 
-    /// Waits for the shell itself.
-    pub(super) async fn exit(&mut self) -> ExitStatus {
-        collecting(&mut self.output, self.tree.exit()).await
+    /// Only a command that `failed` is taken to have printed its complaints to stdout.
+    pub(super) fn take(&mut self, failed: bool) -> Printed {
+        let mut text = self.output.stdout.take();
+        let errors = self.output.stderr.take();
+        if !errors.is_empty() {
+            push_line(&mut text, &format!("[stderr]\n{errors}"));
+        }
+        let denial = denial::notice(if failed { &text } else { &errors }, &self.confinement, &self.cwd);
+        Printed { text, denial }
+    }
+
+    /// Waits for the shell itself, unless the time runs out or `cancel` fires.
+    pub(super) async fn exit(&mut self, limit: Duration, cancel: &CancellationToken) -> Option<ExitStatus> {
+        self.output.collect_during(cancel.run_until_cancelled(timeout(limit, self.tree.exit()))).await?.ok()
     }
 
     /// After the exit: whether the rest follows at once. If so, all the output is in.
     pub(super) async fn ends_soon(&mut self) -> bool {
-        let gone = collecting(&mut self.output, timeout(SHORT_DRAIN, self.tree.gone())).await.is_ok();
+        let gone = self.output.collect_during(timeout(SHORT_DRAIN, self.tree.gone())).await.is_ok();
         if gone {
-            self.end().await;
+            self.finish().await;
         }
         gone
     }
 
-    /// Waits for the last process and the last output.
-    pub(super) async fn end(&mut self) -> ExitStatus {
-        collecting(&mut self.output, self.tree.gone()).await;
-        let _ = timeout(FINAL_DRAIN, &mut self.output).await;
-        self.tree.exit().await
-    }
-
-    /// Why it was lost sight of, if it was.
-    pub(super) fn lost(&self) -> Option<String> {
-        self.tree.lost()
-    }
-
     /// Ends every process.
     pub(super) async fn stop(&mut self) -> ExitStatus {
-        collecting(&mut self.output, self.tree.terminate(self.grace)).await;
-        timeout(FINAL_DRAIN, self.end()).await.unwrap_or(ExitStatus::from_raw(libc::SIGKILL))
+        self.output.collect_during(self.tree.terminate(self.grace)).await;
+        self.finish().await
+    }
+
+    /// Once no process should be left: collects the last output, and gives the shell's status.
+    pub(super) async fn finish(&mut self) -> ExitStatus {
+        self.output.collect_until(sleep(FINAL_DRAIN)).await;
+        self.output.stdout.end().await;
+        self.output.stderr.end().await;
+        timeout(SHORT_DRAIN, self.tree.exit()).await.unwrap_or(ExitStatus::from_raw(libc::SIGKILL))
     }
 }
 
-/// Awaits `until`, and meanwhile keeps the pipes from filling.
-async fn collecting<T>(output: &mut MaybeDone<BoxFuture<'static, ()>>, until: impl Future<Output = T>) -> T {
-    tokio::select! {
-        outcome = until => outcome,
-        never = output.then(|()| std::future::pending()) => never,
+#[derive(Clone, Copy)]
+enum Pipe {
+    Stdout,
+    Stderr,
+}
+
+/// A pipe that fails has ended.
+fn chunks(reader: Box<dyn AsyncRead + Send + Unpin>, pipe: Pipe) -> BoxStream<'static, (Pipe, Bytes)> {
+    ReaderStream::with_capacity(reader, READ_BYTES).map(move |chunk| (pipe, chunk.unwrap_or_default())).fuse().boxed()
+}
+
+pub(super) struct Output {
+    chunks: BoxStream<'static, (Pipe, Bytes)>,
+    stdout: Capture,
+    stderr: Capture,
+}
+
+impl Output {
+    /// Keeps at least `bytes` of each stream unread.
+    pub(super) fn widen(&mut self, bytes: usize) {
+        self.stdout.window.widen(bytes);
+        self.stderr.window.widen(bytes);
+    }
+
+    /// Awaits `work`, and meanwhile keeps the pipes from filling.
+    pub(super) async fn collect_during<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        match self.collect_until(&mut work).await {
+            Some(outcome) => outcome,
+            None => work.await,
+        }
+    }
+
+    /// Gives nothing if both pipes close before `work` is done.
+    async fn collect_until<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = pin!(work);
+        loop {
+            tokio::select! {
+                outcome = &mut work => return Some(outcome),
+                chunk = self.chunks.next() => match chunk? {
+                    (Pipe::Stdout, bytes) => self.stdout.push(&bytes).await,
+                    (Pipe::Stderr, bytes) => self.stderr.push(&bytes).await,
+                },
+            }
+        }
     }
 }
 

@@ -10,16 +10,19 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
-use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use troupe_kernel::{Ctx, Fault, Plugin, Reply, Service};
 use troupe_messages::llm::ToolSpec;
 use troupe_messages::policy::{Escalation, SandboxPolicy};
 use troupe_messages::prompt::Section;
 use troupe_messages::subprocess::Subprocess;
 use troupe_messages::tools::{Call, Output, Tool, ToolError, schema_of};
 
-use super::running::{Running, Transcript, describe};
-use super::{Shell, check_command, elsewhere, environment, launch_error, lost_error, push_line};
-use crate::jobs::{Background, JOB_VARIABLE, JobTable, Notice, Opened, Outcome, Status};
+use super::running::{Printed, Running, describe};
+use super::{Shell, check_command, elsewhere, environment, launch_error, lost_error};
+use crate::jobs::{COMMAND, Finished, JOB_VARIABLE, JobService, NewJob, Notice, Outcome, Registered, Status};
+use crate::push_line;
 
 const DESCRIPTION: &str = "Run a command in a fresh bash, with no input. Nothing carries over between calls, so use \
     `workdir` and not `cd`. Long output is cut in the middle and saved to a file.";
@@ -68,7 +71,7 @@ struct Arguments {
 impl Plugin for ToolBash {
     const NAME: &'static str = "tool-bash";
     const INJECT: &'static [&'static str] =
-        &[Shell::KEY, JobTable::KEY, <dyn Subprocess>::KEY, <dyn SandboxPolicy>::KEY];
+        &[Shell::KEY, JobService::KEY, <dyn Subprocess>::KEY, <dyn SandboxPolicy>::KEY];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let mut schema = schema_of::<Arguments>();
@@ -92,7 +95,7 @@ impl Plugin for ToolBash {
 struct Bash {
     config: ToolBash,
     shell: Arc<Shell>,
-    jobs: Arc<JobTable>,
+    jobs: Arc<JobService>,
     subprocess: Arc<dyn Subprocess>,
     policy: Arc<dyn SandboxPolicy>,
     ctx: Ctx,
@@ -106,35 +109,43 @@ impl Bash {
             crate::wait_limit("timeoutMs", arguments.timeout_ms, self.shell.timeout_ms, self.shell.max_timeout_ms)?;
         let background = arguments.run_in_background == Some(true);
         if background {
-            self.may_go_on(&call)?;
+            self.may_go_on(&call).await?;
         }
         let cwd: PathBuf =
             call.agent.cwd().join(arguments.workdir.as_deref().unwrap_or(".".as_ref())).components().collect();
         let (job, running) = self.start(&call, &arguments, cwd.clone()).await?;
-        let text = match background {
-            true => format!("started background job {}", self.continue_as_job(job, running, Notice::OfEnd).await?),
-            false => self.wait(&call, &arguments.command, job, running, limit).await?,
+        let text = if background {
+            format!("started background job {}", self.continue_as_job(&call, job, running, Notice::OfEnd).await?)
+        } else {
+            self.wait(&call, &arguments.command, job, running, limit).await?
         };
         Ok(Output::from(text).with_meta(json!({ "cwd": cwd.to_string_lossy() })))
     }
 
-    fn may_go_on(&self, call: &Call) -> Result<(), ToolError> {
+    async fn may_go_on(&self, call: &Call) -> Result<(), ToolError> {
         if !self.config.enable_run_in_background {
             return Err(ToolError::new("INVALID_ARGS", "background jobs are turned off"));
         }
-        self.jobs.check_room(&call.agent)
+        self.jobs.check_room(&call.agent).await
     }
 
-    async fn start(&self, call: &Call, arguments: &Arguments, cwd: PathBuf) -> Result<(Opened, Running), ToolError> {
+    async fn start(
+        &self,
+        call: &Call,
+        arguments: &Arguments,
+        cwd: PathBuf,
+    ) -> Result<(Registered, Running), ToolError> {
         let confinement = self.policy.confine(call, &arguments.escalation).await?;
         let command = environment::bash(&self.ctx, &call.agent, cwd.clone(), confinement.clone());
         let command = match arguments.command.as_str() {
             text if text.len() > LONGEST_ARGUMENT => command.args(["-c", READ_FROM_PIPE, "bash"]).interactive(),
             text => command.args(["-c", "--", text, "bash"]),
         };
-        let job = Opened::log(call, "bash", &arguments.command).await?;
+        let job = Registered::new(call, COMMAND, &arguments.command);
+        call.agent.session().append(job.clone()).await?;
         let launch = async {
-            let mut child = self.subprocess.spawn(command.env(JOB_VARIABLE, job.id())).await.map_err(launch_error)?;
+            let mut child =
+                self.subprocess.spawn(command.env(JOB_VARIABLE, &job.job_id)).await.map_err(launch_error)?;
             if let Some(mut stdin) = child.stdin.take() {
                 // A shell that cannot be written to has ended, which its status shows.
                 let _ = stdin.write_all(&[arguments.command.as_bytes(), b"\0"].concat()).await;
@@ -144,7 +155,7 @@ impl Bash {
         match call.cancel.run_until_cancelled(launch).await.unwrap_or_else(|| Err(crate::aborted())) {
             Ok(child) => Ok((job, Running::new(child, &self.shell, &call.agent, confinement, cwd))),
             Err(error) => {
-                job.settle(&Outcome::new(Status::Failed, &error.message)).await;
+                job.settle(&call.agent, Outcome::new(Status::Failed, &error.message)).await;
                 Err(error)
             }
         }
@@ -154,78 +165,114 @@ impl Bash {
         &self,
         call: &Call,
         command: &str,
-        job: Opened,
+        job: Registered,
         mut running: Running,
         limit: Duration,
     ) -> Result<String, ToolError> {
-        let Some(exit) = call.cancel.run_until_cancelled(tokio::time::timeout(limit, running.exit())).await else {
-            let detail = format!("{}; tool call aborted", describe(running.stop().await));
-            job.settle(&Outcome::new(Status::Killed, detail)).await;
-            return Err(crate::aborted());
-        };
-        let (transcript, waited) = (running.transcript.clone(), limit.as_millis());
-        let Ok(status) = exit else {
-            if self.config.promote_on_timeout && self.may_go_on(call).is_ok() {
-                let note = format!("[still running after {waited}ms, now as background job {}]", job.id());
-                let text = render(&transcript, Some(note), None);
-                self.continue_as_job(job, running, Notice::OfEnd).await?;
-                return Ok(text);
-            }
-            let status = running.stop().await;
-            job.settle(&Outcome::new(Status::Killed, format!("{}; timed out", describe(status)))).await;
-            return Ok(render(&transcript, Some(format!("[timed out after {waited}ms]")), Some(status)));
+        let Some(status) = running.exit(limit, &call.cancel).await else {
+            return self.interrupt(call, job, running, limit).await;
         };
         let mut note = None;
         if !running.ends_soon().await {
-            if self.may_go_on(call).is_ok() {
-                let note = format!("[what it left running is now background job {}]", job.id());
-                let text = render(&transcript, Some(note), Some(status));
-                self.continue_as_job(job, running, Notice::OfLoss).await?;
+            if self.may_go_on(call).await.is_ok() {
+                let note = format!("[what it left running is now background job {}]", job.job_id);
+                let text = render(running.take(!status.success()), Some(note), Some(status));
+                self.continue_as_job(call, job, running, Notice::OfLoss).await?;
                 return Ok(text);
             }
             running.stop().await;
             note = Some("[what it left running was stopped, since no further background job is allowed]".to_owned());
         }
-        if let Some(cause) = running.lost() {
-            job.settle(&Outcome::new(Status::Failed, &cause)).await;
-            return Err(lost_error(transcript.take(false).0, &cause));
+        if let Some(cause) = running.tree.lost() {
+            job.settle(&call.agent, Outcome::new(Status::Failed, &cause)).await;
+            return Err(lost_error(running.take(false).text, &cause));
         }
-        job.settle(&Outcome::new(Status::Completed, describe(status))).await;
-        let (mut text, denial) = transcript.take(!status.success());
-        let elsewhere = elsewhere::notice(&self.ctx, transcript.confinement(), command, &text, !status.success()).await;
-        elsewhere.inspect(|line| push_line(&mut text, line));
-        Ok(conclude(text, denial, note, Some(status)))
+        job.settle(&call.agent, Outcome::new(Status::Completed, describe(status))).await;
+        let failed = !status.success();
+        let mut printed = running.take(failed);
+        if let Some(line) = elsewhere::notice(&self.ctx, &running.confinement, command, &printed.text, failed).await {
+            push_line(&mut printed.text, &line);
+        }
+        Ok(render(printed, note, Some(status)))
     }
 
-    async fn continue_as_job(&self, job: Opened, mut running: Running, notice: Notice) -> Result<String, ToolError> {
-        let transcript = running.transcript.clone();
-        transcript.widen(self.jobs.retain_bytes());
-        let read = Box::new(move || {
-            let (mut text, denial) = transcript.take(false);
-            denial.inspect(|denial| push_line(&mut text, denial));
-            text
-        });
-        let work = Box::new(|kill: tokio_util::sync::CancellationToken| {
-            async move {
-                let outcome = match kill.run_until_cancelled(running.end()).await {
-                    Some(status) => Outcome::new(Status::Completed, describe(status)),
-                    None => Outcome::new(Status::Killed, describe(running.stop().await)),
-                };
-                running.lost().map_or(outcome, |cause| Outcome::new(Status::Failed, cause))
-            }
-            .boxed()
-        });
-        self.jobs.adopt(job, Background { read, work, notice }).await
+    /// Deals with a command whose call was cancelled, or has waited for all of `limit`.
+    async fn interrupt(
+        &self,
+        call: &Call,
+        job: Registered,
+        mut running: Running,
+        limit: Duration,
+    ) -> Result<String, ToolError> {
+        if call.cancel.is_cancelled() {
+            let detail = format!("{}; tool call aborted", describe(running.stop().await));
+            job.settle(&call.agent, Outcome::new(Status::Killed, detail)).await;
+            return Err(crate::aborted());
+        }
+        let waited = limit.as_millis();
+        if self.config.promote_on_timeout && self.may_go_on(call).await.is_ok() {
+            let note = format!("[still running after {waited}ms, now as background job {}]", job.job_id);
+            let text = render(running.take(false), Some(note), None);
+            self.continue_as_job(call, job, running, Notice::OfEnd).await?;
+            return Ok(text);
+        }
+        let status = running.stop().await;
+        job.settle(&call.agent, Outcome::new(Status::Killed, format!("{}; timed out", describe(status)))).await;
+        Ok(render(running.take(!status.success()), Some(format!("[timed out after {waited}ms]")), Some(status)))
     }
+
+    async fn continue_as_job(
+        &self,
+        call: &Call,
+        record: Registered,
+        mut running: Running,
+        notice: Notice,
+    ) -> Result<String, ToolError> {
+        running.output.widen(self.jobs.retain_bytes());
+        let (reads, requests) = mpsc::unbounded_channel();
+        let body = Box::new(|kill| run_as_job(running, requests, kill).boxed());
+        self.jobs.adopt(&call.agent, NewJob { record, body, reads: Some(reads), notice }, Vec::new()).await
+    }
+}
+
+/// Follows a command to its end, and answers each of the `reads` with what it has printed since the last.
+async fn run_as_job(
+    mut running: Running,
+    mut reads: mpsc::UnboundedReceiver<Reply<String>>,
+    kill: CancellationToken,
+) -> Finished {
+    let outcome = loop {
+        let next_read = async {
+            tokio::select! {
+                () = running.tree.gone() => None,
+                () = kill.cancelled() => None,
+                Some(reply) = reads.recv() => Some(reply),
+            }
+        };
+        match running.output.collect_during(next_read).await {
+            Some(reply) => _ = reply.send(unread(&mut running)),
+            None if kill.is_cancelled() => break Outcome::new(Status::Killed, describe(running.stop().await)),
+            None => break Outcome::new(Status::Completed, describe(running.finish().await)),
+        }
+    };
+    reads.close();
+    while let Ok(reply) = reads.try_recv() {
+        let _ = reply.send(unread(&mut running));
+    }
+    let outcome = running.tree.lost().map_or(outcome, |cause| Outcome::new(Status::Failed, cause));
+    Finished { outcome, unread: unread(&mut running) }
+}
+
+fn unread(running: &mut Running) -> String {
+    let Printed { mut text, denial } = running.take(false);
+    if let Some(denial) = denial {
+        push_line(&mut text, &denial);
+    }
+    text
 }
 
 /// The output, and after it a line for each thing that the model should know.
-fn render(transcript: &Transcript, note: Option<String>, status: Option<ExitStatus>) -> String {
-    let (text, denial) = transcript.take(status.is_some_and(|status| !status.success()));
-    conclude(text, denial, note, status)
-}
-
-fn conclude(mut text: String, denial: Option<String>, note: Option<String>, status: Option<ExitStatus>) -> String {
+fn render(Printed { mut text, denial }: Printed, note: Option<String>, status: Option<ExitStatus>) -> String {
     let failure = status.filter(|status| !status.success());
     if text.is_empty() {
         text.push_str("(no output)");
@@ -239,6 +286,8 @@ fn conclude(mut text: String, denial: Option<String>, note: Option<String>, stat
         Some(_) => format!("[{}]", describe(status)),
         None => format!("[killed by {}]", describe(status)),
     });
-    [denial, hint, note, failure].iter().flatten().for_each(|line| push_line(&mut text, line));
+    for line in [denial, hint, note, failure].iter().flatten() {
+        push_line(&mut text, line);
+    }
     text
 }

@@ -3,11 +3,11 @@
 /// The share of the limit that goes to the start. Failures usually show at the end.
 const HEAD_SHARE: usize = 8;
 
-/// The bytes that have not been read yet, less the middle if they are too many.
+/// The text that has not been read yet, less the middle if it is too long. A cut splits no character.
 pub(super) struct Window {
     limit: usize,
-    head: Vec<u8>,
-    tail: Vec<u8>,
+    head: String,
+    tail: String,
     omitted: u64,
 }
 
@@ -20,18 +20,19 @@ pub(super) struct Excerpt {
 
 impl Window {
     pub(super) fn new(limit: usize) -> Self {
-        Self { limit, head: Vec::new(), tail: Vec::new(), omitted: 0 }
+        Self { limit, head: String::new(), tail: String::new(), omitted: 0 }
     }
 
     pub(super) fn widen(&mut self, limit: usize) {
         self.limit = self.limit.max(limit);
     }
 
-    pub(super) fn push(&mut self, bytes: &[u8]) {
-        let room = if self.tail.is_empty() { (self.limit / HEAD_SHARE).saturating_sub(self.head.len()) } else { 0 };
-        let (head, tail) = bytes.split_at(room.min(bytes.len()));
-        self.head.extend_from_slice(head);
-        self.tail.extend_from_slice(tail);
+    pub(super) fn push(&mut self, text: &str) {
+        let is_start = self.tail.is_empty() && self.omitted == 0;
+        let room = if is_start { (self.limit / HEAD_SHARE).saturating_sub(self.head.len()) } else { 0 };
+        let (head, tail) = text.split_at(text.floor_char_boundary(room));
+        self.head.push_str(head);
+        self.tail.push_str(tail);
         // Trimming only now and then keeps the copying linear.
         if self.tail.len() > self.limit.saturating_mul(2) {
             self.trim();
@@ -39,39 +40,18 @@ impl Window {
     }
 
     fn trim(&mut self) {
-        let excess = (self.head.len() + self.tail.len()).saturating_sub(self.limit);
+        let excess = self.tail.ceil_char_boundary((self.head.len() + self.tail.len()).saturating_sub(self.limit));
         self.tail.drain(..excess);
         self.omitted += excess as u64;
     }
 
-    /// Takes what is there. A cut splits no character.
+    /// Takes what is there.
     pub(super) fn take(&mut self) -> Excerpt {
         self.trim();
-        let Self { mut head, mut tail, mut omitted, .. } = std::mem::replace(self, Self::new(self.limit));
-        let truncated = omitted > 0;
-        if truncated {
-            let (before, after) = (unfinished(&head), tail.iter().take(3).take_while(|byte| continues(**byte)).count());
-            head.truncate(head.len() - before);
-            tail.drain(..after);
-            omitted += (before + after) as u64;
-            head.extend(format!("\n[{omitted} bytes omitted]\n").bytes());
-        }
-        head.append(&mut tail);
-        Excerpt { text: String::from_utf8_lossy(&head).into_owned(), truncated }
+        let Self { head, tail, omitted, .. } = std::mem::replace(self, Self::new(self.limit));
+        let gap = if omitted > 0 { format!("\n[{omitted} bytes omitted]\n") } else { String::new() };
+        Excerpt { text: head + &gap + &tail, truncated: omitted > 0 }
     }
-}
-
-fn continues(byte: u8) -> bool {
-    byte & 0b1100_0000 == 0b1000_0000
-}
-
-/// How many bytes at the end are the start of a character that is not complete.
-fn unfinished(bytes: &[u8]) -> usize {
-    let is_cut_short = |length: &usize| {
-        let error = str::from_utf8(&bytes[bytes.len() - length..]).err();
-        error.is_some_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
-    };
-    (1..=bytes.len().min(3)).find(is_cut_short).unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -89,7 +69,9 @@ mod tests {
             text in "[aé語😀]{0,300}", limit in 1_usize..400, piece in 1_usize..90,
         ) {
             let mut window = Window::new(limit);
-            text.as_bytes().chunks(piece).for_each(|bytes| window.push(bytes));
+            for characters in text.chars().collect::<Vec<_>>().chunks(piece) {
+                window.push(&String::from_iter(characters));
+            }
 
             let excerpt = window.take();
 

@@ -11,7 +11,7 @@ use troupe_messages::subprocess::Command;
 use super::cargo;
 use super::folder::Folder;
 use super::seed::{self, Seeder};
-use crate::policy::resolve;
+use crate::sys::resolve;
 
 /// The two trees of a project's cache that commands may write. Cargo's is apart because it is
 /// mounted, so no command may be able to put a link in its place.
@@ -82,8 +82,10 @@ impl User {
 /// Makes the cache, fills it from the user's, and sets the variables that lead to it.
 pub(super) fn provide(command: &mut Command, limits: &Confinement, cache: &Path, run: u64) -> io::Result<()> {
     Folder::open(cache)?;
-    let (user, packages) = (User::new(&command.env), cache.join(PACKAGES));
-    let (folder, cargo_folder) = (Folder::open(&packages)?, Folder::open(&cache.join(CARGO))?);
+    let user = User::new(&command.env);
+    let packages = cache.join(PACKAGES);
+    let folder = Folder::open(&packages)?;
+    let cargo_folder = Folder::open(&cache.join(CARGO))?;
     let is_granted = |place: &Path| limits.may_write(&resolve(place));
 
     let mut variables = BTreeMap::new();

@@ -26,8 +26,8 @@ pub(super) fn fill(seeder: &Seeder<'_>, folder: &Folder, home: &Path, original: 
     }
     seeder.once(folder, "Cargo.lock", original, |lock| {
         for registry in names(&home.join("registry/index")) {
-            let (index, archives) = (Path::new("registry/index"), Path::new("registry/cache"));
-            let (index, archives) = (index.join(&registry), archives.join(&registry));
+            let index = Path::new("registry/index").join(&registry);
+            let archives = Path::new("registry/cache").join(&registry);
             let mut summaries = vec![index.join("config.json")];
             for (name, version) in packages(lock) {
                 let archive = archives.join(format!("{name}-{version}.crate"));

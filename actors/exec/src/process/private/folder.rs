@@ -78,7 +78,8 @@ impl Folder {
 
     /// Copies a file in, unless the one at `path` is as new.
     pub(super) fn copy(&self, path: &Path, source: &Path) -> io::Result<()> {
-        let (mut source, (directory, name)) = (File::open(source)?, self.slot(path)?);
+        let mut source = File::open(source)?;
+        let (directory, name) = self.slot(path)?;
         let modified = source.metadata()?.mtime();
         if statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|old| old.st_mtime >= modified) {
             return Ok(());

@@ -88,7 +88,8 @@ impl Seeder<'_> {
         let Some(lock) = self.cwd.ancestors().map(|above| above.join(name)).find(|lock| lock.is_file()) else {
             return Ok(());
         };
-        let (about, hasher) = (lock.metadata()?, BuildHasherDefault::<DefaultHasher>::default());
+        let about = lock.metadata()?;
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
         // The record is a link's target, which is written and read in one step.
         let record = format!(".seeded/{:016x}", hasher.hash_one(&lock));
         let state = format!("{:016x}", hasher.hash_one((self.run, source, about.mtime(), about.len())));

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::checkout::{Checkout, control_files};
-use super::surveyor::Surveyor;
+use super::disk::BlockingDisk;
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Workspace {
+pub(super) struct WorkspaceTrees {
     pub(super) root: PathBuf,
     /// What workspace-write opens. Empty for a child whose root its parent has no claim to.
     pub(super) writable: Vec<PathBuf>,
@@ -26,10 +26,10 @@ pub(super) struct Workspace {
     pub(super) granted: bool,
 }
 
-impl Workspace {
+impl WorkspaceTrees {
     /// `grants` are the trees that the profile makes writable for every agent, and `home` is the user's.
-    pub(super) fn survey(
-        disk: &Surveyor,
+    pub(super) fn inspect(
+        disk: &BlockingDisk,
         root: &Path,
         parent: Option<&Self>,
         grants: &[PathBuf],
@@ -84,7 +84,7 @@ impl Workspace {
     }
 
     /// Opens the git directories that lie outside the root, as far as the parent has them.
-    fn open_repository(&mut self, disk: &Surveyor, checkout: Checkout, parent: Option<&Self>, hidden: &[PathBuf]) {
+    fn open_repository(&mut self, disk: &BlockingDisk, checkout: Checkout, parent: Option<&Self>, hidden: &[PathBuf]) {
         self.protected.extend(checkout.protected());
         if checkout.is_linked() && parent.is_none_or(|it| it.granted && it.repository == self.repository) {
             self.writable.extend(checkout.commit_data());
@@ -131,15 +131,15 @@ mod tests {
         (scratch, top)
     }
 
-    fn survey(root: PathBuf, parent: Option<&Workspace>) -> Workspace {
-        Workspace::survey(&Surveyor::default(), &root, parent, &[], &[], None)
+    fn inspect(root: PathBuf, parent: Option<&WorkspaceTrees>) -> WorkspaceTrees {
+        WorkspaceTrees::inspect(&BlockingDisk::default(), &root, parent, &[], &[], None)
     }
 
     #[test]
     fn a_child_may_write_inside_its_parent_or_in_a_worktree_and_nowhere_else() {
         let (_scratch, top) = project();
-        let parent = survey(top.join("main"), None);
-        let writable = |root: &str| survey(top.join(root), Some(&parent)).writable;
+        let parent = inspect(top.join("main"), None);
+        let writable = |root: &str| inspect(top.join(root), Some(&parent)).writable;
 
         assert_eq!(writable("main/sub"), [top.join("main/sub"), top.join("main/.git")]);
         assert_eq!(writable("other"), [] as [PathBuf; 0]);
@@ -153,8 +153,8 @@ mod tests {
     fn a_child_gets_no_more_of_a_working_tree_than_its_parent_has() {
         let (_scratch, top) = project();
         for checkout in ["main", "linked"] {
-            let parent = survey(top.join(checkout).join("sub"), None);
-            assert_eq!(survey(top.join(checkout), Some(&parent)).writable, [] as [PathBuf; 0]);
+            let parent = inspect(top.join(checkout).join("sub"), None);
+            assert_eq!(inspect(top.join(checkout), Some(&parent)).writable, [] as [PathBuf; 0]);
         }
     }
 
@@ -164,11 +164,11 @@ mod tests {
         let dot_git = top.join("other/.git");
         for target in ["../main/.git/worktrees/linked", "../main/.git"] {
             fs::write(&dot_git, format!("gitdir: {target}\n")).unwrap();
-            assert_eq!(survey(top.join("other"), None).writable, [top.join("other")]);
+            assert_eq!(inspect(top.join("other"), None).writable, [top.join("other")]);
         }
         fs::remove_file(&dot_git).unwrap();
         std::os::unix::fs::symlink("../main/.git", &dot_git).unwrap();
-        assert_eq!(survey(top.join("other"), None).writable, [top.join("other")]);
+        assert_eq!(inspect(top.join("other"), None).writable, [top.join("other")]);
     }
 
     #[test]
@@ -176,7 +176,8 @@ mod tests {
         let (_scratch, top) = project();
         let root = top.join("main/sub");
 
-        let workspace = Workspace::survey(&Surveyor::default(), &root, None, &[], &[], Some(&top.join("main")));
+        let workspace =
+            WorkspaceTrees::inspect(&BlockingDisk::default(), &root, None, &[], &[], Some(&top.join("main")));
 
         assert_eq!((workspace.writable, workspace.project), (vec![root.clone()], root));
     }

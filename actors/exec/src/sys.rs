@@ -1,0 +1,34 @@
+//! Small helpers over this machine's system calls.
+
+use std::ffi::{CString, OsStr};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+
+/// The error of the C library call that just failed.
+pub(crate) fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
+/// Text for a system call. A NUL byte in it is an error.
+pub(crate) fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
+    CString::new(text.as_ref().as_bytes())
+        .map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, "it holds a NUL byte"))
+}
+
+/// Resolves the links in as much of a path as exists.
+pub(crate) fn resolve(path: &Path) -> PathBuf {
+    resolve_with(path, |path| path.canonicalize().ok())
+}
+
+/// As [`resolve`], on the disk that `canonicalize` looks at.
+pub(crate) fn resolve_with(path: &Path, canonicalize: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
+    let resolved = |ancestor: &Path| {
+        let mut real = canonicalize(ancestor)?;
+        real.extend(path.strip_prefix(ancestor).ok()?);
+        Some(real)
+    };
+    path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned())
+}
