@@ -5,6 +5,7 @@ use troupe_messages::agent::Options;
 use troupe_messages::budget::{Budget, Spent};
 use troupe_messages::log::{Record, RecordType};
 use troupe_messages::plan::PlanModeSet;
+use troupe_messages::policy::{ApprovalPolicySet, ModeSet};
 use troupe_messages::records::AssistantChunk;
 use troupe_messages::subagent::Specialty;
 
@@ -18,6 +19,8 @@ const LIMITS: &[RecordType] = &[
     RecordType::strict::<Options>(),
     RecordType::strict::<PlanModeSet>(),
     RecordType::strict::<Specialty>(),
+    RecordType::strict::<ModeSet>(),
+    RecordType::strict::<ApprovalPolicySet>(),
 ];
 
 /// troupe's own and dsh's, most frequent first. dsh marks few of its types as ignorable.
