@@ -50,7 +50,9 @@ async fn unless_cancelled<T>(
 
 /// Keeps the first `most` characters, and says whether there were more.
 fn clip(text: &mut String, most: usize) -> bool {
-    text.char_indices().nth(most).map(|(end, _)| end).inspect(|end| text.truncate(*end)).is_some()
+    let Some((end, _)) = text.char_indices().nth(most) else { return false };
+    text.truncate(end);
+    true
 }
 
 /// Starts a program within `limits`, with the variables that the agent's shell commands get.

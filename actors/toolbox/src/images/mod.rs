@@ -136,10 +136,14 @@ impl Store {
 
     /// Keeps a file that was stored elsewhere, if it is what its id says.
     async fn adopt(&self, id: &str, file: Vec<u8>) -> io::Result<Arc<[u8]>> {
-        let (home, id) = (self.home.clone(), id.to_owned());
-        let work = move || match id_of(&file) == id {
-            true => keep(&home, &id, &file).map(|()| file.into()),
-            false => Err(io::Error::other("its content does not match its id")),
+        let home = self.home.clone();
+        let id = id.to_owned();
+        let work = move || {
+            if id_of(&file) == id {
+                keep(&home, &id, &file).map(|()| file.into())
+            } else {
+                Err(io::Error::other("its content does not match its id"))
+            }
         };
         spawn_blocking(work).await?
     }
@@ -152,7 +156,8 @@ impl Attachments for Store {
     }
 
     async fn store(&self, file: Vec<u8>) -> Result<Image, ToolError> {
-        let (config, home) = (&self.config, self.home.clone());
+        let config = &self.config;
+        let home = self.home.clone();
         let taken =
             Bounds { pixels: config.max_image_pixels, side: config.max_image_dimension, bytes: config.max_image_bytes };
         let kept = Bounds {
@@ -180,7 +185,8 @@ impl Attachments for Store {
 
     async fn admit(&self, mut prompt: Vec<Block>) -> Result<Vec<Block>, ToolError> {
         let AttachmentLocal { max_images_per_message: most, max_message_image_bytes: most_bytes, .. } = self.config;
-        let (mut files, mut bytes) = (Vec::new(), 0);
+        let mut files = Vec::new();
+        let mut bytes = 0;
         for (at, block) in prompt.iter().enumerate().filter(|(_, block)| !matches!(block, Block::Text { .. })) {
             let field = |key| match block {
                 Block::Other(fields) => fields.get(key).and_then(Value::as_str),
@@ -211,7 +217,8 @@ impl Attachments for Store {
 
     async fn load(&self, image: &Image) -> io::Result<Arc<str>> {
         let place = place(&image.attachment_id)?;
-        let (own, imported) = (self.home.join(&place), self.imported.as_ref().map(|home| home.join(place)));
+        let own = self.home.join(&place);
+        let imported = self.imported.as_ref().map(|home| home.join(place));
         let read = move || fs::read(own).or_else(|error| imported.map_or(Err(error), fs::read));
         let missing = match spawn_blocking(|| read().map(|file| BASE64_STANDARD.encode(file))).await? {
             Ok(base64) => return Ok(base64.into()),

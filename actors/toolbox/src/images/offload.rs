@@ -47,7 +47,7 @@ impl Plugin for ImageOffload {
     const NAME: &'static str = "compaction-image-offload";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        ctx.first().around(|error: RequestError, next: Next<RequestError>| async move {
+        ctx.first().optional().around(|error: RequestError, next: Next<RequestError>| async move {
             let session = error.agent.session();
             if suspects(&session.state().history, &error.failure).is_empty() {
                 // Refused without any image too, so the images were not the cause.
@@ -93,7 +93,8 @@ fn suspects(history: &[Node], failure: &Failure) -> Range<usize> {
 }
 
 fn swap(state: &State, failure: &Failure) -> Vec<Draft> {
-    let (suspects, mut ordinals) = (suspects(&state.history, failure), 0..);
+    let suspects = suspects(&state.history, failure);
+    let mut ordinals = 0..;
     let cause: String = failure.message.chars().take(300).collect();
     let mut images = Vec::new();
     let mut drafts = rewrite(state, |message, index, block| {

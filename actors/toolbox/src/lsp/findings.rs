@@ -1,86 +1,84 @@
 //! Reads what servers answer, in each of the shapes that the protocol allows.
 
-use serde_json::Value;
-use troupe_messages::lsp::{Diagnostic, Findings, Location, Position, Query};
-use url::Url;
+use std::path::PathBuf;
 
-pub(super) fn read(query: Query, answer: &Value) -> Findings {
-    match query {
-        Query::Hover(_) => {
-            let parts: Vec<_> = each(&answer["contents"]).filter_map(markup).collect();
-            Findings::Text(parts.join("\n\n").trim().to_owned())
-        }
-        Query::Diagnostics => {
-            let mut problems: Vec<_> = each(&answer["items"]).filter_map(diagnostic).collect();
-            problems.sort_by_key(|problem| (problem.severity != "error", problem.position));
-            Findings::Diagnostics(problems)
-        }
-        _ => {
-            let mut locations: Vec<_> = each(answer).filter_map(location).collect();
-            locations.sort();
-            locations.dedup();
-            Findings::Locations(locations)
-        }
-    }
-}
-
-/// The items of a list, or a lone value.
-fn each(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter()
-}
-
-fn start(range: &Value) -> Option<Position> {
-    let from_one = |key| u32::try_from(range["start"][key].as_u64()?).ok()?.checked_add(1);
-    Some(Position::new(from_one("line")?, from_one("character")?))
-}
+use lsp_types::{DiagnosticSeverity, GotoDefinitionResponse, Hover, HoverContents, MarkedString, Range, Url};
+use troupe_messages::lsp::{Diagnostic, Findings, Location, Position};
 
 /// Servers differ in which characters of a URI they escape, so only paths can be compared.
-pub(super) fn path(uri: &Value) -> Option<std::path::PathBuf> {
-    let uri = uri.as_str()?;
-    let file = Url::parse(uri).ok().filter(|url| url.scheme() == "file").and_then(|url| url.to_file_path().ok());
-    Some(file.unwrap_or_else(|| uri.into()))
+pub(super) fn path(uri: &Url) -> PathBuf {
+    uri.to_file_path().ok().filter(|_| uri.scheme() == "file").unwrap_or_else(|| uri.as_str().into())
 }
 
-fn location(item: &Value) -> Option<Location> {
-    let (uri, range) = if item["uri"].is_null() { ("targetUri", "targetSelectionRange") } else { ("uri", "range") };
-    Some(Location::new(path(&item[uri])?, start(&item[range])?))
+fn start(range: Range) -> Position {
+    Position::new(range.start.line.saturating_add(1), range.start.character.saturating_add(1))
 }
 
-fn markup(part: &Value) -> Option<String> {
-    let text = part.as_str().or(part["value"].as_str())?;
-    Some(part["language"].as_str().map_or_else(|| text.to_owned(), |language| format!("```{language}\n{text}\n```")))
-}
-
-fn diagnostic(item: &Value) -> Option<Diagnostic> {
-    let severity = match item["severity"].as_u64() {
-        Some(2) => "warning",
-        Some(3) => "information",
-        Some(4) => "hint",
-        _ => "error",
+pub(super) fn locations(answer: Option<GotoDefinitionResponse>) -> Findings {
+    let location = |uri: &Url, range| Location::new(path(uri), start(range));
+    let mut locations = match answer {
+        None => Vec::new(),
+        Some(GotoDefinitionResponse::Scalar(one)) => vec![location(&one.uri, one.range)],
+        Some(GotoDefinitionResponse::Array(all)) => all.iter().map(|one| location(&one.uri, one.range)).collect(),
+        Some(GotoDefinitionResponse::Link(links)) => {
+            links.iter().map(|link| location(&link.target_uri, link.target_selection_range)).collect()
+        }
     };
-    Some(Diagnostic::new(start(&item["range"])?, severity, markup(&item["message"])?))
+    locations.sort();
+    locations.dedup();
+    Findings::Locations(locations)
+}
+
+pub(super) fn hover(answer: Option<Hover>) -> Findings {
+    let markdown = |part| match part {
+        MarkedString::String(text) => text,
+        MarkedString::LanguageString(code) => format!("```{}\n{}\n```", code.language, code.value),
+    };
+    let text = match answer.map(|hover| hover.contents) {
+        None => String::new(),
+        Some(HoverContents::Scalar(part)) => markdown(part),
+        Some(HoverContents::Array(parts)) => parts.into_iter().map(markdown).collect::<Vec<_>>().join("\n\n"),
+        Some(HoverContents::Markup(markup)) => markup.value,
+    };
+    Findings::Text(text.trim().to_owned())
+}
+
+pub(super) fn diagnostics(items: Vec<lsp_types::Diagnostic>) -> Findings {
+    let problem = |item: lsp_types::Diagnostic| {
+        let severity = match item.severity {
+            Some(DiagnosticSeverity::WARNING) => "warning",
+            Some(DiagnosticSeverity::INFORMATION) => "information",
+            Some(DiagnosticSeverity::HINT) => "hint",
+            _ => "error",
+        };
+        Diagnostic::new(start(item.range), severity, item.message)
+    };
+    let mut problems: Vec<_> = items.into_iter().map(problem).collect();
+    problems.sort_by_key(|problem| (problem.severity != "error", problem.position));
+    Findings::Diagnostics(problems)
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, from_value, json};
 
     use super::*;
 
     #[test]
     fn each_shape_of_an_answer_gives_the_same_findings() {
-        let (at, range) = (Position::new(1, 5), json!({"start": {"line": 0, "character": 4}}));
+        let range = json!({"start": {"line": 0, "character": 4}, "end": {"line": 0, "character": 5}});
         let plain = json!({"uri": "file:///caf%C3%A9%20a.py", "range": range});
-        let link = json!({"targetUri": "file:///café a.py", "targetSelectionRange": range});
-        for answer in [json!([plain, link]), json!([link]), plain] {
-            let expected = Findings::Locations(vec![Location::new("/café a.py".into(), at)]);
-            assert_eq!(read(Query::Definition(at), &answer), expected);
+        let link = json!({"targetUri": "file:///café a.py", "targetRange": range, "targetSelectionRange": range});
+        for answer in [json!([plain, plain]), json!([link]), plain] {
+            let expected = Findings::Locations(vec![Location::new("/café a.py".into(), Position::new(1, 5))]);
+            assert_eq!(locations(from_value(answer).unwrap()), expected);
         }
-        assert_eq!(read(Query::Definition(at), &Value::Null), Findings::Locations(Vec::new()));
+        assert_eq!(locations(from_value(Value::Null).unwrap()), Findings::Locations(Vec::new()));
 
         let fenced = "```c\nint x\n```";
-        for contents in [json!(fenced), json!({"value": fenced}), json!([{"language": "c", "value": "int x"}])] {
-            assert_eq!(read(Query::Hover(at), &json!({"contents": contents})), Findings::Text(fenced.into()));
+        let markup = json!({"kind": "markdown", "value": fenced});
+        for contents in [json!(fenced), markup, json!([{"language": "c", "value": "int x"}])] {
+            assert_eq!(hover(from_value(json!({"contents": contents})).unwrap()), Findings::Text(fenced.into()));
         }
     }
 }

@@ -2,32 +2,29 @@
 
 mod findings;
 mod framing;
+mod pool;
 mod server;
 mod tool;
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::{mpsc, oneshot};
-use troupe_kernel::{Cell, Ctx, Fault, OnLimit, Plugin, Restart, Spec};
-use troupe_messages::agent::Agent;
+use tokio::sync::oneshot;
+use troupe_kernel::{Address, Ctx, Fault, Plugin, Spec, Strategy};
 use troupe_messages::fs::{Access, Fs, Walk};
 use troupe_messages::lsp::{Findings, Lsp, Position, Query};
-use troupe_messages::policy::{Confinement, Escalation, Redirect, SandboxPolicy};
-use troupe_messages::subprocess::Command;
+use troupe_messages::policy::{Escalation, SandboxPolicy};
 use troupe_messages::tools::{Call, ToolError};
 
+use self::pool::{Message, Pool, ServerKey};
 use self::server::{Job, Question, Snapshot};
 pub(crate) use self::tool::ToolLsp;
-use crate::launch;
 
 /// A workspace whose file names take more than this is not watched for changes.
 const LONGEST_LISTING: usize = 32 << 20;
@@ -70,9 +67,6 @@ struct Settings {
     shutdown_timeout_ms: Option<u32>,
     /// The time between SIGTERM and SIGKILL. Default: 2,000.
     kill_grace_ms: Option<u32>,
-    /// Has no effect: the last 2,000 bytes are kept.
-    #[serde(rename = "maxStderrBytes")]
-    _max_stderr_bytes: Option<u64>,
 }
 
 impl Settings {
@@ -103,82 +97,15 @@ impl Plugin for LspStdio {
     const NAME: &'static str = "lsp-stdio";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide::<dyn Lsp>(Arc::new(Servers { config: self, ctx: ctx.clone(), running: Mutex::default() }))?)
+        let pool = ctx.spawn_actor(Spec::new("servers").strategy(Strategy::Pool), |ctx| async { Ok(Pool::new(ctx)) });
+        Ok(ctx.provide::<dyn Lsp>(Arc::new(Servers { config: self, ctx: ctx.clone(), pool }))?)
     }
 }
 
 struct Servers {
     config: LspStdio,
     ctx: Ctx,
-    running: Mutex<Vec<(Sharing, Running)>>,
-}
-
-/// Agents share a server if they agree on all of this, so none gains rights through another's.
-#[derive(Clone, PartialEq)]
-struct Sharing {
-    name: String,
-    workspace: PathBuf,
-    limits: Confinement,
-}
-
-impl Sharing {
-    /// Leaves out what is private to one tree of agents.
-    fn new(name: &str, workspace: PathBuf, mut limits: Confinement) -> Self {
-        limits.readable.retain(|tree| workspace.starts_with(tree));
-        let cache = limits.cache.clone();
-        let of_tree = |redirect: &mut Redirect| cache.as_ref().is_none_or(|cache| !redirect.to.starts_with(cache));
-        for redirect in limits.redirects.extract_if(.., of_tree) {
-            limits.writable.retain(|tree| *tree != redirect.to);
-        }
-        if let Some(private) = limits.temp.take() {
-            let name = format!("{:016x}.lsp", BuildHasherDefault::<DefaultHasher>::default().hash_one(&workspace));
-            limits.writable.retain(|tree| *tree != private);
-            limits.writable.push(limits.temp.insert(private.with_file_name(name)).clone());
-        }
-        Self { name: name.to_owned(), workspace, limits }
-    }
-}
-
-#[derive(Clone)]
-struct Running {
-    jobs: mpsc::UnboundedSender<Job>,
-    cell: Cell,
-    failure: Arc<OnceLock<String>>,
-}
-
-impl Servers {
-    fn running(&self, sharing: &Sharing, settings: &Arc<Settings>, agent: &Agent) -> Running {
-        let mut all = self.running.lock();
-        all.retain(|(_, running)| !running.jobs.is_closed());
-        if let Some((_, running)) = all.iter().find(|(other, _)| other == sharing) {
-            return running.clone();
-        }
-        let ((jobs, queue), failure) = (mpsc::unbounded_channel(), Arc::<OnceLock<_>>::default());
-        let mut parts = Some((sharing.clone(), settings.clone(), agent.clone(), queue, failure.clone()));
-        // The next question restarts it, so a server that cannot start costs nothing meanwhile.
-        let spec = Spec::new(sharing.name.clone()).restart(Restart::Temporary).on_limit(OnLimit::Persist);
-        let cell = self.ctx.task(spec, move |ctx| {
-            let parts = parts.take();
-            async move {
-                let Some((sharing, settings, agent, mut queue, failure)) = parts else { return Ok(()) };
-                let command = Command::new(&settings.command, &sharing.workspace).args(&settings.args).interactive();
-                let command = settings.env.iter().fold(command, |command, (name, value)| command.env(name, value));
-                let launched = launch(&ctx, &agent, command, sharing.limits).await;
-                drop(agent);
-                let outcome = match launched {
-                    Ok(child) => server::serve(&settings, &sharing.workspace, child, &mut queue).await,
-                    Err(error) => Err(error.message),
-                };
-                if let Err(cause) = outcome {
-                    tracing::debug!("the language server {} failed: {cause}", sharing.name);
-                    failure.get_or_init(|| cause);
-                }
-                Ok(())
-            }
-        });
-        all.push((sharing.clone(), Running { jobs: jobs.clone(), cell: cell.clone(), failure: failure.clone() }));
-        Running { jobs, cell, failure }
-    }
+    pool: Address<Pool>,
 }
 
 #[async_trait]
@@ -190,8 +117,8 @@ impl Lsp for Servers {
                 format!("no language server is set up for {file:?}; the user can add one to the row lsp-stdio");
             ToolError::new("LSP_UNAVAILABLE", message)
         })?;
-        let (fs, policy) =
-            (self.ctx.await_service::<dyn Fs>().await?, self.ctx.await_service::<dyn SandboxPolicy>().await?);
+        let fs = self.ctx.await_service::<dyn Fs>().await?;
+        let policy = self.ctx.await_service::<dyn SandboxPolicy>().await?;
         let access =
             Access::new(call.agent.cwd(), policy.confine(call, &Escalation::default()).await?, call.cancel.clone());
         let bytes = fs.bytes(&access, &file, settings.max_document_bytes.unwrap_or(4_000_000)).await?;
@@ -199,24 +126,30 @@ impl Lsp for Servers {
         if let Query::Definition(at) | Query::References(at) | Query::Implementation(at) | Query::Hover(at) = query {
             check(&text, at)?;
         }
-        let (path, workspace) =
-            (fs.resolve(&access, &file).await?, fs.resolve(&access, &call.agent.header().cwd).await?);
+        let path = fs.resolve(&access, &file).await?;
+        let workspace = fs.resolve(&access, &call.agent.header().cwd).await?;
         let files = snapshot(&*fs, &access, &workspace).await;
         let question = Arc::new(Question { path, language, text, query, files });
-        let sharing = Sharing::new(name, workspace, access.confinement);
+        let key = Box::new(ServerKey::new(name, workspace, access.confinement));
 
         let mut cause = None;
         // A question only looks, so it can be put again to a new server.
         for _ in 0..2 {
-            let (running, (reply, answer)) = (self.running(&sharing, settings, &call.agent), oneshot::channel());
-            let _ = running.jobs.send((question.clone(), reply));
+            let acquire = |reply| Message::Acquire {
+                key: key.clone(),
+                settings: settings.clone(),
+                agent: call.agent.clone(),
+                reply,
+            };
+            let Ok(server) = self.pool.ask(acquire).await else { continue };
+            let (reply, answer) = oneshot::channel();
+            let _ = server.jobs.send(Job { question: question.clone(), reply });
             if let Ok(answer) = answer.await {
-                return Ok(findings::read(query, &answer?));
+                return answer;
             }
-            running.cell.finished().await;
-            cause = running.failure.get().cloned();
+            cause = server.cell.finished().await.fault;
         }
-        let cause = cause.unwrap_or_else(|| "it was stopped".to_owned());
+        let cause = cause.as_deref().unwrap_or("it was stopped");
         Err(ToolError::new("LSP_UNAVAILABLE", format!("the language server {name} failed: {cause}")))
     }
 }
@@ -235,27 +168,4 @@ fn check(text: &str, Position { line, character, .. }: Position) -> Result<(), T
 async fn snapshot(fs: &dyn Fs, access: &Access, workspace: &Path) -> Option<Snapshot> {
     let listed = fs.list(access, Walk::new(workspace, LONGEST_LISTING)).await.ok()?.items.into_iter();
     Some(listed.filter(|entry| !entry.is_directory).map(|file| (access.cwd.join(file.path), file.modified)).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use troupe_messages::policy::Mode;
-
-    use super::*;
-
-    #[test]
-    fn trees_share_a_server_only_under_the_same_limits() {
-        let sharing = |tree: &str, network| {
-            let mut limits = Confinement::new(Mode::WorkspaceWrite);
-            let temp = Path::new("/private").join(tree);
-            (limits.writable, limits.readable) =
-                (vec!["/w".into(), temp.clone()], vec![Path::new("/spill").join(tree)]);
-            limits.redirects = vec![Redirect::new("/tmp".into(), temp.clone())];
-            (limits.temp, limits.network) = (Some(temp), network);
-            Sharing::new("python", "/w".into(), limits)
-        };
-        assert!(sharing("a", true) == sharing("b", true) && sharing("a", true) != sharing("a", false));
-        let limits = sharing("a", true).limits;
-        assert_eq!(limits.writable, ["/w".into(), limits.temp.expect("a directory of its own")]);
-    }
 }

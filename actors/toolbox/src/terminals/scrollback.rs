@@ -20,7 +20,8 @@ impl Scrollback {
     pub(super) fn feed(&mut self, bytes: &[u8]) {
         self.screen.feed(bytes);
         self.ended += bytes.iter().filter(|byte| **byte == b'\n').count();
-        let (text, extra_lines) = (self.screen.text(), self.screen.line_feeds().saturating_sub(self.most_lines));
+        let text = self.screen.text();
+        let extra_lines = self.screen.line_feeds().saturating_sub(self.most_lines);
         let extra_bytes: usize = text.split_inclusive('\n').take(extra_lines).map(str::len).sum();
         let dropped = self.screen.scroll_out(extra_bytes.max(text.len().saturating_sub(self.most_bytes)));
         self.missed += dropped.text[dropped.reported..].lines().count();

@@ -107,14 +107,16 @@ async fn terminals(call: &Call) -> Result<Arc<dyn Terminals>, ToolError> {
 impl ToolTerminal {
     async fn open(self, arguments: OpenArguments, call: Call) -> Result<String, ToolError> {
         let cwd = call.agent.cwd().join(arguments.cwd.unwrap_or_default()).components().collect();
-        let (terminals, new) = (terminals(&call).await?, NewTerminal::new(arguments.r#type, arguments.name, cwd));
+        let terminals = terminals(&call).await?;
+        let new = NewTerminal::new(arguments.r#type, arguments.name, cwd);
         let (opened, reply) = unless_cancelled(&call.cancel, terminals.open(&call.agent, new)).await?;
         Ok(format!("Opened {}\n{}", opened.id, self.show(reply)))
     }
 
     async fn send(self, arguments: SendArguments, call: Call) -> Result<String, ToolError> {
         let SendArguments { session_id: id, text, submit, run_in_background } = arguments;
-        let (terminals, agent) = (terminals(&call).await?, call.agent.clone());
+        let terminals = terminals(&call).await?;
+        let agent = call.agent.clone();
         let typed = if submit == Some(false) { text.clone() } else { format!("{text}\n") };
         if run_in_background != Some(true) {
             return Ok(self.show(terminals.send(&agent, &id, &typed, Patience::Brief, &call.cancel).await?));
@@ -133,7 +135,8 @@ impl ToolTerminal {
     }
 
     async fn read(self, arguments: ReadArguments, call: Call) -> Result<String, ToolError> {
-        let (offset, count) = (arguments.offset.unwrap_or(0), arguments.count.unwrap_or(500));
+        let offset = arguments.offset.unwrap_or(0);
+        let count = arguments.count.unwrap_or(500);
         let (text, total) = terminals(&call).await?.read(&call.agent, &arguments.session_id, offset, count).await?;
         Ok(self.frame(&text, &format!("{total} lines are kept")))
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use encoding_rs::{Encoding, UTF_8};
+use mime::Mime;
 use reqwest::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, LOCATION};
 use reqwest::{Response, Url};
 use schemars::JsonSchema;
@@ -143,18 +144,21 @@ impl Fetcher {
                 format!("{url} is {what}, not text; use the shell to get it"),
             )
         };
-        let content_type = header(&response, CONTENT_TYPE).unwrap_or_else(|| "text/plain".into()).to_lowercase();
-        let mut parameters = content_type.split(';').map(str::trim);
-        let kind = parameters.next().unwrap_or_default();
+        let declared = header(&response, CONTENT_TYPE).unwrap_or_else(|| "text/plain".into());
+        // A malformed parameter does not make a page unreadable.
+        let media_type = declared.parse().or_else(|_| declared.split(';').next().unwrap_or_default().trim().parse());
+        let media_type: Mime = media_type.map_err(|_| unsupported(&declared))?;
+        let kind = media_type.essence_str();
         if !kind.starts_with("text/") && !["json", "xml", "javascript", "yaml"].iter().any(|end| kind.ends_with(end)) {
             return Err(unsupported(kind));
         }
         if let Some(compression) = header(&response, CONTENT_ENCODING).filter(|name| name != "identity") {
             return Err(unsupported(&compression));
         }
-        let charset = parameters.find_map(|parameter| parameter.strip_prefix("charset="));
-        let encoding = charset.and_then(|name| Encoding::for_label(name.trim_matches('"').as_bytes())).unwrap_or(UTF_8);
-        let (status, is_html) = (response.status().as_u16(), kind.contains("html"));
+        let charset = media_type.get_param(mime::CHARSET);
+        let encoding = charset.and_then(|name| Encoding::for_label(name.as_str().as_bytes())).unwrap_or(UTF_8);
+        let status = response.status().as_u16();
+        let is_html = kind.contains("html");
         let (body, more) = http::body(response, self.config.max_response_bytes.get()).await?;
         let convert = move || {
             let text = encoding.decode(&body).0;

@@ -17,15 +17,15 @@ const UNREAD: [&str; 8] = ["script", "style", "noscript", "template", "svg", "im
 
 /// The page as Markdown, and whether its end was left out.
 pub(super) fn convert(html: &str) -> io::Result<(String, bool)> {
-    let end = affordable(html);
+    let end = cut_point(html);
     let converter = HtmlToMarkdown::builder().skip_tags(UNREAD.to_vec()).build();
     let tree = converter.html_to_tree(&html[..end.unwrap_or(html.len())])?;
-    let (depth, text) = survey(tree.root());
+    let (depth, text) = depth_and_text(tree.root());
     Ok((if depth > DEEPEST { text } else { converter.convert(&tree)? }, end.is_some()))
 }
 
 /// Where the page must be cut, if anywhere.
-fn affordable(html: &str) -> Option<usize> {
+fn cut_point(html: &str) -> Option<usize> {
     let mut open = [0_usize; FORMATTING.len()];
     let beyond = |&(count, (at, _)): &(usize, (usize, &str))| {
         let tag = &html[at + 1..];
@@ -40,8 +40,10 @@ fn affordable(html: &str) -> Option<usize> {
 }
 
 /// How deep the tree goes, and its text.
-fn survey(root: Node<'_>) -> (usize, String) {
-    let (mut pending, mut deepest, mut text) = (vec![(root, 0)], 0, String::new());
+fn depth_and_text(root: Node<'_>) -> (usize, String) {
+    let mut pending = vec![(root, 0)];
+    let mut deepest = 0;
+    let mut text = String::new();
     while let Some((node, depth)) = pending.pop() {
         deepest = deepest.max(depth);
         if let Some(words) = node.text().filter(|_| node.node_type() == NodeType::Text) {

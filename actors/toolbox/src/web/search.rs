@@ -72,7 +72,8 @@ impl<A: Api> Search for Engine<A> {
     async fn search(&self, query: &str, wanted: usize) -> Result<Vec<Hit>, ToolError> {
         let url = self.api.url(&self.http.host).and_then(|url| Url::parse(&url).ok());
         let url = url.ok_or_else(|| failed(format!("set baseURL of the row {} to the server's URL", A::NAME)))?;
-        let (key, client) = (self.key().await?, self.http.client(&url).await?.build().map_err(unreachable)?);
+        let key = self.key().await?;
+        let client = self.http.client(&url).await?.build().map_err(unreachable)?;
         let mut request = self.api.request(client, url, query, wanted);
         if let Some(key) = &key {
             let mut value = HeaderValue::try_from(key)?;

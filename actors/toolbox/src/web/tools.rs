@@ -90,7 +90,8 @@ impl ToolWeb {
     }
 
     async fn search(self, queries: Vec<String>, call: Call) -> Result<Output, ToolError> {
-        let (most, wanted) = (self.search_max_queries.get(), self.search_max_results.get());
+        let most = self.search_max_queries.get();
+        let wanted = self.search_max_results.get();
         if !(1..=most).contains(&queries.len()) || queries.iter().any(|query| query.trim().is_empty()) {
             return Err(ToolError::invalid(format!("give 1 to {most} queries, none of them blank")));
         }
@@ -104,7 +105,8 @@ impl ToolWeb {
         }
         // The best of each query, then the second best, so that the first query cannot fill the list.
         let of_rank = |rank| answers.iter().flatten().filter_map(move |hits| hits.get(rank));
-        let (ranks, mut seen) = (answers.iter().flatten().map(Vec::len).max().unwrap_or(0), HashSet::new());
+        let ranks = answers.iter().flatten().map(Vec::len).max().unwrap_or(0);
+        let mut seen = HashSet::new();
         let hits: Vec<_> = (0..ranks).flat_map(of_rank).filter(|hit| seen.insert(&hit.url)).take(wanted).collect();
 
         let mut lines: Vec<_> = hits.iter().copied().map(describe).collect();
