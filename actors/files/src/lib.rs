@@ -11,9 +11,8 @@ use std::num::NonZeroUsize;
 
 use troupe_kernel::Definition;
 use troupe_messages::agent::Agent;
+use troupe_messages::llm::BYTES_PER_TOKEN;
 use troupe_messages::records::RequestContext;
-
-const BYTES_PER_TOKEN: usize = 4;
 
 /// The plugins of this family, for a profile's catalogue.
 pub fn plugins() -> Vec<Definition> {

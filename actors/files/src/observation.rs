@@ -1,11 +1,10 @@
 //! Read before edit. What an agent has seen is in its log, so it holds across unloading and resume.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use troupe_kernel::{Ctx, Fault, Plugin, Service};
+use troupe_kernel::{Ctx, Entry, Fault, Plugin};
 use troupe_messages::agent::Agent;
 use troupe_messages::compaction::last_rewrite;
 use troupe_messages::fs::{Observed, Page, Version};
@@ -19,15 +18,18 @@ type Runs = Vec<(usize, usize)>;
 #[serde(deny_unknown_fields)]
 pub(crate) struct ObservationPolicy {}
 
-impl Service for ObservationPolicy {
-    const KEY: &'static str = "fsObservationPolicy";
+impl Entry for ObservationPolicy {
+    fn name(&self) -> &str {
+        Self::NAME
+    }
 }
 
 impl Plugin for ObservationPolicy {
     const NAME: &'static str = "fs-observation-policy";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        Ok(ctx.provide(Arc::new(self))?)
+        // It has no state, so it stays in force while its row is down.
+        Ok(ctx.register_lasting(self)?)
     }
 }
 

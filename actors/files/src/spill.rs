@@ -18,10 +18,9 @@ use troupe_messages::content::Block;
 use troupe_messages::fs::Spill;
 use troupe_messages::host::Host;
 use troupe_messages::ids::CallId;
-use troupe_messages::remote::{Disk, LocalDisk, Remote};
+use troupe_messages::llm::BYTES_PER_TOKEN;
+use troupe_messages::machine::{Disk, Machine};
 use troupe_messages::tools::{Call, Output, PostExecute};
-
-use crate::BYTES_PER_TOKEN;
 
 /// Marks our own directories, so that cleaning a shared root touches nothing else.
 const PREFIX: &str = "spill-";
@@ -72,15 +71,9 @@ struct Store {
 }
 
 impl Store {
-    fn directory_on(&self, remote: Option<&Remote>, agent: &Agent) -> PathBuf {
-        // An id can be any text, so it is no file name.
-        let tree = BuildHasherDefault::<DefaultHasher>::default().hash_one(agent.root().id().as_str());
-        let name = format!("{PREFIX}{tree:016x}");
-        remote.map_or_else(|| self.root.join(&name), |remote| root_on(&remote.host, self.given.as_deref()).join(&name))
-    }
-
-    /// Makes `directory`, and gives the path for a new file in it.
-    async fn prepare(&self, disk: &dyn Disk, directory: PathBuf, label: &str) -> io::Result<PathBuf> {
+    /// Makes the agent's directory, and gives the path for a new file in it.
+    async fn prepare(&self, disk: &dyn Disk, agent: &Agent, label: &str) -> io::Result<PathBuf> {
+        let directory = self.directory(agent);
         if let Some(root) = directory.parent().filter(|_| !self.cleaned.swap(true, Ordering::Relaxed)) {
             remove_old(disk, root, self.keep).await;
         }
@@ -93,25 +86,29 @@ impl Store {
 #[async_trait]
 impl Spill for Store {
     fn directory(&self, agent: &Agent) -> PathBuf {
-        self.directory_on(Remote::current(&self.ctx).as_deref(), agent)
+        let root = match Machine::of(&self.ctx) {
+            Ok(machine) if !machine.is_local => &root_on(&machine.host, self.given.as_deref()),
+            _ => &self.root,
+        };
+        // An id can be any text, so it is no file name.
+        let tree = BuildHasherDefault::<DefaultHasher>::default().hash_one(agent.root().id().as_str());
+        root.join(format!("{PREFIX}{tree:016x}"))
     }
 
     async fn create(&self, agent: &Agent, label: &str) -> io::Result<(PathBuf, File)> {
-        if Remote::find(&self.ctx).await.is_some() {
+        let machine = Machine::of(&self.ctx).map_err(io::Error::other)?;
+        if !machine.is_local {
             return Err(io::Error::other("the file would be on another host; use `Spill::open`"));
         }
-        let path = self.prepare(&LocalDisk, self.directory_on(None, agent), label).await?;
+        let path = self.prepare(&*machine.disk, agent, label).await?;
         let file = tokio::fs::File::options().write(true).create_new(true).mode(0o600).open(&path).await?;
         Ok((path, file.into_std().await))
     }
 
     async fn open(&self, agent: &Agent, label: &str) -> io::Result<(PathBuf, Box<dyn AsyncWrite + Send + Unpin>)> {
-        let Some(remote) = Remote::find(&self.ctx).await else {
-            let (path, file) = self.create(agent, label).await?;
-            return Ok((path, Box::new(tokio::fs::File::from(file))));
-        };
-        let path = self.prepare(&*remote.disk, self.directory_on(Some(&remote), agent), label).await?;
-        let file = remote.disk.create(&path).await?;
+        let machine = Machine::of(&self.ctx).map_err(io::Error::other)?;
+        let path = self.prepare(&*machine.disk, agent, label).await?;
+        let file = machine.disk.create(&path).await?;
         Ok((path, file))
     }
 }
@@ -162,38 +159,33 @@ impl Plugin for SpillPolicy {
     const NAME: &'static str = "spill-policy";
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let (limit, own) = (self.max_inline_tokens.saturating_mul(BYTES_PER_TOKEN), ctx.clone());
+        let limit = self.max_inline_tokens.saturating_mul(BYTES_PER_TOKEN);
         // Outermost, so that it bounds what other listeners add, and saves nothing that they redact.
         ctx.first().around(move |event: PostExecute, next: Next<PostExecute>| {
-            let (ctx, call) = (own.clone(), event.call.clone());
+            let call = event.call.clone();
             async move {
                 let output = next.run(event).await?;
+                // `read` has bounds of its own, and is how a spill file is read.
+                if call.name() == "read" {
+                    return Ok(output);
+                }
                 let limit = limit.min(crate::room_for_a_result(&call.agent));
                 let length = |block: &Block| if let Block::Text { text } = block { text.len() } else { 0 };
-                // `read` has bounds of its own, and is how a spill file is read.
-                let fits = call.name() == "read" || output.content.iter().map(length).sum::<usize>() <= limit;
-                Ok(if fits { output } else { Box::pin(shorten(&ctx, &call, output, limit)).await })
+                let fits = output.content.iter().map(length).sum::<usize>() <= limit;
+                Ok(if fits { output } else { Box::pin(shorten(&call, output, limit)).await })
             }
         });
         Ok(())
     }
 }
 
-async fn shorten(ctx: &Ctx, call: &Call, mut output: Output, limit: usize) -> Output {
-    let mut whole = String::new();
-    output.content.retain_mut(|block| {
-        let Block::Text { text } = block else { return true };
-        if whole.is_empty() {
-            whole = std::mem::take(text)
-        } else {
-            whole.push_str(text)
-        }
-        false
-    });
+async fn shorten(call: &Call, mut output: Output, limit: usize) -> Output {
+    let whole = output.text();
+    output.content.retain(|block| !matches!(block, Block::Text { .. }));
     let head = whole[..whole.floor_char_boundary(limit / 2)].to_owned();
     let tail = whole[whole.ceil_char_boundary(whole.len() - limit / 2)..].to_owned();
     let omitted = whole.len() - head.len() - tail.len();
-    let place = save(ctx, call, || whole).await;
+    let place = save(&call.ctx, call, || whole).await;
     output.content.insert(0, Block::text(format!("{head}\n\n[{omitted} bytes are left out here. {place}]\n\n{tail}")));
     output
 }
@@ -211,7 +203,8 @@ mod tests {
                 File::open(root.path().join(name)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
             }
         }
-        remove_old(&LocalDisk, root.path(), Duration::from_secs(3600)).await;
+        let host = Host::new("/".into(), "/".into(), "test".into(), Default::default());
+        remove_old(&*troupe_machine::local(Arc::new(host)).disk, root.path(), Duration::from_secs(3600)).await;
         assert_eq!(
             ["spill-old", "spill-new", "theirs-old"].map(|name| root.path().join(name).exists()),
             [false, true, true]

@@ -10,12 +10,12 @@ use troupe_messages::agent::{Agent, WorkingDirectory};
 use troupe_messages::content::{Message, Role, Source};
 use troupe_messages::fs::{Access, Fs, Observed};
 use troupe_messages::host::Host;
+use troupe_messages::machine::Machine;
 use troupe_messages::policy::SandboxPolicy;
-use troupe_messages::remote;
 use troupe_messages::tools::ToolError;
 use troupe_text::plain;
 
-use super::reader::{Disk, File, Kind, Owner, Progress, Reader};
+use super::reader::{File, FileSource, Kind, Owner, Progress, Reader};
 use super::rules::WaitingRules;
 use super::{AgentInstructions, SOURCE, UNCHECKED, spellings, told};
 
@@ -52,7 +52,8 @@ type Start = (PathBuf, Owner, Kind);
 impl Loader {
     /// Decides from the last step's events alone, so most steps touch no disk.
     pub(super) fn due(&self, agent: &Agent, first: bool) -> Option<Due> {
-        let (cwd, session) = (agent.cwd(), agent.session());
+        let cwd = agent.cwd();
+        let session = agent.session();
         let state = session.state();
         let since = state.history.iter().rfind(|node| node.message.role == Role::Assistant).map_or(0, |node| node.seq);
         let moved = state.events::<WorkingDirectory>().last().is_some_and(|event| event.seq > since);
@@ -64,7 +65,8 @@ impl Loader {
         let touched: Vec<PathBuf> = recent.filter_map(|event| Some(event.parse::<Observed>()?.path.into())).collect();
         let mut everything = first || moved || unchecked;
         if !everything && !touched.is_empty() {
-            let (told, waiting) = (told(&state.history), state.latest::<WaitingRules>().unwrap_or_default());
+            let told = told(&state.history);
+            let waiting = state.latest::<WaitingRules>().unwrap_or_default();
             everything = touched.iter().any(|path| self.may_instruct(path) || told.contains_key(&**path))
                 || waiting.rules.iter().any(|scope| scope.covers_any(&touched));
         }
@@ -149,9 +151,10 @@ impl Loader {
         let own = self.user_fs().existing(claude.iter().chain(&self.personal).cloned().collect()).await?;
         let mut starts = Vec::new();
         for path in own {
-            match Some(&path) == claude.as_ref() {
-                true => starts.extend(in_claude_folder(&**self.user_fs(), &path, Owner::User).await?),
-                false => starts.push((path, Owner::User, Kind::Hidden)),
+            if Some(&path) == claude.as_ref() {
+                starts.extend(in_claude_folder(&**self.user_fs(), &path, Owner::User).await?)
+            } else {
+                starts.push((path, Owner::User, Kind::Hidden))
             }
         }
         // One of Claude Code's may be a link to one of these, and is then only a copy.
@@ -173,9 +176,10 @@ impl Loader {
         let mut starts = Vec::new();
         for (path, directory) in candidates.into_iter().filter(|(path, _)| present.contains(path)) {
             let owner = Owner::Project(directory.clone());
-            match path.ends_with(CLAUDE_FOLDER) {
-                true => starts.extend(in_claude_folder(&*self.fs, &path, owner).await?),
-                false => starts.push((path, owner, Kind::Plain)),
+            if path.ends_with(CLAUDE_FOLDER) {
+                starts.extend(in_claude_folder(&*self.fs, &path, owner).await?)
+            } else {
+                starts.push((path, owner, Kind::Plain))
             }
         }
         Ok(starts)
@@ -192,7 +196,7 @@ impl Loader {
     ) -> Result<Progress, ToolError> {
         let limits = self.ctx.await_service::<dyn SandboxPolicy>().await?.limits(agent).await?;
         let access = Access::new(agent.cwd(), limits, CancellationToken::new());
-        let mut user = Disk { fs: self.user_fs().clone(), host: self.host.clone(), access: access.clone() };
+        let mut user = FileSource { fs: self.user_fs().clone(), host: self.host.clone(), access: access.clone() };
         // The agent's limits speak of the other host.
         for home in self.personal.iter().filter_map(|file| file.parent()).filter(|_| self.personal_fs.is_some()) {
             user.access.confinement.hidden.push(user.fs.resolve(&access, home).await?);
@@ -201,7 +205,7 @@ impl Loader {
             ctx: &self.ctx,
             root: self.fs.resolve(&access, root).await?,
             user,
-            project: Disk { fs: self.fs.clone(), host: remote::host(&self.ctx)?, access },
+            project: FileSource { fs: self.fs.clone(), host: Machine::of(&self.ctx)?.host.clone(), access },
             max_bytes: self.config.max_source_bytes.map_or(self.max_bytes, |limit| limit.min(self.max_bytes)),
             told,
             touched,

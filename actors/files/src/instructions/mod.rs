@@ -18,7 +18,7 @@ use troupe_messages::agent::{Agent, PreStep, StepDecision};
 use troupe_messages::compaction::Restore;
 use troupe_messages::content::{Message, Node, Source};
 use troupe_messages::host::Host;
-use troupe_messages::remote::Remote;
+use troupe_messages::machine::Machine;
 
 use self::loader::Loader;
 
@@ -75,13 +75,15 @@ impl Plugin for AgentInstructions {
             config: self,
             host,
             fs: ctx.service()?,
-            personal_fs: Remote::current(&ctx).map(|_| crate::local::here()),
+            personal_fs: (!Machine::of(&ctx)?.is_local).then(crate::local::here),
             ctx: ctx.clone(),
         });
         ctx.register(Restore::messages(SOURCE, restore))?;
         // Innermost, so that it sees the history as compaction has left it.
         ctx.last().around(move |step: PreStep, next: Next<PreStep>| {
-            let (loader, agent, first) = (loader.clone(), step.agent.clone(), step.at.step == 1);
+            let loader = loader.clone();
+            let agent = step.agent.clone();
+            let first = step.at.step == 1;
             async move {
                 let mut decision = next.run(step).await?;
                 // Instructions alone must not open a turn.
@@ -108,7 +110,8 @@ impl Plugin for AgentInstructions {
 
 /// A name as given, and as people also type it.
 fn spellings(name: &str) -> Vec<String> {
-    let (lower, upper) = (name.to_ascii_lowercase(), name.to_ascii_uppercase());
+    let lower = name.to_ascii_lowercase();
+    let upper = name.to_ascii_uppercase();
     let first = name.ceil_char_boundary(1);
     let others = BTreeSet::from([[&upper[..first], &lower[first..]].concat(), lower, upper]);
     std::iter::once(name.to_owned()).chain(others.into_iter().filter(|other| other != name)).collect()

@@ -22,7 +22,7 @@ const MAX_FILES: usize = 1000;
 const MAX_LISTING_BYTES: usize = 256 << 10;
 
 /// The machine that a file is on, and the terms on which the agent reads there.
-pub(super) struct Disk {
+pub(super) struct FileSource {
     pub(super) fs: Arc<dyn Fs>,
     pub(super) host: Arc<Host>,
     pub(super) access: Access,
@@ -62,8 +62,8 @@ pub(super) struct File {
 
 pub(super) struct Reader<'a> {
     pub(super) ctx: &'a Ctx,
-    pub(super) user: Disk,
-    pub(super) project: Disk,
+    pub(super) user: FileSource,
+    pub(super) project: FileSource,
     /// An untrusted project brings in nothing from outside this. Its links are resolved.
     pub(super) root: PathBuf,
     pub(super) max_bytes: usize,
@@ -82,7 +82,7 @@ pub(super) struct Progress {
     visited: HashSet<PathBuf>,
     /// Each text with its directory.
     texts: HashSet<(Option<PathBuf>, String)>,
-    standing: Option<Result<(), Untrusted>>,
+    trust: Option<Result<(), Untrusted>>,
 }
 
 impl Reader<'_> {
@@ -99,7 +99,7 @@ impl Reader<'_> {
         }
     }
 
-    fn disk(&self, owner: &Owner) -> &Disk {
+    fn disk(&self, owner: &Owner) -> &FileSource {
         if *owner == Owner::User { &self.user } else { &self.project }
     }
 
@@ -153,20 +153,20 @@ impl Reader<'_> {
         if is_hidden || real.starts_with(&self.root) || real.starts_with(self.resolve(owner, directory).await?) {
             return Ok(());
         }
-        if self.progress.standing.is_none() {
-            self.progress.standing = Some(match self.ctx.service::<dyn Trust>() {
+        if self.progress.trust.is_none() {
+            self.progress.trust = Some(match self.ctx.service::<dyn Trust>() {
                 Ok(trust) => trust.check(&self.root).await,
                 Err(_) => Err(Untrusted::new(&self.root, "the row `trust` is not running")),
             });
         }
-        match &self.progress.standing {
+        match &self.progress.trust {
             Some(Err(untrusted)) => Err(refusal(path, format!("it leads out of the project, and {untrusted}"))),
             _ => Ok(()),
         }
     }
 
     async fn read(&self, real: &Path, owner: &Owner, kind: Kind) -> Result<Text, ToolError> {
-        let Disk { fs, access, .. } = self.disk(owner);
+        let FileSource { fs, access, .. } = self.disk(owner);
         let mut access = access.clone();
         if kind == Kind::Hidden {
             access.confinement = Confinement::new(Mode::DangerFullAccess);
@@ -179,11 +179,12 @@ impl Reader<'_> {
 
     /// The Markdown files below a folder, and the folders that it links to.
     async fn rules_in(&self, folder: &Path, owner: &Owner) -> Result<Vec<(PathBuf, Kind)>, ToolError> {
-        let Disk { fs, access, .. } = self.disk(owner);
+        let FileSource { fs, access, .. } = self.disk(owner);
         let mut walk = Walk::new(folder, MAX_LISTING_BYTES);
         // People keep their own rules out of git.
         walk.ignored = true;
-        let (cwd, listed) = (self.resolve(owner, &access.cwd).await?, fs.list(access, walk).await?.items);
+        let cwd = self.resolve(owner, &access.cwd).await?;
+        let listed = fs.list(access, walk).await?.items;
         let files: BTreeSet<_> = listed.iter().filter(|it| !it.is_directory).map(|it| cwd.join(&it.path)).collect();
         let is_markdown = |path: &PathBuf| path.to_str().and_then(troupe_markdown::stem).is_some();
         let (rules, others): (Vec<_>, Vec<_>) = files.into_iter().partition(is_markdown);
@@ -208,7 +209,7 @@ impl Reader<'_> {
 
     /// The references that name something on the disk. The rest are packages, people and the like.
     async fn imports(&self, file: &Path, owner: &Owner, references: &[Reference]) -> Result<Vec<PathBuf>, ToolError> {
-        let Disk { fs, host, .. } = self.disk(owner);
+        let FileSource { fs, host, .. } = self.disk(owner);
         let place = |reference: &Reference| match Path::new(&reference.path) {
             path if path.starts_with("~") => host.path(path).ok(),
             path => Some(file.parent()?.join(path)),

@@ -18,7 +18,8 @@ pub(super) fn change(
     expect: &Expect,
     diff_basis: usize,
 ) -> Result<Changed, Problem> {
-    let (confinement, resolved) = (&access.confinement, place::resolve(path)?);
+    let confinement = &access.confinement;
+    let resolved = place::resolve(path)?;
     if !confinement.may_write(&resolved) {
         return Err(Problem::Unwritable(confinement.mode));
     }

@@ -37,15 +37,13 @@ const SEARCHES: usize = 8;
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub(crate) struct FsSandbox {
-    /// Has no effect: relative paths start at each agent's own working directory.
-    cwd: Option<PathBuf>,
     /// A change that spans more bytes than this is logged without a diff.
     diff_basis_max_bytes: usize,
 }
 
 impl Default for FsSandbox {
     fn default() -> Self {
-        Self { cwd: None, diff_basis_max_bytes: 10 << 20 }
+        Self { diff_basis_max_bytes: 10 << 20 }
     }
 }
 
@@ -103,7 +101,8 @@ impl Local {
         path: &Path,
         work: impl FnOnce(&Access, &Path) -> Result<T, Problem> + Send + 'static,
     ) -> Result<T, ToolError> {
-        let (mut access, path) = (access.clone(), access.cwd.join(path));
+        let mut access = access.clone();
+        let path = access.cwd.join(path);
         let limits = &mut access.confinement;
         // Finding out may start a process, so most operations do not ask.
         let matters = limits.locate(&path) != path || limits.name_of(&path) != path;
@@ -151,13 +150,15 @@ impl Fs for Local {
     }
 
     async fn change(&self, access: &Access, path: &Path, change: Change, expect: Expect) -> Result<Changed, ToolError> {
-        let (verb, basis) = (if matches!(change, Change::Write(_)) { "write" } else { "edit" }, self.diff_basis);
+        let verb = if matches!(change, Change::Write(_)) { "write" } else { "edit" };
+        let basis = self.diff_basis;
         let change = move |access: &Access, path: &Path| change::change(access, path, change, &expect, basis);
         self.pooled(None, verb, access, path, change).await
     }
 
     async fn list(&self, access: &Access, walk: Walk) -> Result<Found<Listed>, ToolError> {
-        let (_turn, root) = (self.searches.acquire().await?, walk.root.clone());
+        let _turn = self.searches.acquire().await?;
+        let root = walk.root.clone();
         let list =
             |access: &Access, root: &Path| search::list(access, &view::start_at(&access.confinement, walk, root));
         self.pooled(None, "search", access, &root, list).await
@@ -170,7 +171,9 @@ impl Fs for Local {
         pattern: &str,
         max_line_bytes: usize,
     ) -> Result<Found<Matches>, ToolError> {
-        let (_turn, root, pattern) = (self.searches.acquire().await?, walk.root.clone(), pattern.to_owned());
+        let _turn = self.searches.acquire().await?;
+        let root = walk.root.clone();
+        let pattern = pattern.to_owned();
         let grep = move |access: &Access, root: &Path| {
             search::grep(access, &view::start_at(&access.confinement, walk, root), &pattern, max_line_bytes)
         };

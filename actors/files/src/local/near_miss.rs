@@ -63,13 +63,13 @@ fn describe(body: &str, old: &str) -> Option<String> {
 
 /// The index of the line where `wanted` would best start.
 fn locate(lines: &[&str], wanted: &[&str]) -> Option<usize> {
-    let lines: Vec<_> = lines.iter().map(|line| essence(line)).collect();
-    let wanted: Vec<_> = wanted.iter().map(|line| essence(line)).collect();
+    let lines: Vec<_> = lines.iter().map(|line| normalized(line)).collect();
+    let wanted: Vec<_> = wanted.iter().map(|line| normalized(line)).collect();
     by_equal_lines(&lines, &wanted).or_else(|| by_longest_line(&lines, &wanted))
 }
 
 /// A line without what models get wrong: its whitespace, look-alikes and letter case.
-fn essence(line: &str) -> String {
+fn normalized(line: &str) -> String {
     lookalike::plain(line).to_lowercase().split_whitespace().collect()
 }
 
@@ -109,7 +109,7 @@ fn difference(number: usize, found: &str, given: &str) -> String {
         "quotes, dashes or spaces that only look alike"
     } else if visible(found).contains(&visible(given)) {
         "its whitespace"
-    } else if essence(found).contains(&essence(given)) {
+    } else if normalized(found).contains(&normalized(given)) {
         "letter case or quotes"
     } else {
         "its words"

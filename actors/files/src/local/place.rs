@@ -26,7 +26,9 @@ const PASSING: OFlags = OFlags::RDONLY;
 
 /// The absolute path with all links resolved, even if its end does not exist yet.
 pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
-    let (mut known, mut missing, mut links) = (path.to_owned(), Vec::new(), 0);
+    let mut known = path.to_owned();
+    let mut missing = Vec::new();
+    let mut links = 0;
     loop {
         let error = match known.canonicalize() {
             Ok(real) => return Ok(missing.iter().rev().fold(real, |real, name| real.join(name))),
@@ -106,7 +108,8 @@ pub(super) fn open_parent(resolved: &Path, make: impl Fn(&Path) -> bool) -> Resu
     if let Ok(directory) = open_at_once(parent, flags) {
         return Ok((directory, name));
     }
-    let (mut directory, mut reached) = (rustix::fs::open("/", flags, Mode::empty())?, PathBuf::new());
+    let mut directory = rustix::fs::open("/", flags, Mode::empty())?;
+    let mut reached = PathBuf::new();
     for part in parent {
         reached.push(part);
         let open = || rustix::fs::openat(&directory, part, flags, Mode::empty());

@@ -14,8 +14,10 @@ pub(super) fn read(access: &Access, path: &Path, window: Window) -> Result<Page,
     let (resolved, mut file) = place::open_to_read(access, path)?;
     let size = usize::try_from(place::regular(&file)?.st_size).unwrap_or(usize::MAX);
     let mut buffer = vec![0; size.clamp(1 << 10, 1 << 16)];
-    let (mut decoder, mut text) = (UTF_8.new_decoder(), String::new());
-    let (mut print, mut lines) = (Fingerprint::default(), Lines::new(window));
+    let mut decoder = UTF_8.new_decoder();
+    let mut text = String::new();
+    let mut print = Fingerprint::default();
+    let mut lines = Lines::new(window);
     loop {
         if size.max(print.length) > MAX_BYTES {
             return Err(Problem::TooLarge);
@@ -95,7 +97,8 @@ impl Lines {
     }
 
     fn end_line(&mut self) {
-        let (mut text, wanted) = (self.open.take().unwrap_or_default(), self.wanted());
+        let mut text = self.open.take().unwrap_or_default();
+        let wanted = self.wanted();
         self.ended += 1;
         if !wanted {
             return;

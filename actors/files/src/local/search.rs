@@ -10,6 +10,7 @@ use grep_searcher::{BinaryDetection, SearcherBuilder, sinks};
 use ignore::{DirEntry, WalkBuilder};
 use rustix::fs::AtFlags;
 use troupe_messages::fs::{Access, Found, Line, Listed, Matches, Walk};
+use troupe_messages::machine::repository_root;
 
 use super::place;
 use super::problem::Problem;
@@ -76,7 +77,8 @@ fn visit<T>(
     walk: &Walk,
     mut examine: impl FnMut(&DirEntry, PathBuf, &mut usize) -> Result<Option<T>, Problem>,
 ) -> Result<Found<T>, Problem> {
-    let (cwd, root) = (place::resolve(&access.cwd)?, place::resolve(&access.cwd.join(&walk.root))?);
+    let cwd = place::resolve(&access.cwd)?;
+    let root = place::resolve(&access.cwd.join(&walk.root))?;
     place::check_read(&access.confinement, &root)?;
     root.metadata()?;
     let glob = walk.glob.as_deref().map(Glob::new).transpose()?;
@@ -89,7 +91,8 @@ fn visit<T>(
         if let Some(glob) = glob.as_ref().filter(|_| reach == Reach::Own) {
             walker.overrides(glob.named_files(&root));
         }
-        let (mut found, mut room) = (Found::new(Vec::new(), 0), walk.max_bytes);
+        let mut found = Found::new(Vec::new(), 0);
+        let mut room = walk.max_bytes;
         let mut selected_a_file = false;
         for entry in walker.max_depth(max_depth).build() {
             match entry {
@@ -135,7 +138,7 @@ fn walker(access: &Access, root: &Path, reach: Reach, passed_over: Arc<AtomicUsi
     let confinement = access.confinement.clone();
     let ignoring = matches!(reach, Reach::Visible | Reach::Own) && root.ancestors().all(has_plain_ignore_files);
     let skips_dependencies = matches!(reach, Reach::Own | Reach::OwnAndIgnored);
-    let in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
+    let in_repository = repository_root(root, Path::exists).is_some();
 
     let mut builder = WalkBuilder::new(root);
     builder.standard_filters(ignoring).hidden(reach == Reach::Visible);

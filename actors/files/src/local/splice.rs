@@ -51,7 +51,8 @@ impl Splice {
         let diff = similar::TextDiff::configure().timeout(Duration::from_millis(500)).diff_slices(&old, &new);
         let mut room = HUNK_BYTES;
         let hunks = diff.grouped_ops(CONTEXT).into_iter().map_while(|group| {
-            let (first, last) = (group.first()?, group.last()?);
+            let first = group.first()?;
+            let last = group.last()?;
             let old = old[first.old_range().start..last.old_range().end].join("\n");
             let new = new[first.new_range().start..last.new_range().end].join("\n");
             room = room.checked_sub(old.len() + new.len())?;
@@ -131,7 +132,8 @@ fn replace(body: &str, old: &str, new: &str, all: bool) -> Result<Splice, Proble
     let crlf = lf.replace('\n', "\r\n");
 
     let dropped = if plain.len() == body.len() { "" } else { body };
-    let (mut returns, mut passed) = (memmem::find_iter(dropped.as_bytes(), b"\r\n").peekable(), 0);
+    let mut returns = memmem::find_iter(dropped.as_bytes(), b"\r\n").peekable();
+    let mut passed = 0;
     let mut in_body = |offset: usize| {
         while returns.next_if(|at| at - passed < offset).is_some() {
             passed += 1;
@@ -143,7 +145,8 @@ fn replace(body: &str, old: &str, new: &str, all: bool) -> Result<Splice, Proble
     let mut newline = nearest_newline(body, start);
     let last_newline = memchr::memrchr(b'\n', body.as_bytes());
     for at in finder.find_iter(&plain.as_bytes()[first..]).map(|at| first + at) {
-        let (start, end) = (in_body(at + head), in_body(at + old.len() - tail));
+        let start = in_body(at + head);
+        let end = in_body(at + old.len() - tail);
         if newline < Some(start) && newline != last_newline {
             newline = nearest_newline(body, start);
         }

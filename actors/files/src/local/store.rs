@@ -15,7 +15,7 @@ use troupe_messages::ids::CallId;
 use super::place;
 use super::problem::Problem;
 
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A name in an open directory.
 pub(super) struct Slot<'a> {
@@ -32,7 +32,7 @@ pub(super) struct Locked {
 impl Slot<'_> {
     /// Opens and locks the file, if there is one.
     pub(super) fn lock(&self, cancel: &CancellationToken) -> Result<Option<Locked>, Problem> {
-        let deadline = Instant::now() + LOCK_PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         while Instant::now() < deadline {
             if cancel.is_cancelled() {
                 return Err(Problem::Cancelled);
@@ -78,8 +78,8 @@ impl Slot<'_> {
     /// Gives the file new content.
     pub(super) fn replace(&self, mut old: Locked, content: &[impl AsRef<[u8]>]) -> Result<(), Problem> {
         let mut alike = false;
-        let dress = |new: &File| alike = old.stat.st_nlink == 1 && copy_metadata(&old.file, new).is_ok();
-        let mut staged = self.stage(Mode::from(0o600), content, dress)?;
+        let set_metadata = |new: &File| alike = old.stat.st_nlink == 1 && copy_metadata(&old.file, new).is_ok();
+        let mut staged = self.stage(Mode::from(0o600), content, set_metadata)?;
         if alike && rustix::fs::renameat(&self.directory, &staged.name, &self.directory, self.name).is_ok() {
             self.sync_directory();
             return Ok(());
@@ -92,18 +92,18 @@ impl Slot<'_> {
         })
     }
 
-    /// Writes and syncs a new file beside this one. `dress` gives it its metadata.
+    /// Writes and syncs a new file beside this one. `set_metadata` gives it its metadata.
     fn stage(
         &self,
         mode: Mode,
         content: &[impl AsRef<[u8]>],
-        mut dress: impl FnMut(&File),
+        mut set_metadata: impl FnMut(&File),
     ) -> Result<Staged<'_>, Problem> {
         let directory = &self.directory;
         let staged = Staged { directory, name: format!(".troupe-{}.tmp", CallId::random()), keep: false };
         let mut fill = |mut file: &File| {
             content.iter().try_for_each(|part| file.write_all(part.as_ref()))?;
-            dress(file);
+            set_metadata(file);
             file.sync_all()
         };
         // Where the file system allows, it has no name until it is whole, so a kill leaves nothing behind.
@@ -111,8 +111,8 @@ impl Slot<'_> {
         if let Ok(nameless) =
             rustix::fs::openat(directory, ".", OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC, mode)
         {
-            let (handle, file) =
-                (format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&nameless)), File::from(nameless));
+            let handle = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&nameless));
+            let file = File::from(nameless);
             fill(&file)?;
             if rustix::fs::linkat(rustix::fs::CWD, handle, directory, &staged.name, AtFlags::SYMLINK_FOLLOW).is_ok() {
                 return Ok(staged);
@@ -161,12 +161,14 @@ fn overwrite(file: &mut File, content: &[impl AsRef<[u8]>]) -> io::Result<()> {
 
 /// The owner goes first, as changing it clears set-id bits and capabilities.
 fn copy_metadata(from: &File, to: &File) -> Result<(), Errno> {
-    let (old, new) = (rustix::fs::fstat(from)?, rustix::fs::fstat(to)?);
+    let old = rustix::fs::fstat(from)?;
+    let new = rustix::fs::fstat(to)?;
     if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid) {
         rustix::fs::fchown(to, Some(Uid::from_raw(old.st_uid)), Some(Gid::from_raw(old.st_gid)))?;
     }
     // The new file may have some already, such as its directory's default ACL.
-    let (wanted, inherited) = (attributes(from)?, attributes(to)?);
+    let wanted = attributes(from)?;
+    let inherited = attributes(to)?;
     for name in inherited.keys().filter(|name| !wanted.contains_key(*name)) {
         rustix::fs::fremovexattr(to, &name[..])?;
     }

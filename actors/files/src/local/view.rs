@@ -59,7 +59,9 @@ pub(super) fn name_of(limits: &Confinement, path: &Path) -> PathBuf {
 
 /// Resolves links and `..` as commands would, even if the end of the path does not exist.
 fn follow(limits: &Confinement, path: &Path) -> io::Result<PathBuf> {
-    let (mut seen, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
+    let mut seen = PathBuf::new();
+    let mut rest = path.to_owned();
+    let mut links = 0;
     loop {
         let mut parts = rest.components();
         let Some(part) = parts.next() else { return Ok(seen) };

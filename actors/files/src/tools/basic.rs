@@ -34,8 +34,6 @@ pub(crate) struct ToolFs {
     read_max_bytes: NonZeroUsize,
     /// Whether to offer `read_image`.
     read_image: bool,
-    /// Has no effect: every read streams.
-    read_stream_min_size: Option<u64>,
 }
 
 impl Default for ToolFs {
@@ -48,7 +46,6 @@ impl Default for ToolFs {
             read_max_line_length: count(2000),
             read_max_bytes: count(50 << 10),
             read_image: true,
-            read_stream_min_size: None,
         }
     }
 }
@@ -60,7 +57,8 @@ impl Plugin for ToolFs {
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
         let shared = Files::new(self, &ctx)?;
         if shared.config.read {
-            let (files, limit) = (shared.clone(), shared.config.read_limit);
+            let files = shared.clone();
+            let limit = shared.config.read_limit;
             let about = format!("Read a text file as numbered lines, up to {limit} at a time.");
             let tool = Tool::new("read", &about, move |arguments, call| read(files.clone(), arguments, call));
             ctx.register(tool.effects(Effects::None).parallel())?;
@@ -119,7 +117,8 @@ async fn read(files: Arc<Files<ToolFs>>, arguments: ReadArguments, call: Call) -
         write!(content, "(End of file - total {total} lines)")?;
     }
 
-    let (output, lang) = (envelope(&observed.path, &content), language(&observed.path));
+    let output = envelope(&observed.path, &content);
+    let lang = language(&observed.path);
     let facts = [("path", observed.path.into()), ("offset", offset.into()), ("lines", rows.into())];
     let lang = lang.map(|lang| ("lang", lang.into()));
     Ok(output.with_meta(object(facts.into_iter().chain([("totalLines", total.into())]).chain(lang))))

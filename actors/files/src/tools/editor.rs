@@ -38,7 +38,8 @@ impl Plugin for StrReplaceEditor {
     const INJECT: &'static [&'static str] = &["fs"];
 
     async fn start(self, ctx: Ctx) -> Result<(), Fault> {
-        let (about, files) = (self.description.clone(), Files::new(self, &ctx)?);
+        let about = self.description.clone();
+        let files = Files::new(self, &ctx)?;
         let tool = Tool::new("str_replace_editor", &about, move |arguments, call| run(files.clone(), arguments, call));
         Ok(ctx.register(tool)?)
     }

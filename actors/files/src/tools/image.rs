@@ -9,21 +9,21 @@ use troupe_messages::content::Block;
 use troupe_messages::policy::Escalation;
 use troupe_messages::tools::{Call, Effects, Output, Tool, ToolError};
 
-use super::{Files, ToolFs, named};
+use super::{Files, named};
 
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
     file_path: String,
 }
 
-pub(super) fn tool(files: Arc<Files<ToolFs>>) -> Tool {
+pub(super) fn tool<C: Send + Sync + 'static>(files: Arc<Files<C>>) -> Tool {
     let description = "Look at a PNG, JPEG, WebP or GIF file. Large images are scaled down for you.";
     Tool::new("read_image", description, move |Arguments { file_path }, call| read(files.clone(), file_path, call))
         .effects(Effects::None)
         .parallel()
 }
 
-async fn read(files: Arc<Files<ToolFs>>, path: String, call: Call) -> Result<Output, ToolError> {
+async fn read<C>(files: Arc<Files<C>>, path: String, call: Call) -> Result<Output, ToolError> {
     let attachments = files.ctx.await_service::<dyn Attachments>().await?;
     let access = files.access(&call, &Escalation::default()).await?;
     let file = files.fs.bytes(&access, named(&path)?, attachments.max_bytes()).await;

@@ -49,7 +49,8 @@ impl<C> Files<C> {
 
     /// Reads, and logs which version the agent saw, and how much of it.
     async fn read(&self, call: &Call, path: &str, mut window: Window) -> Result<Page, ToolError> {
-        let (path, access) = (named(path)?, self.access(call, &Escalation::default()).await?);
+        let path = named(path)?;
+        let access = self.access(call, &Escalation::default()).await?;
         window.max_bytes = window.max_bytes.min(crate::room_for_a_result(&call.agent));
         let mut page = self.or_nearest(&access, path, self.fs.read(&access, path, window).await).await?;
         page.observed.unseen = Some(observation::unseen(&page));
@@ -65,8 +66,9 @@ impl<C> Files<C> {
         path: &str,
         change: Change,
     ) -> Result<Changed, ToolError> {
-        let (path, access) = (named(path)?, self.access(call, escalation).await?);
-        let Ok(policy) = self.ctx.service::<ObservationPolicy>() else {
+        let path = named(path)?;
+        let access = self.access(call, escalation).await?;
+        let Some(policy) = self.ctx.entries::<ObservationPolicy>().first().cloned() else {
             return self.apply(call, &access, path, change, Expect::Anything, false).await;
         };
         match policy.known(&call.agent, &self.fs.resolve(&access, path).await?) {

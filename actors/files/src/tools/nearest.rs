@@ -9,16 +9,16 @@ use troupe_messages::tools::ToolError;
 use crate::lookalike;
 
 /// A hint is not worth a longer wait.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_LISTING: usize = 4 << 20;
 /// How many of a path's last parts may be wrong.
 const MOST_WRONG_PARTS: usize = 8;
-const MOST_NAMESAKES: usize = 3;
+const MOST_SAME_NAMED: usize = 3;
 
 /// Adds the nearest existing path to an error that may be due to a missing `path`.
 pub(super) async fn suggest(fs: &dyn Fs, access: &Access, path: &Path, mut error: ToolError) -> ToolError {
     if matches!(error.code.as_str(), "FS_NOT_FOUND" | "SEARCH_FAILED")
-        && let Ok(Some(hint)) = tokio::time::timeout(PATIENCE, Box::pin(hint(fs, access, path))).await
+        && let Ok(Some(hint)) = tokio::time::timeout(TIMEOUT, Box::pin(hint(fs, access, path))).await
     {
         error.message += &hint;
     }
@@ -35,8 +35,8 @@ async fn hint(fs: &dyn Fs, access: &Access, given: &Path) -> Option<String> {
         return Some(". A path is taken as it stands, so it cannot hold a glob".to_owned());
     }
     let respelt = respelt.map(|path| path.strip_prefix(&access.cwd).map_or(path.clone(), Path::to_owned));
-    let namesakes = namesakes(fs, access, given).await.unwrap_or_default();
-    let others = namesakes.into_iter().filter(|path| Some(path) != respelt.as_ref()).take(MOST_NAMESAKES);
+    let same_named = same_named(fs, access, given).await.unwrap_or_default();
+    let others = same_named.into_iter().filter(|path| Some(path) != respelt.as_ref()).take(MOST_SAME_NAMED);
     let paths: Vec<_> = respelt.iter().cloned().chain(others).map(|path| spelt_out(&path)).collect();
     (!paths.is_empty()).then(|| format!(". Did you mean {}?", paths.join(" or ")))
 }
@@ -66,7 +66,7 @@ async fn entries(fs: &dyn Fs, access: &Access, directory: &Path) -> Option<Vec<L
 }
 
 /// The project's files and folders of the same name, those that share the most of the path first.
-async fn namesakes(fs: &dyn Fs, access: &Access, given: &Path) -> Option<Vec<PathBuf>> {
+async fn same_named(fs: &dyn Fs, access: &Access, given: &Path) -> Option<Vec<PathBuf>> {
     let mut walk = Walk::new("", LONGEST_LISTING);
     walk.glob = Some(globset::escape(given.file_name()?.to_str()?));
     let mut paths: Vec<_> = fs.list(access, walk).await.ok()?.items.into_iter().map(|entry| entry.path).collect();

@@ -33,12 +33,6 @@ pub(crate) struct ToolFsSearch {
     raw_output_max_bytes: NonZeroUsize,
     /// A search that takes longer fails.
     timeout_ms: NonZeroUsize,
-    /// Has no effect: a search is no subprocess.
-    grace_ms: Option<u64>,
-    /// Has no effect: a search is no subprocess.
-    stderr_max_bytes: Option<u64>,
-    /// Has no effect: `meta` holds what is shown, and no more.
-    search_meta_max_bytes: Option<u64>,
 }
 
 impl Default for ToolFsSearch {
@@ -50,9 +44,6 @@ impl Default for ToolFsSearch {
             grep_max_line_bytes: count(2000),
             raw_output_max_bytes: count(20_000_000),
             timeout_ms: count(30_000),
-            grace_ms: None,
-            stderr_max_bytes: None,
-            search_meta_max_bytes: None,
         }
     }
 }
@@ -101,12 +92,14 @@ async fn glob(files: Arc<Files<ToolFsSearch>>, arguments: GlobArguments, call: C
     let (outside, pattern) = split_outside(&arguments.pattern);
     walk.root.extend(outside);
     walk.glob = Some(pattern);
-    let (root, access) = (walk.root.clone(), files.access(&call, &Escalation::default()).await?);
+    let root = walk.root.clone();
+    let access = files.access(&call, &Escalation::default()).await?;
     let found = files.or_nearest(&access, &root, files.fs.list(&access, walk).await).await?;
 
     let ToolFsSearch { glob_max_results: limit, sample_over_cap_glob_results: sample, .. } = files.config;
     let (all, shown) = tokio::task::spawn_blocking(move || arrange(found.items, limit.get(), sample)).await?;
-    let (total, truncated) = (all.len(), all.len() > shown.len());
+    let total = all.len();
+    let truncated = all.len() > shown.len();
     let mut text = if total == 0 { "No files found".to_owned() } else { shown.join("\n") };
     if truncated {
         let place = spill::save(&files.ctx, &call, move || all.join("\n")).await;
@@ -162,11 +155,13 @@ async fn grep(files: Arc<Files<ToolFsSearch>>, arguments: GrepArguments, call: C
     if walk.glob.as_ref().is_some_and(|glob| glob.starts_with('!') || (glob.contains(',') && !glob.contains('{'))) {
         return Err(ToolError::invalid("include takes one glob, without `!`; write alternatives as `*.{ts,tsx}`"));
     }
-    let (root, access) = (walk.root.clone(), files.access(&call, &Escalation::default()).await?);
+    let root = walk.root.clone();
+    let access = files.access(&call, &Escalation::default()).await?;
     let found = files.fs.grep(&access, walk, &arguments.pattern, files.config.grep_max_line_bytes.get()).await;
     let found = files.or_nearest(&access, &root, found).await?;
 
-    let (all, limit) = (found.items, files.config.grep_max_matches.get());
+    let all = found.items;
+    let limit = files.config.grep_max_matches.get();
     let total: usize = all.iter().map(|file| file.lines.len()).sum();
     let mut room = limit;
     let shown = all.iter().map_while(|file| {
