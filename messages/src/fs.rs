@@ -247,7 +247,7 @@ pub trait Spill: Send + Sync {
     /// Makes a new, private file there, with `label` in its name.
     async fn create(&self, agent: &Agent, label: &str) -> std::io::Result<(PathBuf, std::fs::File)>;
 
-    /// As [`Spill::create`], but also where tools run on [another host](crate::remote). All that
+    /// As [`Spill::create`], but also where tools run on [another host](crate::machine). All that
     /// was written is in the file once the writer has been shut down.
     async fn open(&self, agent: &Agent, label: &str) -> std::io::Result<(PathBuf, Box<dyn AsyncWrite + Send + Unpin>)> {
         let (path, file) = self.create(agent, label).await?;

@@ -41,7 +41,7 @@ pub struct Command {
     /// If set, all three streams are a new terminal: [`Child::stdin`] types, and [`Child::stdout`] shows.
     #[new(default)]
     pub terminal: Option<TerminalSize>,
-    /// Whether it stays on the harness's machine when tools run on [another host](crate::remote).
+    /// Whether it stays on the harness's machine when tools run on [another host](crate::machine).
     #[new(default)]
     pub local: bool,
     /// Whether it gets the `temp`, `cache` and `redirects` of its confinement, made and named in its environment.

@@ -124,12 +124,12 @@ pub(crate) async fn hang_up(reader: &mut Reader) {
     let _ = tokio::io::copy_buf(reader, &mut tokio::io::sink()).await;
 }
 
-/// Completes when the other end has not answered for `patience`. A cut cable closes no pipe.
-pub(crate) async fn silence(pings: Option<PingPong>, patience: Duration) {
+/// Completes when the other end has not answered for `ping_timeout`. A cut cable closes no pipe.
+pub(crate) async fn silence(pings: Option<PingPong>, ping_timeout: Duration) {
     if let Some(mut pings) = pings {
         loop {
-            sleep(patience / 4).await;
-            match timeout(patience, pings.ping(Ping::opaque())).await {
+            sleep(ping_timeout / 4).await;
+            match timeout(ping_timeout, pings.ping(Ping::opaque())).await {
                 Ok(Ok(_)) => {}
                 Ok(Err(_)) => break,
                 Err(_) => return,

@@ -1,6 +1,6 @@
 //! What the two ends say to each other.
 //!
-//! The far end prints [`GREETING`], reads a [`Hello`], and answers with a [`Welcome`]. From then on each
+//! The server prints [`GREETING`], reads a [`Hello`], and answers with a [`Welcome`]. From then on each
 //! channel opens with a [`Request`]. Both ends are of one version, so all but the greeting may change.
 
 use std::io;
@@ -14,9 +14,9 @@ use troupe_messages::fs::{Change, Expect, Walk, Window};
 use troupe_messages::policy::Confinement;
 use troupe_messages::subprocess::{Command, ProcessError, Signal};
 
-/// Begins the far end's first line, which ends with its [`VERSION`].
+/// Begins the server's first line, which ends with its [`VERSION`].
 pub(crate) const GREETING: &str = "troupe-remote ";
-/// An older far end would overlook a limit that it does not know, so the versions must be equal.
+/// An older server would overlook a limit that it does not know, so the versions must be equal.
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -25,12 +25,13 @@ pub(crate) struct Hello {
     /// The name of the private directory. It stays the same, so a new link finds the files of a lost one.
     pub(crate) temp: String,
     /// How long either end waits for a sign of life.
-    pub(crate) patience: Duration,
+    #[serde(rename = "patience")]
+    pub(crate) ping_timeout: Duration,
     pub(crate) pass_env: Vec<String>,
     pub(crate) sandbox: Map<String, Value>,
 }
 
-/// The far host's paths.
+/// The remote host's paths.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Welcome {
     pub(crate) workspace: PathBuf,
@@ -40,7 +41,7 @@ pub(crate) struct Welcome {
     pub(crate) user_home: Option<String>,
 }
 
-/// The near end cancels a request by ending its half of the channel.
+/// The client cancels a request by ending its half of the channel.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     Fs {
@@ -52,11 +53,11 @@ pub(crate) enum Request {
     Disk(DiskCall, PathBuf),
     /// Answered with the status, and then the two streams as they are.
     Output(Command, Duration),
-    /// Answered with [`Started`]. The channel then carries [`Order`]s and [`Report`]s, and its end kills the program.
+    /// Answered with [`Started`]. The channel then carries [`Control`]s and [`Report`]s, and its end kills the program.
     Spawn(Command),
     /// Once answered, the channel carries bytes to and from a program that has started.
     Attach(u64, Pipe),
-    /// Runs the far end's part of `troupe doctor`.
+    /// Runs the server's part of `troupe doctor`.
     Check,
     /// Ends all programs and removes the private directory.
     Close,
@@ -100,7 +101,7 @@ pub(crate) struct Started {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum Control {
     Terminate(Duration),
     Signal(Signal),
 }
@@ -142,7 +143,7 @@ impl From<Failure> for io::Error {
 
 /// A [`ProcessError`] as it crosses the link.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Refusal {
+pub(crate) enum SpawnError {
     Directory(PathBuf, Failure),
     Program(PathBuf, Failure),
     Sandbox(String),
@@ -151,7 +152,7 @@ pub(crate) enum Refusal {
     Other(String),
 }
 
-impl From<ProcessError> for Refusal {
+impl From<ProcessError> for SpawnError {
     fn from(error: ProcessError) -> Self {
         match error {
             ProcessError::Directory { path, source } => Self::Directory(path, source.into()),
@@ -164,15 +165,15 @@ impl From<ProcessError> for Refusal {
     }
 }
 
-impl From<Refusal> for ProcessError {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Directory(path, source) => Self::Directory { path, source: source.into() },
-            Refusal::Program(program, source) => Self::Program { program, source: source.into() },
-            Refusal::Sandbox(why) => Self::Sandbox(format!("on the remote host, {why}")),
-            Refusal::TimedOut(program, limit) => Self::TimedOut { program, limit },
-            Refusal::TooMuchOutput(program, limit) => Self::TooMuchOutput { program, limit },
-            Refusal::Other(why) => Self::Unreachable(why),
+impl From<SpawnError> for ProcessError {
+    fn from(error: SpawnError) -> Self {
+        match error {
+            SpawnError::Directory(path, source) => Self::Directory { path, source: source.into() },
+            SpawnError::Program(program, source) => Self::Program { program, source: source.into() },
+            SpawnError::Sandbox(why) => Self::Sandbox(format!("on the remote host, {why}")),
+            SpawnError::TimedOut(program, limit) => Self::TimedOut { program, limit },
+            SpawnError::TooMuchOutput(program, limit) => Self::TooMuchOutput { program, limit },
+            SpawnError::Other(why) => Self::Unreachable(why),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Both ends in one process, joined by a pipe that a test can cut or clog. `tests/remote` goes through sshd.
 
+#![allow(clippy::disallowed_types, reason = "test rigs are not actors")]
+
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
@@ -17,8 +19,8 @@ use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault, Kernel, Plugin, Row, describe};
 use troupe_messages::fs::{Access, Change, Expect, Fs, Walk};
 use troupe_messages::host::{Host, Loader};
+use troupe_messages::machine::{Machine, UNREACHABLE};
 use troupe_messages::policy::{Confinement, Mode};
-use troupe_messages::remote::{Remote, UNREACHABLE};
 use troupe_messages::subprocess::{Child, Command, ProcessError, ProcessTree, Subprocess};
 
 use crate::protocol::VERSION;
@@ -30,15 +32,15 @@ fn host(root: &Path) -> Host {
     Host::new(root.join("home"), root.into(), "test".into(), env.map(|(name, value)| (name.into(), value)).into())
 }
 
-/// Stands in for `ssh`: whatever it is asked to run, it starts a far end.
+/// Stands in for `ssh`: whatever it is asked to run, it starts a server.
 #[derive(Clone)]
 struct Cable {
     root: PathBuf,
-    ends: Arc<Mutex<Vec<FarEnd>>>,
+    ends: Arc<Mutex<Vec<ServerEnd>>>,
 }
 
 #[derive(Clone, Default)]
-struct FarEnd {
+struct ServerEnd {
     cut: CancellationToken,
     clogged: CancellationToken,
     ended: CancellationToken,
@@ -55,21 +57,26 @@ impl Plugin for Cable {
 #[async_trait]
 impl Subprocess for Cable {
     async fn spawn(&self, _: Command) -> Result<Child, ProcessError> {
-        let ((near, mut left), (mut right, far)) = (tokio::io::duplex(64 << 10), tokio::io::duplex(64 << 10));
-        let (end, host) = (FarEnd::default(), host(&self.root));
+        let ((client, mut left), (mut right, server)) = (tokio::io::duplex(64 << 10), tokio::io::duplex(64 << 10));
+        let (end, host) = (ServerEnd::default(), host(&self.root));
         self.ends.lock().push(end.clone());
-        let FarEnd { cut, clogged, ended } = end.clone();
+        let ServerEnd { cut, clogged, ended } = end.clone();
         tokio::spawn(cut.run_until_cancelled_owned(async move {
             if clogged.run_until_cancelled(tokio::io::copy_bidirectional(&mut left, &mut right)).await.is_none() {
                 std::future::pending().await
             }
         }));
         tokio::spawn(async move {
-            let ((input, output), _ended) = (tokio::io::split(far), ended.drop_guard());
-            let _ =
-                crate::serve(host, &[troupe_exec::plugins(), troupe_files::plugins()].concat(), input, output).await;
+            let ((input, output), _ended) = (tokio::io::split(server), ended.drop_guard());
+            let _ = crate::serve(
+                troupe_machine::local(host.into()),
+                &[troupe_exec::plugins(), troupe_files::plugins()].concat(),
+                input,
+                output,
+            )
+            .await;
         });
-        let (stdout, stdin) = tokio::io::split(near);
+        let (stdout, stdin) = tokio::io::split(client);
         Ok(Child::new(Some(Box::new(stdin)), Box::new(stdout), Box::new(tokio::io::empty()), Box::new(end)))
     }
 
@@ -79,7 +86,7 @@ impl Subprocess for Cable {
 }
 
 #[async_trait]
-impl ProcessTree for FarEnd {
+impl ProcessTree for ServerEnd {
     async fn exit(&self) -> ExitStatus {
         self.gone().await;
         ExitStatus::from_raw(255 << 8)
@@ -117,6 +124,7 @@ impl Loader for Catalogue {
 async fn boot(root: &Path, local: Row, config: Value) -> Result<Kernel, String> {
     let kernel = Kernel::builder().start().unwrap();
     kernel.root().provide(Arc::new(host(root))).unwrap();
+    kernel.root().register(troupe_machine::local(host(root).into())).unwrap();
     kernel.root().provide::<dyn Loader>(Arc::new(Catalogue(local))).unwrap();
     kernel.root().mount_all([crate::plugins()[0].row(config).unwrap()]).await.map_err(|error| describe(&error))?;
     Ok(kernel)
@@ -132,10 +140,10 @@ struct Pair {
 }
 
 impl Pair {
-    async fn new(patience: Duration) -> Self {
+    async fn new(ping_timeout: Duration) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let cable = Cable { root: scratch.path().canonicalize().unwrap(), ends: Arc::default() };
-        let config = json!({"command": ["cable"], "timeoutMs": patience.as_millis() as u64});
+        let config = json!({"command": ["cable"], "timeoutMs": ping_timeout.as_millis() as u64});
         let kernel = boot(&cable.root, Row::new(cable.clone()), config).await.unwrap();
         let access = Access::new(cable.root.clone(), Confinement::new(Mode::DangerFullAccess), Default::default());
         let (fs, subprocess) = (kernel.root().service().unwrap(), kernel.root().service().unwrap());
@@ -157,7 +165,7 @@ impl Pair {
         (child, line)
     }
 
-    fn far_end(&self) -> FarEnd {
+    fn server(&self) -> ServerEnd {
         self.cable.ends.lock().last().unwrap().clone()
     }
 }
@@ -253,21 +261,21 @@ async fn dropping_or_terminating_a_tree_ends_its_processes() {
 #[tokio::test]
 async fn a_cut_link_fails_its_calls_kills_its_programs_and_repeats_nothing() {
     let pair = Pair::new(LONG).await;
-    let temp = Remote::current(pair.kernel.root()).unwrap().temp.clone();
+    let temp = Machine::of(pair.kernel.root()).unwrap().temp.clone().unwrap();
     std::fs::write(temp.join("kept"), "").unwrap();
     let (child, id) = pair.started("mkfifo begun; setsid sleep 600 & echo $!; wait").await;
-    let far = pair.far_end();
+    let server = pair.server();
 
     let deploying = pair.subprocess.output(pair.bash("echo once >>deploys; echo >begun; sleep 600"), LONG);
     let (deployed, ()) = tokio::join!(deploying, async {
         tokio::fs::read(pair.cable.root.join("begun")).await.unwrap();
-        far.cut.cancel();
+        server.cut.cancel();
     });
 
     assert_has(&deployed.unwrap_err().to_string(), "may have taken effect");
     assert_eq!(child.tree.exit().await.signal(), Some(9));
     assert_has(&child.tree.lost().unwrap(), "the link to the remote host was lost");
-    far.gone().await;
+    server.gone().await;
     assert!(!is_alive(&id));
     assert_eq!(pair.printed("cat deploys").await, "once\n");
     assert!(temp.join("kept").exists());
@@ -279,14 +287,14 @@ async fn a_cut_link_fails_its_calls_kills_its_programs_and_repeats_nothing() {
 async fn both_ends_give_up_a_link_that_falls_silent() {
     let pair = Pair::new(Duration::from_secs(4)).await;
     let (_child, id) = pair.started("echo $$; sleep 600").await;
-    let (far, disk) = (pair.far_end(), Remote::current(pair.kernel.root()).unwrap().disk.clone());
+    let (server, disk) = (pair.server(), Machine::of(pair.kernel.root()).unwrap().disk.clone());
 
-    far.clogged.cancel();
+    server.clogged.cancel();
 
     let error = disk.exists("/".as_ref()).await.unwrap_err();
     assert_eq!(error.kind(), UNREACHABLE);
     assert_has(&error.to_string(), "it was silent for 4s");
-    far.gone().await;
+    server.gone().await;
     assert!(!is_alive(&id));
     assert!(disk.exists("/".as_ref()).await.unwrap());
 }
@@ -304,7 +312,7 @@ async fn limits_and_errors_keep_their_meaning() {
     assert!(matches!(run(Command::new("no-such", "/"), LONG).await, ProcessError::Program { .. }));
     assert!(matches!(run(pair.bash("sleep 600"), Duration::from_millis(1)).await, ProcessError::TimedOut { .. }));
 
-    let disk = Remote::current(pair.kernel.root()).unwrap().disk.clone();
+    let disk = Machine::of(pair.kernel.root()).unwrap().disk.clone();
     assert_eq!(disk.create("/no/such".as_ref()).await.err().unwrap().kind(), std::io::ErrorKind::NotFound);
 }
 
@@ -320,7 +328,38 @@ async fn odd_names_and_dates_fail_no_search_and_a_full_disk_fails_an_upload() {
     assert!(found.items.iter().any(|entry| entry.path == Path::new("caf\u{fffd}")), "{found:?}");
     assert_has(&pair.fs.resolve(&pair.access, odd).await.unwrap_err().message, "UTF-8");
 
-    let mut full = Remote::current(pair.kernel.root()).unwrap().disk.create("/dev/full".as_ref()).await.unwrap();
+    let mut full = Machine::of(pair.kernel.root()).unwrap().disk.create("/dev/full".as_ref()).await.unwrap();
     full.write_all(&vec![0; 1 << 20]).await.unwrap();
     assert_has(&full.shutdown().await.unwrap_err().to_string(), "No space left");
+}
+
+#[tokio::test]
+async fn a_crashed_link_fails_its_calls_kills_its_programs_and_connects_again() {
+    let pair = Pair::new(LONG).await;
+    let (child, id) = pair.started("mkfifo begun; echo $$; sleep 600").await;
+    let server = pair.server();
+
+    let deploying = pair.subprocess.output(pair.bash("echo once >>deploys; echo >begun; sleep 600"), LONG);
+    let (deployed, ()) = tokio::join!(deploying, async {
+        tokio::fs::read(pair.cable.root.join("begun")).await.unwrap();
+        pair.kernel.root().cell().find("remote/link").unwrap().crash("a test did it");
+    });
+
+    assert_has(&deployed.unwrap_err().to_string(), "may have taken effect");
+    child.tree.gone().await;
+    assert_has(&child.tree.lost().unwrap(), "the link to the remote host was lost");
+    server.gone().await;
+    assert!(!is_alive(&id));
+    assert_eq!(pair.printed("cat deploys").await, "once\n");
+}
+
+#[tokio::test]
+async fn a_row_that_is_down_does_not_give_way_to_the_local_machine() {
+    let pair = Pair::new(LONG).await;
+
+    pair.kernel.root().cell().find("remote").unwrap().stop().await;
+
+    let machine = Machine::of(pair.kernel.root()).unwrap();
+    assert!(!machine.is_local);
+    assert_eq!(machine.disk.exists("/".as_ref()).await.unwrap_err().kind(), UNREACHABLE);
 }

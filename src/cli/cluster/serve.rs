@@ -1,4 +1,4 @@
-//! `troupe cluster serve`: the far end of a `remote` row.
+//! `troupe cluster serve`: the server of a `remote` row.
 
 use anyhow::anyhow;
 use troupe::kernel::describe;
@@ -13,6 +13,8 @@ pub(super) async fn run(launch: &Launch) -> anyhow::Result<u8> {
     let mut host = Host::new(home, cwd, "remote".to_owned(), environment.variables().clone());
     host.dsh_home = environment.dsh_home().map(Into::into);
     let plugins = [troupe_exec::plugins(), troupe_files::plugins()].concat();
-    let served = troupe_remote::serve(host, &plugins, tokio::io::stdin(), tokio::io::stdout()).await;
+    let served =
+        troupe_remote::serve(troupe_machine::local(host.into()), &plugins, tokio::io::stdin(), tokio::io::stdout())
+            .await;
     served.map(|()| 0).map_err(|fault| anyhow!(describe(&*fault)))
 }

@@ -1,10 +1,10 @@
-//! The far host's programs, as the `subprocess` seam.
+//! The remote host's programs, as the `subprocess` seam.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Output};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -16,16 +16,18 @@ use tokio::time::timeout;
 use tokio_util::io::{InspectWriter, ReaderStream, StreamReader};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use troupe_kernel::Ctx;
-use troupe_messages::subprocess::{Child, Command, ProcessError, ProcessTree, Signal, Subprocess, Terminal};
+use troupe_messages::subprocess::{
+    Child, Command, ProcessError, ProcessTree, SecretVariable, Signal, Subprocess, Terminal,
+};
 
 use super::Local;
 use super::link::{Connection, Link};
 use crate::channel::{Channel, Reader, receive, send};
-use crate::protocol::{Order, Pipe, Refusal, Report, Request, Started, TerminalState};
+use crate::protocol::{Control, Pipe, Report, Request, SpawnError, Started, TerminalState};
 
 const READ_BYTES: usize = 16 << 10;
 /// How long killed processes get to disappear, and the news of it to arrive.
-const KILL_PATIENCE: Duration = Duration::from_secs(7);
+const KILL_TIMEOUT: Duration = Duration::from_secs(7);
 /// The status of a program that died of SIGKILL.
 const KILLED: i32 = 9;
 
@@ -43,6 +45,8 @@ impl Programs {
         if command.local {
             return Ok(Some(local));
         }
+        // Without the whole list, a key could pass for an ordinary variable.
+        self.ctx.require_entries::<SecretVariable>().await.map_err(|down| refused(down.to_string()))?;
         match command.env.iter().find(|(name, value)| local.is_key(name, &value.to_string_lossy())) {
             Some((name, _)) => Err(refused(format!(
                 "{name} holds a key, and no key is sent to the remote host. Set the variable there, and list it in \
@@ -59,27 +63,30 @@ impl Subprocess for Programs {
         if let Some(local) = self.stays(&command).await? {
             return local.spawn(command).await;
         }
-        let (in_terminal, interactive) = (command.terminal.is_some(), command.interactive);
+        let in_terminal = command.terminal.is_some();
+        let interactive = command.interactive;
         let connection = self.link.connection().await?;
-        let (started, control) = connection.ask::<Result<Started, Refusal>>(Request::Spawn(command)).await?;
+        let (started, control) = connection.ask::<Result<Started, SpawnError>>(Request::Spawn(command)).await?;
         let Started { id, terminal } = started?;
         let attach = |pipe| connection.ask::<()>(Request::Attach(id, pipe));
         let (((), main), ((), errors)) = tokio::try_join!(attach(Pipe::Main), attach(Pipe::Errors))?;
 
-        let (orders, queue) = mpsc::unbounded_channel();
-        let progress = watch::Sender::new(Progress { status: None, gone: false, lost: None, terminal });
-        let program = Arc::new(Program { connection, progress, orders, typed: AtomicU64::new(0) });
+        let (controls, queue) = mpsc::unbounded_channel();
+        let (publish, progress) = watch::channel(Progress { status: None, terminal });
+        let program =
+            Arc::new(Program { connection, progress, controls, lost: OnceLock::new(), typed: AtomicU64::new(0) });
         let dropped = CancellationToken::new();
-        let following = Follower(program.clone()).follow(control, queue);
+        let following = program.clone().follow(control, queue, publish);
         let tree = Tree { program: program.clone(), _kill: dropped.clone().drop_guard() };
         self.ctx.detach(async move { _ = dropped.run_until_cancelled(following).await });
 
         let typist = program.clone();
         let count = move |bytes: &[u8]| _ = typist.typed.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         let stdin = (interactive || in_terminal).then(|| Box::new(InspectWriter::new(main.writer, count)) as _);
-        let (stdout, stderr) = (program.output(main.reader, in_terminal), program.output(errors.reader, false));
+        let stdout = program.output(main.reader, in_terminal);
+        let stderr = program.output(errors.reader, false);
         let mut child = Child::new(stdin, stdout, stderr, Box::new(tree));
-        child.terminal = in_terminal.then(|| Box::new(FarTerminal(program)) as _);
+        child.terminal = in_terminal.then(|| Box::new(RemoteTerminal(program)) as _);
         Ok(child)
     }
 
@@ -88,7 +95,7 @@ impl Subprocess for Programs {
             return local.output(command, limit).await;
         }
         let connection = self.link.connection().await?;
-        let (status, mut channel) = connection.ask::<Result<i32, Refusal>>(Request::Output(command, limit)).await?;
+        let (status, mut channel) = connection.ask::<Result<i32, SpawnError>>(Request::Output(command, limit)).await?;
         Ok(Output {
             status: ExitStatus::from_raw(status?),
             stdout: connection.bytes(&mut channel.reader).await?,
@@ -101,32 +108,27 @@ impl Subprocess for Programs {
     }
 }
 
-/// What the far end has told of a program.
+/// What the server has told of a program. Its channel closes once no process is left.
 struct Progress {
     status: Option<i32>,
-    gone: bool,
-    lost: Option<String>,
     terminal: TerminalState,
 }
 
 struct Program {
     connection: Arc<Connection>,
-    progress: watch::Sender<Progress>,
-    orders: mpsc::UnboundedSender<Order>,
+    progress: watch::Receiver<Progress>,
+    lost: OnceLock<String>,
+    controls: mpsc::UnboundedSender<Control>,
     /// How many bytes have been sent to its input.
     typed: AtomicU64,
 }
 
 impl Program {
-    async fn until(&self, reached: fn(&Progress) -> bool) {
-        let _ = self.progress.subscribe().wait_for(reached).await;
-    }
-
     /// Notes that one of its channels has failed, and gives the cause.
     async fn lose(&self, error: io::Error) -> String {
-        let trouble = self.connection.trouble(error).await;
-        self.progress.send_modify(|progress| progress.lost = Some(trouble.to_string()));
-        trouble.cause()
+        let failure = self.connection.failure(error).await;
+        self.lost.get_or_init(|| failure.to_string());
+        failure.cause()
     }
 
     /// A stream that ends when the link is lost. A terminal then shows why.
@@ -141,42 +143,37 @@ impl Program {
         });
         Box::new(StreamReader::new(Box::pin(chunks)))
     }
-}
 
-/// Holds a program's own channel. However that ends, the far end kills the program.
-struct Follower(Arc<Program>);
-
-impl Follower {
-    async fn follow(self, Channel { mut writer, mut reader }: Channel, mut orders: mpsc::UnboundedReceiver<Order>) {
-        let ordering = async {
-            while let Some(order) = orders.recv().await {
-                send(&mut writer, order).await?;
+    /// Holds the program's own channel. However that ends, the server kills the program.
+    async fn follow(
+        self: Arc<Self>,
+        Channel { mut writer, mut reader }: Channel,
+        mut controls: mpsc::UnboundedReceiver<Control>,
+        publish: watch::Sender<Progress>,
+    ) {
+        let sending = async {
+            while let Some(control) = controls.recv().await {
+                send(&mut writer, control).await?;
             }
             Ok(())
         };
-        let hearing = async {
+        let receiving = async {
             loop {
                 match receive(&mut reader).await? {
-                    Report::Exited(status) => self.0.progress.send_modify(|progress| progress.status = Some(status)),
-                    Report::Terminal(state) => self.0.progress.send_modify(|progress| progress.terminal = state),
+                    Report::Exited(status) => publish.send_modify(|progress| progress.status = Some(status)),
+                    Report::Terminal(state) => publish.send_modify(|progress| progress.terminal = state),
                     Report::Gone => return io::Result::Ok(()),
                 }
             }
         };
         let followed = tokio::select! {
             biased;
-            heard = hearing => heard,
-            failed = ordering => failed,
+            received = receiving => received,
+            failed = sending => failed,
         };
         if let Err(error) = followed {
-            self.0.lose(error).await;
+            self.lose(error).await;
         }
-    }
-}
-
-impl Drop for Follower {
-    fn drop(&mut self) {
-        self.0.progress.send_modify(|progress| progress.gone = true);
     }
 }
 
@@ -188,27 +185,27 @@ struct Tree {
 #[async_trait]
 impl ProcessTree for Tree {
     async fn exit(&self) -> ExitStatus {
-        self.program.until(|progress| progress.status.is_some() || progress.gone).await;
+        let _ = self.program.progress.clone().wait_for(|progress| progress.status.is_some()).await;
         ExitStatus::from_raw(self.program.progress.borrow().status.unwrap_or(KILLED))
     }
 
     async fn gone(&self) {
-        self.program.until(|progress| progress.gone).await;
+        let _ = self.program.progress.clone().wait_for(|_| false).await;
     }
 
     async fn terminate(&self, grace: Duration) {
-        let _ = self.program.orders.send(Order::Terminate(grace));
-        let _ = timeout(grace.saturating_add(KILL_PATIENCE), self.gone()).await;
+        let _ = self.program.controls.send(Control::Terminate(grace));
+        let _ = timeout(grace.saturating_add(KILL_TIMEOUT), self.gone()).await;
     }
 
     fn lost(&self) -> Option<String> {
-        self.program.progress.borrow().lost.clone()
+        self.program.lost.get().cloned()
     }
 }
 
-struct FarTerminal(Arc<Program>);
+struct RemoteTerminal(Arc<Program>);
 
-impl Terminal for FarTerminal {
+impl Terminal for RemoteTerminal {
     fn foreground(&self) -> Option<u32> {
         self.0.progress.borrow().terminal.foreground
     }
@@ -219,6 +216,6 @@ impl Terminal for FarTerminal {
     }
 
     fn signal(&self, signal: Signal) -> io::Result<()> {
-        self.0.orders.send(Order::Signal(signal)).map_err(|_| io::Error::other("its programs have ended"))
+        self.0.controls.send(Control::Signal(signal)).map_err(|_| io::Error::other("its programs have ended"))
     }
 }

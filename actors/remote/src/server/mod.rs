@@ -1,4 +1,4 @@
-//! The far end: this host's own providers, served to one link.
+//! The server: this host's own providers, served to one link.
 
 mod files;
 mod programs;
@@ -19,23 +19,23 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Definition, Fault, Kernel, describe};
 use troupe_messages::fs::{Access, Fs};
-use troupe_messages::host::{Check, Host};
+use troupe_messages::host::Check;
+use troupe_messages::machine::{Disk, Machine};
 use troupe_messages::policy::{Confinement, Mode};
-use troupe_messages::remote::{Disk, LocalDisk};
 
 use self::programs::Programs;
 use crate::channel::{self, Channel, LINK_WINDOW, WINDOW, Writer, answer, hang_up, receive, send};
 use crate::protocol::{Failure, GREETING, Hello, Request, VERSION, Welcome};
 
-/// How long the near end has for each step of the handshake.
+/// How long the client has for each step of the handshake.
 const HANDSHAKE: Duration = Duration::from_secs(60);
 
-/// Serves `host`'s files and programs to the `remote` plugin at the other end of `input` and `output`.
+/// Serves `machine`'s files and programs to the `remote` plugin at the other end of `input` and `output`.
 ///
 /// `plugins` must hold `fs-sandbox`, `subprocess-local` and `sandbox-local`. It returns when the link
 /// has closed or fallen silent, and every program that was started through it has been killed.
 pub async fn serve(
-    host: Host,
+    machine: Machine,
     plugins: &[Definition],
     mut input: impl AsyncRead + Unpin,
     mut output: impl AsyncWrite + Unpin,
@@ -47,10 +47,10 @@ pub async fn serve(
         .map_err(|error| format!("no `remote` row is at the other end of standard input: {error}"))?;
     let kernel = Arc::new(Kernel::builder().arbiters(std::num::NonZeroUsize::MIN).start()?);
     let served = async {
-        match Server::boot(kernel.clone(), host, plugins, &hello).await {
+        match Server::boot(kernel.clone(), machine, plugins, &hello).await {
             Ok((server, welcome)) => {
                 send(&mut output, Ok::<_, ()>(welcome)).await?;
-                Arc::new(server).listen(tokio::io::join(input, output), hello.patience).await
+                Arc::new(server).listen(tokio::io::join(input, output), hello.ping_timeout).await
             }
             Err(fault) => Ok(send(&mut output, Err::<(), _>(describe(&*fault))).await?),
         }
@@ -63,6 +63,7 @@ pub async fn serve(
 struct Server {
     kernel: Arc<Kernel>,
     fs: Arc<dyn Fs>,
+    disk: Arc<dyn Disk>,
     programs: Programs,
     temp: PathBuf,
 }
@@ -70,17 +71,20 @@ struct Server {
 impl Server {
     async fn boot(
         kernel: Arc<Kernel>,
-        host: Host,
+        machine: Machine,
         plugins: &[Definition],
         hello: &Hello,
     ) -> Result<(Self, Welcome), Fault> {
-        let (ctx, host) = (kernel.root(), Arc::new(host));
+        let ctx = kernel.root();
+        let host = machine.host.clone();
+        let disk = machine.disk.clone();
         let row = |name: &str, config: Value| {
             let plugin = plugins.iter().find(|plugin| plugin.name() == name);
             let row = plugin.ok_or_else(|| format!("it has no plugin `{name}`"))?.row(config);
             row.map_err(|error| format!("the settings for `{name}` are wrong: {error}"))
         };
         ctx.provide(host.clone())?;
+        ctx.register(machine)?;
         ctx.mount_all([
             row("fs-sandbox", Value::Null)?,
             row("subprocess-local", json!({"passEnv": hello.pass_env}))?,
@@ -90,7 +94,7 @@ impl Server {
 
         let workspace = host.path(&hello.workspace)?;
         // The trailing dot makes a file an error.
-        let workspace = LocalDisk.canonicalize(&workspace.join(".")).await.map_err(|error| {
+        let workspace = disk.canonicalize(&workspace.join(".")).await.map_err(|error| {
             format!("{} is no directory there: {error}. Make it, or set `workspace` to another", workspace.display())
         })?;
         let parent = host.cwd.join(host.var("TMPDIR").unwrap_or("/tmp"));
@@ -108,16 +112,20 @@ impl Server {
             user_home: host.var("HOME").map(str::to_owned),
         };
         let programs = Programs::new(ctx.service()?);
-        Ok((Self { kernel, fs, programs, temp }, welcome))
+        Ok((Self { kernel, fs, disk, programs, temp }, welcome))
     }
 
-    async fn listen(self: Arc<Self>, io: impl AsyncRead + AsyncWrite + Unpin, patience: Duration) -> Result<(), Fault> {
+    async fn listen(
+        self: Arc<Self>,
+        io: impl AsyncRead + AsyncWrite + Unpin,
+        ping_timeout: Duration,
+    ) -> Result<(), Fault> {
         let mut settings = h2::server::Builder::new();
         settings.initial_window_size(WINDOW).initial_connection_window_size(LINK_WINDOW);
         // These guard against strangers. Here, a thousand calls that are cancelled at once are no attack.
         settings.max_pending_accept_reset_streams(usize::MAX).max_local_error_reset_streams(None);
         let mut link = timeout(HANDSHAKE, settings.handshake::<_, Bytes>(io)).await??;
-        let mut silence = std::pin::pin!(channel::silence(link.ping_pong(), patience));
+        let mut silence = std::pin::pin!(channel::silence(link.ping_pong(), ping_timeout));
         // Dropping these cancels every call and kills every program.
         let mut calls = JoinSet::new();
         loop {
@@ -126,9 +134,9 @@ impl Server {
                     let Some((request, response)) = opened.transpose()? else { return Ok(()) };
                     calls.spawn(self.clone().call(request.into_body(), response));
                 }
-                // A call that fails has lost its channel, which the near end sees.
+                // A call that fails has lost its channel, which the client sees.
                 Some(_) = calls.join_next() => {}
-                () = &mut silence => return Err(format!("the near end was silent for {patience:?}").into()),
+                () = &mut silence => return Err(format!("the client was silent for {ping_timeout:?}").into()),
             }
         }
     }
@@ -139,14 +147,14 @@ impl Server {
         match receive(&mut channel.reader).await? {
             Request::Fs { cwd, confinement, call } => files::fs(&*self.fs, cwd, confinement, call, &mut channel).await,
             Request::Existing(paths) => answer(&mut channel.writer, self.fs.existing(paths).await).await,
-            Request::Disk(call, path) => files::disk(call, &path, &mut channel).await,
+            Request::Disk(call, path) => files::disk(&*self.disk, call, &path, &mut channel).await,
             Request::Output(command, limit) => self.programs.output(command, limit, &mut channel).await,
             Request::Spawn(command) => self.programs.spawn(command, &mut channel).await,
             Request::Attach(id, pipe) => self.programs.attach(id, pipe, &mut channel).await,
             Request::Check => answer(&mut channel.writer, self.check().await).await,
             Request::Close => {
                 self.kernel.shutdown().await;
-                answer(&mut channel.writer, LocalDisk.remove_all(&self.temp).await.map_err(Failure::from)).await
+                answer(&mut channel.writer, self.disk.remove_all(&self.temp).await.map_err(Failure::from)).await
             }
         }?;
         channel.writer.end();

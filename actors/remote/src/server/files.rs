@@ -8,8 +8,8 @@ use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 use troupe_messages::fs::{Access, Fs};
+use troupe_messages::machine::Disk;
 use troupe_messages::policy::Confinement;
-use troupe_messages::remote::{Disk, LocalDisk};
 
 use crate::channel::{Channel, Writer, answer, hang_up, send_bytes};
 use crate::protocol::{DiskCall, Failure, FsCall};
@@ -62,18 +62,23 @@ async fn run(fs: &dyn Fs, access: &Access, call: FsCall, writer: &mut Writer) ->
     }
 }
 
-pub(super) async fn disk(call: DiskCall, path: &Path, Channel { writer, reader }: &mut Channel) -> io::Result<()> {
+pub(super) async fn disk(
+    disk: &dyn Disk,
+    call: DiskCall,
+    path: &Path,
+    Channel { writer, reader }: &mut Channel,
+) -> io::Result<()> {
     match call {
-        DiskCall::Canonicalize => tell(writer, LocalDisk.canonicalize(path).await).await,
-        DiskCall::Exists => tell(writer, LocalDisk.exists(path).await).await,
-        DiskCall::Read(limit) => tell(writer, LocalDisk.read(path, limit).await).await,
-        DiskCall::List => tell(writer, LocalDisk.list(path).await).await,
-        DiskCall::MakeDirectory(mode) => tell(writer, LocalDisk.make_directory(path, mode).await).await,
-        DiskCall::Remove => tell(writer, LocalDisk.remove(path).await).await,
-        DiskCall::RemoveAll => tell(writer, LocalDisk.remove_all(path).await).await,
+        DiskCall::Canonicalize => tell(writer, disk.canonicalize(path).await).await,
+        DiskCall::Exists => tell(writer, disk.exists(path).await).await,
+        DiskCall::Read(limit) => tell(writer, disk.read(path, limit).await).await,
+        DiskCall::List => tell(writer, disk.list(path).await).await,
+        DiskCall::MakeDirectory(mode) => tell(writer, disk.make_directory(path, mode).await).await,
+        DiskCall::Remove => tell(writer, disk.remove(path).await).await,
+        DiskCall::RemoveAll => tell(writer, disk.remove_all(path).await).await,
         DiskCall::Create => {
             let stored = async {
-                let mut file = LocalDisk.create(path).await?;
+                let mut file = disk.create(path).await?;
                 tell(writer, Ok(())).await?;
                 tokio::io::copy_buf(reader, &mut file).await?;
                 file.shutdown().await

@@ -1,4 +1,4 @@
-//! The far host's files: `fs` for tools, and its disk for the harness.
+//! The remote host's files: `fs` for tools, and its disk for the harness.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use futures::future::{BoxFuture, FutureExt};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWrite;
 use troupe_messages::fs::{Access, Change, Changed, Expect, Found, Fs, Listed, Matches, Page, Walk, Window};
-use troupe_messages::remote::{Disk, Member};
+use troupe_messages::machine::{Disk, Member};
 use troupe_messages::tools::ToolError;
 
 use super::link::{Connection, Link, tool_error};
@@ -23,7 +23,7 @@ impl Link {
         Ok(self.begin(access, call).await?.0)
     }
 
-    /// A cancel is passed on and the answer still awaited, since only the far end knows whether it came in time.
+    /// A cancel is passed on and the answer still awaited, since only the server knows whether it came in time.
     async fn begin<T: DeserializeOwned>(
         &self,
         access: &Access,
@@ -129,7 +129,7 @@ impl Disk for Link {
     }
 }
 
-/// A far file that is being written. Only shutting it down waits for the far end.
+/// A remote file that is being written. Only shutting it down waits for the server.
 struct Upload {
     writer: Writer,
     stored: Option<BoxFuture<'static, io::Result<()>>>,

@@ -8,24 +8,24 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::stream::{self, Stream, StreamExt, TryStreamExt};
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, copy_buf};
-use tokio::sync::watch;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
 use troupe_messages::subprocess::{Child, Command, ProcessTree, Subprocess, Terminal};
 
 use crate::channel::{Channel, Reader, Writer, answer, hang_up, receive, send, send_bytes};
-use crate::protocol::{Order, Pipe, Refusal, Report, Started, TerminalState};
+use crate::protocol::{Control, Pipe, Report, SpawnError, Started, TerminalState};
 
 const READ_BYTES: usize = 32 << 10;
 /// Nothing announces a change in a terminal, so it is looked at: at once after use, and then ever less often.
-const FIRST_LOOK: Duration = Duration::from_millis(4);
-const LAST_LOOK: Duration = Duration::from_millis(250);
+const FIRST_POLL: Duration = Duration::from_millis(4);
+const LAST_POLL: Duration = Duration::from_millis(250);
 
 type Input = Box<dyn AsyncWrite + Send + Unpin>;
 type Output = Box<dyn AsyncRead + Send + Unpin>;
-type Unattached = Mutex<HashMap<(u64, Pipe), (Option<Input>, Output)>>;
+#[expect(clippy::disallowed_types, reason = "it only hands pipes from one HTTP/2 stream to another")]
+type Unattached = parking_lot::Mutex<HashMap<(u64, Pipe), (Option<Input>, Output)>>;
 
 pub(super) struct Programs {
     subprocess: Arc<dyn Subprocess>,
@@ -33,7 +33,7 @@ pub(super) struct Programs {
     unattached: Unattached,
 }
 
-/// Closes the pipes that the near end never came for.
+/// Closes the pipes that the client never came for.
 struct Offer<'a>(&'a Unattached, u64);
 
 impl Drop for Offer<'_> {
@@ -44,13 +44,13 @@ impl Drop for Offer<'_> {
 
 impl Programs {
     pub(super) fn new(subprocess: Arc<dyn Subprocess>) -> Self {
-        Self { subprocess, started: AtomicU64::new(0), unattached: Mutex::default() }
+        Self { subprocess, started: AtomicU64::new(0), unattached: Unattached::default() }
     }
 
     pub(super) async fn output(&self, command: Command, limit: Duration, channel: &mut Channel) -> io::Result<()> {
         let Channel { writer, reader } = channel;
         let output = tokio::select! {
-            output = self.subprocess.output(command, limit) => output.map_err(Refusal::from),
+            output = self.subprocess.output(command, limit) => output.map_err(SpawnError::from),
             () = hang_up(reader) => return Ok(()),
         };
         answer(writer, output.as_ref().map(|output| output.status.into_raw())).await?;
@@ -68,22 +68,24 @@ impl Programs {
         };
         let Child { mut stdin, mut stdout, stderr, tree, terminal, .. } = match child {
             Ok(child) => child,
-            Err(error) => return answer(writer, Err::<(), _>(Refusal::from(error))).await,
+            Err(error) => return answer(writer, Err::<(), _>(SpawnError::from(error))).await,
         };
-        let watched = terminal.map(|terminal| Arc::new(Watched { terminal, state: watch::Sender::default() }));
+        let watched =
+            terminal.map(|terminal| Arc::new(Watched { terminal, typed: AtomicU64::new(0), used: Notify::new() }));
         if let Some(watched) = &watched {
-            let (typing, showing) = (watched.clone(), watched.clone());
-            stdin = stdin.map(|stdin| Box::new(InspectWriter::new(stdin, move |bytes| typing.look(bytes.len()))) as _);
-            stdout = Box::new(InspectReader::new(stdout, move |_| showing.look(0)));
-            watched.look(0);
+            let typing = watched.clone();
+            stdin =
+                stdin.map(|stdin| Box::new(InspectWriter::new(stdin, move |bytes| typing.note_use(bytes.len()))) as _);
+            let showing = watched.clone();
+            stdout = Box::new(InspectReader::new(stdout, move |_| showing.note_use(0)));
         }
         let id = self.started.fetch_add(1, Ordering::Relaxed);
         self.unattached.lock().extend([((id, Pipe::Main), (stdin, stdout)), ((id, Pipe::Errors), (None, stderr))]);
         let _offer = Offer(&self.unattached, id);
-        let terminal = watched.as_ref().map(|watched| *watched.state.borrow()).unwrap_or_default();
+        let terminal = watched.as_ref().map(|watched| watched.state()).unwrap_or_default();
         answer(writer, Ok::<_, ()>(Started { id, terminal })).await?;
         tokio::select! {
-            ended = obey(reader, &*tree, watched.as_deref()) => ended,
+            ended = follow_controls(reader, &*tree, watched.as_deref()) => ended,
             failed = report(writer, &*tree, watched.as_deref(), terminal) => failed,
         }
     }
@@ -108,18 +110,18 @@ impl Programs {
     }
 }
 
-/// Carries out orders until the near end hangs up.
-async fn obey(reader: &mut Reader, tree: &dyn ProcessTree, watched: Option<&Watched>) -> io::Result<()> {
-    let orders = stream::unfold(reader, |reader| async move { Some((receive::<Order>(reader).await, reader)) });
-    let carry_out = |order| async move {
-        match order {
-            Order::Terminate(grace) => tree.terminate(grace).await,
+/// Carries out each control until the client hangs up.
+async fn follow_controls(reader: &mut Reader, tree: &dyn ProcessTree, watched: Option<&Watched>) -> io::Result<()> {
+    let controls = stream::unfold(reader, |reader| async move { Some((receive::<Control>(reader).await, reader)) });
+    let carry_out = |control| async move {
+        match control {
+            Control::Terminate(grace) => tree.terminate(grace).await,
             // It fails only if the group has just ended.
-            Order::Signal(signal) => drop(watched.map(|watched| watched.terminal.signal(signal))),
+            Control::Signal(signal) => drop(watched.map(|watched| watched.terminal.signal(signal))),
         }
         Ok(())
     };
-    orders.try_for_each_concurrent(None, carry_out).await
+    controls.try_for_each_concurrent(None, carry_out).await
 }
 
 /// Tells what becomes of a program. It returns only if the channel fails.
@@ -139,36 +141,36 @@ async fn report(
     std::future::pending().await
 }
 
-/// A terminal whose state the near end keeps a copy of, since its users ask without waiting.
+/// A terminal whose state the client keeps a copy of, since its users ask without waiting.
 struct Watched {
     terminal: Box<dyn Terminal>,
-    state: watch::Sender<TerminalState>,
+    typed: AtomicU64,
+    used: Notify,
 }
 
 impl Watched {
-    fn look(&self, typed: usize) {
-        self.state.send_modify(|state| {
-            state.typed += typed as u64;
-            (state.foreground, state.unread) = (self.terminal.foreground(), self.terminal.has_unread_input());
-        });
+    fn note_use(&self, typed: usize) {
+        self.typed.fetch_add(typed as u64, Ordering::SeqCst);
+        self.used.notify_one();
+    }
+
+    fn state(&self) -> TerminalState {
+        // The count first, so that all which it counts has reached the terminal.
+        let typed = self.typed.load(Ordering::SeqCst);
+        TerminalState { typed, foreground: self.terminal.foreground(), unread: self.terminal.has_unread_input() }
     }
 
     /// Each state that differs from the one before.
     fn changes(&self, told: TerminalState) -> impl Stream<Item = TerminalState> + Send + '_ {
-        stream::unfold((self.state.subscribe(), told), move |(mut used, told)| async move {
-            let mut pause = FIRST_LOOK;
+        stream::unfold(told, move |told| async move {
+            let mut pause = FIRST_POLL;
             loop {
-                let state = *used.borrow_and_update();
+                let was_used = timeout(pause, self.used.notified()).await.is_ok();
+                pause = if was_used { FIRST_POLL } else { (pause * 3 / 2).min(LAST_POLL) };
+                let state = self.state();
                 if state != told {
-                    return Some((state, (used, state)));
+                    return Some((state, state));
                 }
-                pause = match timeout(pause, used.changed()).await {
-                    Ok(_) => FIRST_LOOK,
-                    Err(_) => {
-                        self.look(0);
-                        (pause * 3 / 2).min(LAST_LOOK)
-                    }
-                };
             }
         })
     }

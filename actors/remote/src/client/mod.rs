@@ -1,4 +1,4 @@
-//! The near end: the plugin that provides `fs` and `subprocess` through a link.
+//! The client: the plugin that provides `fs` and `subprocess` through a link.
 
 mod dial;
 mod files;
@@ -18,7 +18,6 @@ use troupe_messages::fs::Fs;
 use troupe_messages::host::{Check, Host, Loader};
 use troupe_messages::ids::SessionId;
 use troupe_messages::machine::Machine;
-use troupe_messages::remote::Remote;
 use troupe_messages::subprocess::{Command, Subprocess};
 
 use self::dial::Dialer;
@@ -59,18 +58,17 @@ impl Plugin for RemoteHost {
         let local = ctx.service::<dyn Loader>()?.row("subprocess-local", json!({"passEnv": self.pass_env}))?;
         ctx.mount_all([Row::group("local", [local, Row::new(KeepLocal)]).isolate(<dyn Subprocess>::KEY)]).await?;
 
-        let link = Link::start(&ctx, dialer);
-        let welcome = link.connection().await.map_err(|trouble| trouble.cause())?.welcome.clone();
+        let (link, welcome) = Link::connect(&ctx, dialer).await.map_err(|failure| failure.cause())?;
         ctx.defer(link.clone().close());
 
         let env = welcome.user_home.map(|home| ("HOME".to_owned(), home)).into_iter().collect();
         let mut there = Host::new(welcome.home, welcome.workspace, here.profile.clone(), env);
         there.dsh_home = welcome.dsh_home;
-        let (link, there) = (Arc::new(link), Arc::new(there));
+        let link = Arc::new(link);
+        let there = Arc::new(there);
         let mut machine = Machine::new(there.clone(), link.clone(), false);
-        machine.temp = Some(welcome.temp.clone());
+        machine.temp = Some(welcome.temp);
         ctx.register_lasting(machine)?;
-        ctx.register(Remote::new(there.clone(), welcome.temp, link.clone()))?;
         ctx.provide::<dyn Fs>(link.clone())?;
         ctx.provide::<dyn Subprocess>(Arc::new(Programs { ctx: ctx.clone(), link: link.clone() }))?;
         Ok(ctx.register(Check::new("remote", move || check(link.clone(), there.clone())))?)
@@ -85,7 +83,7 @@ impl RemoteHost {
         let hello = Hello {
             workspace: self.workspace.clone().unwrap_or_else(|| here.cwd.clone()),
             temp: format!("troupe-{:.13}", SessionId::random().as_str()),
-            patience: Duration::from_millis(self.timeout_ms.map_or(30_000, NonZeroU64::get)),
+            ping_timeout: Duration::from_millis(self.timeout_ms.map_or(30_000, NonZeroU64::get)),
             pass_env: self.pass_env.clone(),
             sandbox: self.sandbox.clone(),
         };
@@ -95,7 +93,7 @@ impl RemoteHost {
 }
 
 async fn check(link: Arc<Link>, there: Arc<Host>) -> Result<String, String> {
-    let sandbox: Result<String, String> = link.ask(Request::Check).await.map_err(|trouble| trouble.cause())?;
+    let sandbox: Result<String, String> = link.ask(Request::Check).await.map_err(|failure| failure.cause())?;
     Ok(format!("troupe {VERSION} serves {}, with {}", there.cwd.display(), sandbox?))
 }
 
