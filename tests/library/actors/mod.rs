@@ -2,6 +2,7 @@
 
 mod agents;
 mod client;
+mod exec;
 mod models;
 mod orchestration;
 mod web;

@@ -107,7 +107,8 @@ impl Screen {
         let length = self.text.ceil_char_boundary(length);
         let text = self.text[..length].to_owned();
         self.text.drain(..length);
-        let (line_feeds, reported) = (count_line_feeds(&text), self.reported.min(length));
+        let line_feeds = count_line_feeds(&text);
+        let reported = self.reported.min(length);
         self.line_feeds -= line_feeds;
         self.scrolled += line_feeds;
         self.reported -= reported;
@@ -260,7 +261,8 @@ impl Screen {
     /// Stops at the first and last lines that it holds.
     fn go_to(&mut self, row: usize, column: usize) {
         let row = row.clamp(self.scrolled, self.scrolled + self.line_feeds);
-        let (bytes, cursor) = (self.text.as_bytes(), &mut self.cursor);
+        let bytes = self.text.as_bytes();
+        let cursor = &mut self.cursor;
         for _ in 0..cursor.row.abs_diff(row).min(LONGEST_MOVE) {
             if row < cursor.row {
                 cursor.line = memrchr(b'\n', &bytes[..cursor.line - 1]).map_or(0, |end| end + 1);
