@@ -156,20 +156,19 @@ async fn a_crashed_shell_fails_its_command_and_the_next_gets_a_new_one() -> Resu
 }
 
 #[tokio::test]
-async fn a_crash_of_a_terminal_or_of_their_directory_ends_it_and_says_so() -> Result<()> {
-    for crashes_directory in [false, true] {
-        let rig = Rig::start(|builder| builder.patch(TERMINALS)).await?;
-        let opened = rig.call("terminal_open", json!({"type": "shell"})).await?;
-        let id = opened.split_whitespace().nth(1).expect("an id follows `Opened`");
-        rig.begin("terminal_send", json!({"sessionId": id, "text": SLEEP})).await?;
+async fn a_crashed_terminal_takes_its_programs_along_and_says_so() -> Result<()> {
+    let rig = Rig::start(|builder| builder.patch(TERMINALS)).await?;
+    let opened = rig.call("terminal_open", json!({"type": "shell"})).await?;
+    let id = opened.split_whitespace().nth(1).expect("an id follows `Opened`");
+    rig.begin("terminal_send", json!({"sessionId": id, "text": SLEEP})).await?;
 
-        rig.crash_with_its_process(if crashes_directory { "scope/terminals" } else { id });
+    rig.crash_with_its_process(id);
+    eventually("its actor to end", || rig.troupe.ctx().cell().root().find(id).is_none());
 
-        assert_has(&rig.agent.reply().await?, "the terminal was closed");
-        assert_eq!(rig.call("terminal_list", json!({})).await?, "You have no terminals.");
-        assert_has(&rig.call("terminal_open", json!({"type": "shell"})).await?, "[The shell is ready]");
-        rig.troupe.shutdown().await;
-    }
+    assert_has(&rig.agent.reply().await?, "the terminal was closed");
+    assert_eq!(rig.call("terminal_list", json!({})).await?, "You have no terminals.");
+    assert_has(&rig.call("terminal_open", json!({"type": "shell"})).await?, "[The shell is ready]");
+    rig.troupe.shutdown().await;
     Ok(())
 }
 

@@ -1,6 +1,5 @@
-//! The provider of the `terminals` seam: bash on a pseudo-terminal, in an actor below its agent's `terminals`.
+//! The provider of the `terminals` seam: bash on a pseudo-terminal, in an actor that its agent owns.
 
-mod directory;
 mod scrollback;
 mod terminal;
 mod tools;
@@ -8,22 +7,22 @@ mod tools;
 use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
-use troupe_kernel::{ActorCtx, Ctx, Error, Fault, Plugin, Spec, Strategy};
+use troupe_kernel::{ActorCtx, Address, Ctx, Entry, Error, Fault, Plugin, Restart, Spec};
 use troupe_messages::agent::Agent;
-use troupe_messages::policy::{Confinement, SandboxPolicy};
-use troupe_messages::subprocess::{Command, Signal, TerminalSize};
+use troupe_messages::ids::MessageId;
+use troupe_messages::policy::{Confinement, Mode, SandboxPolicy};
+use troupe_messages::subprocess::{Child, Command, Signal, TerminalSize};
 use troupe_messages::terminals::{NewTerminal, Opened, Patience, Reply, Terminals};
 use troupe_messages::tools::ToolError;
 
-use self::directory::{Directory, Launched, TerminalRef};
 use self::scrollback::Scrollback;
-use self::terminal::{Message, PROMPT, Timeouts};
+use self::terminal::{Message, PROMPT, Terminal, Timeouts};
 pub(crate) use self::tools::ToolTerminal;
 use crate::{aborted, launch};
 
@@ -98,14 +97,24 @@ struct Service {
     ctx: Ctx,
 }
 
-/// The agent's terminals. If their directory fails to answer, they have ended with it.
-async fn terminals_of(agent: &Agent) -> Vec<TerminalRef> {
-    let Some(directory) = agent.ctx().find::<Directory>() else { return Vec::new() };
-    directory.ask(directory::Message::List).await.unwrap_or_default()
+/// A terminal's actor registers this in its agent's scope, so it is listed for exactly as long as it lives.
+struct TerminalRef {
+    id: String,
+    label: Option<String>,
+    /// What it was opened under.
+    mode: Mode,
+    opened: Instant,
+    address: Address<Terminal>,
 }
 
-async fn find(agent: &Agent, id: &str) -> Result<TerminalRef, ToolError> {
-    terminals_of(agent).await.into_iter().find(|terminal| terminal.id == id).ok_or_else(|| {
+impl Entry for TerminalRef {
+    fn name(&self) -> &str {
+        &self.id
+    }
+}
+
+fn find(agent: &Agent, id: &str) -> Result<Arc<TerminalRef>, ToolError> {
+    agent.ctx().entries::<TerminalRef>().named(id).cloned().ok_or_else(|| {
         ToolError::new("NO_SESSION", format!("you have no terminal {id:?}; none outlives a restart. Open a new one"))
     })
 }
@@ -119,15 +128,21 @@ impl Service {
         self.ctx.await_service::<dyn SandboxPolicy>().await?.limits(agent).await
     }
 
-    /// Hands a running shell to the agent's directory.
-    async fn adopt(&self, agent: &Agent, launched: Launched) -> Result<TerminalRef, Error> {
-        let plugin = self.ctx.clone();
-        let spec = Spec::new("terminals").strategy(Strategy::Pool);
-        let directory = agent.ctx().find_or_spawn(spec, move |ctx: ActorCtx<Directory>| {
-            ctx.stop_with(&plugin);
-            async { Ok(Directory { ctx, terminals: Vec::new() }) }
-        });
-        directory.ask(|reply| directory::Message::Add(Box::new(launched), reply)).await
+    /// Hands a running shell to an actor in the agent's scope.
+    fn adopt(&self, agent: &Agent, id: &str, label: Option<String>, mode: Mode, child: Child) -> Address<Terminal> {
+        let screen = Scrollback::new(self.config.scrollback_lines.get(), self.config.scrollback_max_bytes.get());
+        // A subagent's terminals end with its work; a person's must be there at their next prompt.
+        let pin = agent.parent().is_none().then(|| agent.pin());
+        let mut once = Some((id.to_owned(), label, self.ctx.clone(), child, screen, pin));
+        agent.ctx().spawn_actor(Spec::new(id.to_owned()).restart(Restart::Temporary), move |ctx: ActorCtx<Terminal>| {
+            let once = once.take();
+            async move {
+                let (id, label, plugin, child, screen, pin) = once.ok_or("a terminal runs only once")?;
+                ctx.stop_with(&plugin);
+                ctx.register(TerminalRef { id, label, mode, opened: Instant::now(), address: ctx.address().clone() })?;
+                Ok(Terminal::start(ctx, child, screen, pin).ok_or("it has no terminal")?)
+            }
+        })
     }
 
     fn timeouts(&self, patience: Patience) -> Timeouts {
@@ -146,7 +161,7 @@ impl Terminals for Service {
         if new.kind != *backend_type {
             return Err(ToolError::new("NO_BACKEND", format!("the only type of terminal is {backend_type:?}")));
         }
-        if terminals_of(agent).await.len() >= *max_terminals {
+        if agent.ctx().entries::<TerminalRef>().len() >= *max_terminals {
             return Err(ToolError::new("TOO_MANY_SESSIONS", format!("you have {max_terminals} terminals; close one")));
         }
         let command = Command::new(shell_path, new.cwd).args(shell_args);
@@ -158,17 +173,15 @@ impl Terminals for Service {
         if child.terminal.is_none() {
             return Err(ToolError::new("SPAWN_FAILED", "the subprocess provider has no terminals"));
         }
-        let screen = Scrollback::new(self.config.scrollback_lines.get(), self.config.scrollback_max_bytes.get());
-        // A subagent's terminals end with its work; a person's must be there at their next prompt.
-        let pin = agent.parent().is_none().then(|| agent.pin());
-        let launched = Launched { name: new.name, mode, child, screen, pin };
-        let TerminalRef { id, name, address, .. } = self.adopt(agent, launched).await.map_err(closed)?;
+        // Random, so that an id from before a restart never names another terminal.
+        let id = format!("pty-{:.8}", MessageId::random().as_str());
+        let address = self.adopt(agent, &id, new.name.clone(), mode, child);
 
         // Typing nothing waits for the first prompt.
         let timeouts = Timeouts { silence: Duration::MAX, ..self.timeouts(Patience::Brief) };
         let reply =
             address.ask(|reply| Message::Send { text: String::new(), timeouts, reply }).await.map_err(closed)??;
-        Ok((Opened::new(id, name, address.ask(Message::Status).await.map_err(closed)?), reply))
+        Ok((Opened::new(id, new.name, address.ask(Message::Status).await.map_err(closed)?), reply))
     }
 
     async fn send(
@@ -179,7 +192,7 @@ impl Terminals for Service {
         patience: Patience,
         cancel: &CancellationToken,
     ) -> Result<Reply, ToolError> {
-        let terminal = find(agent, id).await?;
+        let terminal = find(agent, id)?;
         let mode = self.limits(agent).await?.mode;
         if mode < terminal.mode {
             let message =
@@ -202,24 +215,27 @@ impl Terminals for Service {
     }
 
     async fn read(&self, agent: &Agent, id: &str, offset: usize, count: usize) -> Result<(String, usize), ToolError> {
-        find(agent, id).await?.address.ask(|reply| Message::Read { offset, count, reply }).await.map_err(closed)
+        find(agent, id)?.address.ask(|reply| Message::Read { offset, count, reply }).await.map_err(closed)
     }
 
     async fn signal(&self, agent: &Agent, id: &str, signal: Signal) -> Result<(), ToolError> {
-        find(agent, id).await?.address.ask(|reply| Message::Signal(signal, reply)).await.map_err(closed)?
+        find(agent, id)?.address.ask(|reply| Message::Signal(signal, reply)).await.map_err(closed)?
     }
 
     async fn list(&self, agent: &Agent) -> Vec<Opened> {
+        let mut terminals = agent.ctx().entries::<TerminalRef>().to_vec();
+        terminals.sort_by_key(|terminal| terminal.opened);
         let mut opened = Vec::new();
-        for TerminalRef { id, name, address, .. } in terminals_of(agent).await {
+        for terminal in terminals {
             // One that does not answer has just been closed.
-            opened.extend(address.ask(Message::Status).await.map(|exit| Opened::new(id, name, exit)));
+            let exit = terminal.address.ask(Message::Status).await;
+            opened.extend(exit.map(|exit| Opened::new(terminal.id.clone(), terminal.label.clone(), exit)));
         }
         opened
     }
 
     async fn close(&self, agent: &Agent, id: &str) -> Result<(), ToolError> {
-        find(agent, id).await?.address.cell().stop().await;
+        find(agent, id)?.address.cell().stop().await;
         Ok(())
     }
 }
