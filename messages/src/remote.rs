@@ -2,26 +2,10 @@
 
 use std::sync::Arc;
 
-use troupe_kernel::{Ctx, Error};
+use troupe_kernel::Ctx;
 
-use crate::host::Host;
 pub use crate::machine::Disk;
 use crate::machine::Machine;
-
-#[doc(hidden)]
-pub struct Remote;
-
-impl Remote {
-    /// The other machine, if tools run on one.
-    pub fn current(ctx: &Ctx) -> Option<Arc<Machine>> {
-        Machine::of(ctx).ok().filter(|machine| !machine.is_local)
-    }
-}
-
-#[doc(hidden)]
-pub fn host(ctx: &Ctx) -> Result<Arc<Host>, Error> {
-    Ok(Machine::of(ctx)?.host.clone())
-}
 
 /// [`Machine::disk`], for a plugin.
 ///
