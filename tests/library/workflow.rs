@@ -73,7 +73,7 @@ async fn a_called_run_outlives_each_of_its_actors() -> anyhow::Result<()> {
 
 #[tokio::test]
 async fn a_persons_run_outlives_each_of_its_actors() -> anyhow::Result<()> {
-    for actor in ["run", "driver", "scope", "session", "workflow-ptc", "subagent"] {
+    for actor in ["run", "scope", "session", "workflow-ptc", "subagent"] {
         assert_eq!(crashing(actor, false).await?, ("\"123\"".to_owned(), 3), "{actor}");
     }
     Ok(())

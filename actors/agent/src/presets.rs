@@ -26,7 +26,7 @@ pub(crate) struct Presets {
 type Mount = Shared<BoxFuture<'static, Result<Arc<Generation>, String>>>;
 
 pub(crate) enum Message {
-    Join(String, Reply<Mount>),
+    Join(String, Reply<Result<Arc<Generation>, String>>),
     List(Reply<Vec<Arc<Generation>>>),
     Replace(Vec<Arc<Generation>>),
 }
@@ -49,7 +49,8 @@ pub(crate) async fn join(
     if let Some(same) = familiar.iter().filter_map(Weak::upgrade).find(|it| it.name == name && it.is_mounted()) {
         return Ok(same);
     }
-    Ok(presets.ask(|reply| Message::Join(name.to_owned(), reply)).await?.await?)
+    // A preset's rows may start servers, as the listeners of `agent/setup` may.
+    Ok(presets.ask_within(Setup::DEADLINE, |reply| Message::Join(name.to_owned(), reply)).await??)
 }
 
 impl Presets {
@@ -87,7 +88,7 @@ impl Actor for Presets {
                 self.newest.retain(|_, mount| outcome(mount).is_none_or(|mounted| mounted.is_ok()));
                 let mount =
                     self.newest.entry(name).or_insert_with_key(|name| Self::start_mount(&self.row, name.clone()));
-                let _ = reply.send(mount.clone());
+                self.row.reply_with(reply, mount.clone());
             }
             Message::List(reply) => _ = reply.send(self.newest.values().filter_map(|it| outcome(it)?.ok()).collect()),
             Message::Replace(renewed) => {
@@ -120,11 +121,7 @@ async fn mount(row: &Ctx, name: &str, rows: Vec<Row>) -> Result<Arc<Generation>,
     let ctx = row.in_scope(&row.scope().child());
     // A broken preset must not take the registry, and so every other agent, with it.
     let group = Row::group(format!("preset:{name}"), rows).supervise(|spec| spec.on_limit(OnLimit::Persist));
-    // Its rows may start servers, as the listeners of `agent/setup` may.
-    let mounted = tokio::time::timeout(Setup::DEADLINE, ctx.mount_all([group])).await;
-    let rows = mounted
-        .map_err(|_| format!("preset `{name}` did not start within {:?}", Setup::DEADLINE))?
-        .map_err(|error| format!("preset `{name}`: {error}"))?;
+    let rows = ctx.mount_all([group]).await.map_err(|error| format!("preset `{name}`: {error}"))?;
     Ok(Arc::new(Generation { name: name.to_owned(), versions, ctx, rows }))
 }
 

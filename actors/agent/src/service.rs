@@ -69,6 +69,7 @@ impl Plugin for AgentRegistry {
         let environment = Arc::new(Environment {
             pool: ctx.supervisor(pool, |_| async { Ok(()) }),
             presets: Presets::spawn(&ctx),
+            runtime: tokio::runtime::Handle::current(),
             table: self.table.clone(),
             default_preset: self.default_preset,
             idle_unload: Duration::from_millis(self.idle_unload_ms),
@@ -201,7 +202,7 @@ impl Service {
             Some(owner) => return Err(AgentError::Refused(format!("session {owner} cannot own session {id}"))),
         };
         let local = parent.as_ref().map(|parent| parent.handle.clone());
-        Ok((Pinned::new(Handle::new(header, local, external, &self.environment.table)), parent))
+        Ok((Pinned::new(Handle::new(header, local, external, &self.environment)), parent))
     }
 
     fn wake_pinned<'a>(&'a self, id: &'a SessionId) -> futures::future::BoxFuture<'a, Result<Pinned, AgentError>> {

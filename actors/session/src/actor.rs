@@ -52,8 +52,8 @@ pub(crate) enum Message {
     },
     /// Write what is buffered, for a reader of the store.
     Flush(Reply<Receipt>),
-    /// A caller has seen its events stored, so an idle agent need not keep them.
-    Stored,
+    /// The writer has stored a batch, so its events need not be kept.
+    Written,
 }
 
 pub(crate) struct Accepted {
@@ -98,17 +98,24 @@ pub(crate) fn spawn(owner: &Ctx, backend: Arc<Backend>, open: Arc<OpenSessions>,
     let published = Arc::new(Published { header: log.header, state: log.state.into() });
     let store = Arc::<dyn Writer>::from(log.writer);
     let mut first_fold = Some(Box::new(log.fold));
+    let mut last_progress: Option<watch::Receiver<Progress>> = None;
     let shared = published.clone();
     let actor = owner.spawn_actor(Spec::new("session").drain(), move |ctx: ActorCtx<SessionActor>| {
         let (published, backend, store) = (shared.clone(), backend.clone(), store.clone());
         let first_fold = first_fold.take();
+        let progress = watch::Sender::new(Progress::default());
+        let earlier = last_progress.replace(progress.subscribe());
         enter_directory(&ctx, open.clone(), published.header.id.clone());
         async move {
+            // The store is not read until the last life's writer is done with it.
+            if let Some(mut earlier) = earlier {
+                while earlier.changed().await.is_ok() {}
+            }
             let fold = match first_fold {
                 Some(fold) => *fold,
                 None => Box::pin(published.rebuild(&backend)).await?,
             };
-            Ok(SessionActor::start(ctx.clone(), published, fold, store))
+            Ok(SessionActor::start(&ctx, published, fold, store, progress))
         }
     });
     Handle { published, actor }
@@ -138,12 +145,22 @@ impl Published {
 }
 
 impl SessionActor {
-    fn start(ctx: Ctx, published: Arc<Published>, fold: Fold, store: Arc<dyn Writer>) -> Self {
+    fn start(
+        ctx: &ActorCtx<Self>,
+        published: Arc<Published>,
+        fold: Fold,
+        store: Arc<dyn Writer>,
+        sender: watch::Sender<Progress>,
+    ) -> Self {
         let backlog = watch::Sender::new(Backlog { status: list_status(&published.state()), ..Backlog::default() });
-        let (sender, progress) = watch::channel(Progress::default());
+        let progress = sender.subscribe();
         let id = published.header.id.clone();
-        LogWriter { ctx: ctx.clone(), id, store, backlog: backlog.subscribe(), progress: sender }
-            .spawn(fold.next_seq());
+        let address = ctx.address().clone();
+        let on_written = Arc::new(move || address.tell(Message::Written));
+        let ctx = Ctx::clone(ctx);
+        let writer =
+            LogWriter { ctx: ctx.clone(), id, store, backlog: backlog.subscribe(), progress: sender, on_written };
+        writer.spawn(fold.next_seq());
         Self { ctx, published, fold, pending_work: None, backlog, backlog_bytes: 0, progress, held_back_to: 0 }
     }
 
@@ -227,7 +244,7 @@ impl Actor for SessionActor {
         match message {
             Message::Append { update, durability, reply } => _ = reply.send(self.append(update, durability)),
             Message::Flush(reply) => _ = reply.send(self.flush(Durability::Buffered)),
-            Message::Stored => self.forget_written(),
+            Message::Written => self.forget_written(),
         }
     }
 }
@@ -267,12 +284,11 @@ impl SessionLog for Handle {
 
     fn update(&self, durability: Durability, update: Update) -> BoxFuture<'static, Result<Seq, SessionError>> {
         let accepted = self.actor.ask(move |reply| Message::Append { update, durability, reply });
-        let actor = self.actor.clone();
+        let cell = self.actor.cell().clone();
         async move {
             let Accepted { first_seq, receipt } = accepted.await??;
             if let Some(receipt) = receipt {
-                receipt.stored(durability).await.ok_or_else(|| Error::Gone { actor: actor.cell().path() })??;
-                actor.tell(Message::Stored);
+                receipt.stored(durability).await.ok_or_else(|| Error::Gone { actor: cell.path() })??;
             }
             Ok(first_seq)
         }

@@ -79,6 +79,7 @@ pub(crate) struct LogWriter {
     pub(crate) store: Arc<dyn Writer>,
     pub(crate) backlog: watch::Receiver<Backlog>,
     pub(crate) progress: watch::Sender<Progress>,
+    pub(crate) on_written: Arc<dyn Fn() + Send + Sync>,
 }
 
 impl LogWriter {
@@ -87,8 +88,8 @@ impl LogWriter {
         self.progress.send_replace(Progress { written: next_seq, announced: next_seq, ..Progress::default() });
         let session = self.ctx.clone();
         let last = self.clone();
-        // Made only when it runs, so that an open session does not pay for its size.
-        session.defer(async move { Box::pin(last.write_out()).await });
+        // A task of its own, since a slow store may outlast the deadline of a cleanup. It holds the log's lock.
+        session.defer(async move { _ = tokio::spawn(last.write_out()).await });
         session.task("log-writer", move |_| self.clone().run().map(Ok));
     }
 
@@ -149,6 +150,7 @@ impl LogWriter {
                 progress.synced = Some(call.end);
             }
         });
+        (self.on_written)();
     }
 
     fn next_batch(&self, must_sync: bool) -> Option<(Arc<Batch>, Seq)> {

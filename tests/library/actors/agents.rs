@@ -10,7 +10,8 @@ use futures::FutureExt;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio_util::sync::CancellationToken;
 use troupe::kernel::{Cell, Next, OnLimit, Spec, State};
-use troupe::messages::agent::{Cancelled, Idle, Loop, PreStep, Setup, Turn};
+use troupe::messages::agent::{Agent, Agents, Cancelled, Idle, Loop, NewAgent, PreStep, Setup, Turn};
+use troupe::messages::log::Draft;
 use troupe::messages::prompt::Context as Fact;
 use troupe::messages::records::{ActorRestarted, Cause, Ending, InputSetAside};
 use troupe::messages::tools::{Execute, Output, Permission, PostExecute, PreExecute, Tools};
@@ -297,5 +298,81 @@ async fn a_panic_in_a_stateless_service_fails_that_request_and_is_logged() -> Re
         assert!(!restarts.is_empty() && restarts.iter().all(is_of_the_turn), "{restarts:?}");
         assert!(stage.troupe.rows().iter().all(|row| row.cell().status().restarts == 0));
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_load_outlives_a_plugin_that_crashes_in_its_setup_and_fails_if_one_refuses() -> Result<()> {
+    let fragile = |ctx: &Ctx| {
+        let cell = ctx.cell().clone();
+        ctx.on_parallel(move |setup: Arc<Setup>| {
+            let cell = cell.clone();
+            async move {
+                if cell.status().restarts == 0 {
+                    cell.crash("a test");
+                    return std::future::pending().await;
+                }
+                if setup.agent.id().as_str() == "unwanted" { Err("not this one".into()) } else { Ok(()) }
+            }
+        });
+        Ok(())
+    };
+    let stage = Stage::new([Reply::say("fine")], |builder| builder.setup("fragile", fragile)).await?;
+
+    assert_eq!(stage.agent.ask("go").await?, "fine");
+    let refused = stage.troupe.agent().id("unwanted").create().await;
+    assert!(refused.is_err_and(|error| error.to_string().ends_with("could not set the agent up: not this one")));
+    Ok(())
+}
+
+/// An agent in the middle of a reply, just as its pool has gone down and before it is loaded again.
+async fn orphaned() -> Result<(Stage, Agent)> {
+    let gate = Gate::new();
+    let stage = Stage::new([Reply::say("cut").held(&gate), Reply::say("again").held(&gate)], |builder| builder).await?;
+    let agent = stage.agent.load().await?;
+    agent.followup("go").await?;
+    gate.holding(1).await;
+    let actor = cell(&stage, &format!("agent:{}", agent.id()))?;
+    cell(&stage, "agent/agents")?.crash("a test");
+    actor.finished().await;
+    Ok((stage, agent))
+}
+
+#[tokio::test]
+async fn a_cancel_and_a_message_reach_an_agent_that_is_being_loaded_again() -> Result<()> {
+    let (stage, agent) = orphaned().await?;
+
+    agent.cancel(Cause::user());
+    agent.inject("note").await?;
+    agent.quiet().await;
+
+    assert_eq!(stage.endings().await?, [aborted()]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn closing_an_agent_that_is_being_loaded_again_frees_its_session() -> Result<()> {
+    let (stage, agent) = orphaned().await?;
+
+    agent.close().await;
+
+    stage.troupe.agent().resume(agent.id().clone()).await?;
+    assert_eq!(stage.endings().await?, [Ending::Interrupted]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_child_that_stops_with_its_parent_can_still_write_to_the_parents_log() -> Result<()> {
+    let stage = Stage::new([], |builder| builder).await?;
+    let parent = stage.agent.load().await?;
+    let mut new = NewAgent::new("child".into(), parent.header().cwd.clone());
+    new.parent = Some(parent.clone());
+    let child = stage.troupe.service::<dyn Agents>().await?.create(new).await?;
+    let session = parent.session();
+    child.ctx().defer(async move { drop(session.append(Draft::raw("test/charge", &1))) });
+
+    parent.close().await;
+
+    assert!(stage.agent.log(0).await?.iter().any(|event| event.kind == "test/charge"));
     Ok(())
 }

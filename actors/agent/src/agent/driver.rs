@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
-use troupe_kernel::{ActorCtx, Cell, Ctx, Fault, OnLimit, Spec, Status};
+use troupe_kernel::{ActorCtx, Fault, OnLimit, Spec, Status};
 use troupe_messages::agent::{Agent, Loop, Turn};
 use troupe_messages::ids::MessageId;
 use troupe_messages::llm::{Failure, code};
@@ -18,12 +18,25 @@ use crate::inbox;
 
 /// The running turn, as its agent sees it.
 pub(super) struct Driver {
-    cell: Cell,
-    turn: u32,
     /// The input that the turn is there to take.
     input: Vec<MessageId>,
     cancel: CancellationToken,
-    cancelled_by: Option<Cause>,
+    cancelled_by: Arc<OnceLock<Cause>>,
+}
+
+/// Closes a cancelled turn as the driver's cell ends, so that an agent that is going down does not continue it later.
+struct AbortOnDrop {
+    session: Session,
+    cancelled_by: Arc<OnceLock<Cause>>,
+}
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        if let Some(reason) = self.cancelled_by.get().cloned() {
+            let abort = |state: &State| close_turn(state, Ending::Aborted { reason });
+            drop(self.session.update(Durability::Buffered, Box::new(abort)));
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -44,9 +57,12 @@ impl Driver {
         let cancel = CancellationToken::new();
         let outcome = Arc::new(OnceLock::new());
         let mut crashes = CrashCount::new(environment);
+        let cancelled_by = Arc::new(OnceLock::new());
+        let abort = AbortOnDrop { session: session.clone(), cancelled_by: cancelled_by.clone() };
         let (token, result) = (cancel.clone(), outcome.clone());
         // The limit is on input, not on the agent: past it the turn fails and the agent lives on.
         let cell = ctx.task(Spec::new("driver").on_limit(OnLimit::Persist), move |ctx| {
+            let _until_the_end = &abort;
             let fatal = crashes.note(ctx.cell().status(), session.state().at);
             let turn = Turn::new(agent.clone(), turn, ctx, token.clone());
             let result = result.clone();
@@ -59,29 +75,18 @@ impl Driver {
             }
         });
         ctx.monitor(&cell, move |_| Message::TurnEnded(outcome.get().cloned()));
-        Self { cell, turn, input, cancel, cancelled_by: None }
+        Self { input, cancel, cancelled_by }
     }
 
-    pub(super) fn cancel(&mut self, agent: &Ctx, session: &Session, reason: Cause) {
-        if self.cancelled_by.is_some() {
-            return;
-        }
-        self.cancelled_by = Some(reason.clone());
+    /// The first cause stands.
+    pub(super) fn cancel(&self, reason: Cause) {
+        let _ = self.cancelled_by.set(reason);
         self.cancel.cancel();
-        // Should the agent go down before the turn has wound up, it must not find that turn open and continue it.
-        let (cell, session, turn) = (self.cell.clone(), session.clone(), self.turn);
-        let abort = move |state: &State| {
-            if state.at.turn == turn { close_turn(state, Ending::Aborted { reason }) } else { Vec::new() }
-        };
-        agent.defer(async move {
-            cell.stop().await;
-            drop(session.update(Durability::Buffered, Box::new(abort)));
-        });
     }
 
     /// The events that close the turn. Without an outcome it stays open, for another driver.
     pub(super) fn close_turn(self, state: &State, outcome: Option<TurnOutcome>) -> Vec<Draft> {
-        let (mut events, ending) = match (self.cancelled_by, outcome) {
+        let (mut events, ending) = match (self.cancelled_by.get().cloned(), outcome) {
             (Some(reason), _) => (Vec::new(), Ending::Aborted { reason }),
             (None, None) => return Vec::new(),
             // Else input that a loop never claims would start turn after turn.

@@ -11,7 +11,7 @@ use futures::FutureExt;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
-use troupe_kernel::{Address, Cell, Ctx, State};
+use troupe_kernel::{Address, Cell, Ctx, Error, Reply, State};
 use troupe_messages::agent::{Agent, AgentError, AgentHandle, Delivery, Guard, Reason};
 use troupe_messages::content;
 use troupe_messages::ids::{MessageId, SessionId};
@@ -19,7 +19,7 @@ use troupe_messages::log::Header;
 use troupe_messages::records::Cause;
 use troupe_messages::session::{Session, SessionError};
 
-use super::{AgentActor, Message};
+use super::{AgentActor, Environment, Message};
 use crate::presets::Generation;
 
 pub(super) const CELL_PREFIX: &str = "agent:";
@@ -45,6 +45,7 @@ pub(crate) struct Handle {
     /// The same, unless the parent runs in another process.
     pub(super) local_parent: Option<Arc<Handle>>,
     table: Weak<Table>,
+    runtime: tokio::runtime::Handle,
     /// Nothing until its session is first open.
     pub(super) snapshot: watch::Sender<Option<Snapshot>>,
     /// The guards that keep it from being quiet: its own, and those of the agents below.
@@ -87,13 +88,14 @@ impl Handle {
         header: Header,
         local_parent: Option<Arc<Self>>,
         external_parent: Option<Agent>,
-        table: &Arc<Table>,
+        environment: &Environment,
     ) -> Arc<Self> {
         let handle = Self {
             header,
             parent: local_parent.as_ref().map(Self::agent).or(external_parent),
             local_parent,
-            table: Arc::downgrade(table),
+            table: Arc::downgrade(&environment.table),
+            runtime: environment.runtime.clone(),
             snapshot: watch::Sender::new(None),
             busy: TaskTracker::new(),
             pins: TaskTracker::new(),
@@ -153,7 +155,7 @@ impl Handle {
 
     /// Goes on with a turn that an error, a budget or a repair ended before the model had answered.
     pub(crate) async fn continue_cut_turn(&self) -> Result<(), AgentError> {
-        Ok(self.actor().ask(Message::Continue).await.map_err(SessionError::from)?)
+        Ok(self.ask(Message::Continue).await.map_err(SessionError::from)?)
     }
 
     pub(super) fn reason(&self) -> Reason {
@@ -192,8 +194,27 @@ impl Handle {
         read(self.snapshot.borrow().as_ref().expect("no handle is given out before its first snapshot"))
     }
 
-    fn actor(&self) -> Address<AgentActor> {
-        self.view(|snapshot| snapshot.actor.clone())
+    /// Queues a message now. If the actor goes down before it answers, the one that takes its place is asked.
+    fn ask<T, M>(&self, message: M) -> impl Future<Output = Result<T, Error>> + Send + use<T, M>
+    where
+        T: Send,
+        M: Fn(Reply<T>) -> Message + Clone + Send,
+    {
+        let mut answer = self.view(|snapshot| snapshot.actor.ask(message.clone()));
+        let mut snapshots = self.snapshot.subscribe();
+        let closed = self.closed.clone();
+        async move {
+            loop {
+                let lost = match answer.await {
+                    Err(lost @ Error::Gone { .. }) => lost,
+                    answered => return answered,
+                };
+                let Some(Some(actor)) = closed.run_until_cancelled(running_actor(&mut snapshots)).await else {
+                    return Err(lost);
+                };
+                answer = actor.ask(message.clone());
+            }
+        }
     }
 
     fn stage(&self) -> Stage {
@@ -208,6 +229,17 @@ impl Handle {
     fn cell_that_is_down(&self) -> Option<Cell> {
         let cells = self.view(|snapshot| [snapshot.actor.cell().clone(), snapshot.scope.cell().clone()]);
         cells.into_iter().find(|cell| cell.status().state != State::Running)
+    }
+}
+
+/// Waits for a restart or a reload to end.
+async fn running_actor(snapshots: &mut watch::Receiver<Option<Snapshot>>) -> Option<Address<AgentActor>> {
+    loop {
+        let actor = snapshots.borrow_and_update().as_ref()?.actor.clone();
+        if actor.cell().wait_for(|status| status.state == State::Running).await.state == State::Running {
+            return Some(actor);
+        }
+        snapshots.changed().await.ok()?;
     }
 }
 
@@ -243,15 +275,18 @@ impl AgentHandle for Handle {
     async fn send(&self, delivery: Delivery, message: content::Message) -> Result<MessageId, AgentError> {
         let _loaded = self.pin();
         let id = message.id.clone();
-        match self.actor().ask(|reply| Message::Send { delivery, message: Box::new(message), reply }).await {
-            Ok(stored) => Ok(stored.await.map(|_| id)?),
-            Err(_) if self.is_closed() => Err(AgentError::Closed(self.header.id.clone())),
-            Err(error) => Err(SessionError::from(error).into()),
+        match self.ask(move |reply| Message::Send { delivery, message: Box::new(message.clone()), reply }).await {
+            Ok(Some(stored)) => Ok(stored.await.map(|_| id)?),
+            Err(error) if !self.is_closed() => Err(SessionError::from(error).into()),
+            _ => Err(AgentError::Closed(self.header.id.clone())),
         }
     }
 
     fn cancel(&self, cause: Cause) {
-        self.actor().tell(Message::Cancel { cause, _busy: self.busy(), close_if_lost: self.close_on_drop() });
+        // So that whoever cancels and then waits for quiet waits for the message too.
+        let busy = self.busy();
+        let handled = self.ask(move |reply| Message::Cancel(cause.clone(), reply));
+        self.runtime.spawn(handled.map(|_| drop(busy)));
     }
 
     fn busy(&self) -> Guard {
@@ -287,6 +322,10 @@ impl AgentHandle for Handle {
 
     async fn close(&self) {
         self.mark_closed();
-        self.actor().cell().stop().await;
+        // The table has the cell of a reload before that has published a snapshot.
+        let entry = self.table.upgrade().and_then(|table| Some(table.get(&self.header.id)?.clone()));
+        if let Some(entry) = entry.filter(|entry| std::ptr::eq(&*entry.handle, self)) {
+            entry.cell.stop().await;
+        }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Weak};
 
+use futures::TryFutureExt;
 use tokio::sync::oneshot;
-use troupe_kernel::{ActorCtx, Cell, Ctx, Fault, OnLimit, Spec, State, Strategy};
+use troupe_kernel::{ActorCtx, Cell, Ctx, Error, Fault, OnLimit, Spec, State, Strategy, describe};
 use troupe_messages::agent::{AgentError, AgentHandle, Guard, Options, Reason, Setup};
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, DefaultModel};
@@ -69,7 +70,7 @@ struct Builder {
 impl Builder {
     async fn build(self, load: Option<Load>, loader: Option<oneshot::Sender<AgentError>>) -> Result<AgentActor, Fault> {
         let children = self.ctx.supervisor(Spec::new("children").strategy(Strategy::Pool), |_| async { Ok(()) });
-        let Some(load) = load else { return self.give_up().await };
+        let Some(load) = load.filter(|_| !self.handle.is_closed()) else { return self.give_up().await };
         let reason = match load.how {
             How::Create { .. } => Reason::Created,
             How::Repair => Reason::Repaired,
@@ -85,6 +86,9 @@ impl Builder {
         };
         let Self { ctx, environment, handle } = self;
         ctx.scope().join(preset.scope());
+        // What they spend as they stop is charged in this agent's log, so they must stop while that is open.
+        let pool = children.cell().clone();
+        ctx.defer(async move { pool.stop().await });
         let scope = start_scope(&ctx, handle.clone());
         // The scope shares this arbiter, so it does not start before this is published.
         handle.snapshot.send_modify(|snapshot| {
@@ -178,19 +182,27 @@ impl Builder {
     }
 }
 
-/// Starts the scope, and has the agent told when its first `agent/setup` is over.
+/// Starts the scope, and has the agent told how `agent/setup` went.
 fn start_scope(ctx: &ActorCtx<AgentActor>, handle: Arc<Handle>) -> Ctx {
+    let address = ctx.address().clone();
     let scope = ctx.supervisor("scope", move |ctx| {
         let setup = Setup::new(handle.agent(), handle.reason());
-        async move {
+        let address = address.clone();
+        let set_up = async move {
             specialty::apply(&setup.agent)?;
             ctx.parallel(setup).await
-        }
+        };
+        set_up.inspect_err(move |fault: &Fault| {
+            // If a listener's plugin only went down in the middle, the scope's restart asks it again.
+            if !matches!(fault.downcast_ref(), Some(Error::Gone { .. })) {
+                address.tell(Message::SetupFailed(describe(&**fault)));
+            }
+        })
     });
     let cell = scope.cell().clone();
     ctx.pipe(async move {
-        let status = cell.wait_for(|status| status.state == State::Running || status.fault.is_some()).await;
-        Message::SetUp(status.fault)
+        cell.wait_for(|status| status.state == State::Running).await;
+        Message::SetUp
     });
     scope
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! agent:<id>         this actor; rest-for-one, since each child needs those before it
-//! ├─ children        the agents that it owns; first, so that it stops before they do
+//! ├─ children        the agents that it owns; they stop after its scope and before its session
 //! ├─ session         its log
 //! ├─ scope           what plugins registered for this agent alone
 //! └─ driver          the running turn, if there is one, and its tool executions
@@ -19,7 +19,6 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
-use tokio_util::sync::DropGuard;
 use troupe_kernel::{Actor, ActorCtx, Address, Ctx, Reply, describe};
 use troupe_messages::agent::{AgentError, AgentHandle, Cancelled, Delivery, Guard, Idle, Reason, StatusChanged};
 use troupe_messages::content::{self, Role};
@@ -42,6 +41,8 @@ const CROWD: usize = 1000;
 pub(crate) struct Environment {
     /// The supervisor of the agents that no other owns.
     pub(crate) pool: Ctx,
+    /// That of the row, for work that must outlast the row's restart.
+    pub(crate) runtime: tokio::runtime::Handle,
     pub(crate) table: Arc<Table>,
     pub(crate) presets: Address<Presets>,
     pub(crate) default_preset: String,
@@ -61,23 +62,18 @@ impl Environment {
 type Stored = BoxFuture<'static, Result<Seq, SessionError>>;
 
 enum Message {
-    /// The reply is dropped if the agent is closed.
+    /// It gives nothing if the agent is closed.
     Send {
         delivery: Delivery,
         message: Box<content::Message>,
-        reply: Reply<Stored>,
+        reply: Reply<Option<Stored>>,
     },
-    Cancel {
-        cause: Cause,
-        /// So that whoever cancels and then waits for quiet waits for this message too.
-        _busy: Guard,
-        /// A cancel that is never handled closes the agent, so its work cannot go on as if there had been none.
-        close_if_lost: DropGuard,
-    },
+    Cancel(Cause, Reply<()>),
     /// Go on with a turn that was cut short before the model had answered.
     Continue(Reply<()>),
-    /// `agent/setup` is over, with this fault if it failed.
-    SetUp(Option<Arc<str>>),
+    /// This life's first `agent/setup` is over.
+    SetUp,
+    SetupFailed(String),
     Logged(Result<Seq, SessionError>),
     /// Without an outcome if the driver was stopped from outside.
     TurnEnded(Option<TurnOutcome>),
@@ -116,18 +112,18 @@ impl Actor for AgentActor {
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Send { .. } if self.handle.is_closed() => {}
-            Message::Send { delivery, message, reply } => _ = reply.send(self.send(delivery, *message)),
-            Message::Cancel { cause, close_if_lost, .. } => {
+            Message::Send { reply, .. } if self.handle.is_closed() => _ = reply.send(None),
+            Message::Send { delivery, message, reply } => _ = reply.send(Some(self.send(delivery, *message))),
+            Message::Cancel(cause, reply) => {
                 self.cancel(cause);
-                close_if_lost.disarm();
+                let _ = reply.send(());
             }
             Message::Continue(reply) => {
                 self.continue_cut_turn();
                 let _ = reply.send(());
             }
-            Message::SetUp(None) => self.finish_setup(),
-            Message::SetUp(Some(fault)) => self.fail_setup(&fault),
+            Message::SetUp => self.finish_setup(),
+            Message::SetupFailed(fault) => self.fail_setup(&fault),
             Message::Logged(Ok(_)) => self.pending_updates -= 1,
             // No restart mends a log that has failed for good, as one that was taken over has.
             Message::Logged(Err(SessionError::Store(_))) => self.stop(),
@@ -145,7 +141,8 @@ impl Actor for AgentActor {
 impl AgentActor {
     /// Between turns, does the next thing that the log calls for.
     fn advance(&mut self) {
-        if self.busy.is_none() || self.pending_updates > 0 || !matches!(self.phase, Phase::BetweenTurns) {
+        let is_ready = self.busy.is_some() && self.pending_updates == 0 && matches!(self.phase, Phase::BetweenTurns);
+        if !is_ready || self.handle.is_closed() {
             return;
         }
         let (is_open, has_work) = {
@@ -174,8 +171,8 @@ impl AgentActor {
 
     fn cancel(&mut self, cause: Cause) {
         let reason = cause.clone();
-        if let Phase::InTurn(driver) = &mut self.phase {
-            driver.cancel(&self.ctx, &self.session, reason);
+        if let Phase::InTurn(driver) = &self.phase {
+            driver.cancel(reason);
             self.update(Durability::Buffered, inbox::clear);
         } else {
             self.update(Durability::Synced, |state| closing::abort(state, reason));
@@ -264,12 +261,14 @@ impl AgentActor {
         self.watch_use();
     }
 
+    /// Fails the first load. Later on nobody waits, and the scope restarts up to its limit.
     fn fail_setup(&mut self, fault: &str) {
-        let cause = format!("a plugin could not set the agent up: {fault}");
-        let Phase::SettingUp(loader) = &mut self.phase else { return };
-        let Some(loader) = loader.take() else { return self.ctx.cell().crash(cause) };
-        let _ = loader.send(AgentError::Fault(cause.into()));
-        self.stop();
+        if let Phase::SettingUp(loader) = &mut self.phase
+            && let Some(loader) = loader.take()
+        {
+            let _ = loader.send(AgentError::Fault(format!("a plugin could not set the agent up: {fault}").into()));
+            self.stop();
+        }
     }
 
     fn watch_use(&self) {

@@ -1,9 +1,15 @@
 //! What only the store in memory can show: power cuts and full disks.
 
-use troupe_messages::session::Logged;
-use troupe_messages::store::Paused;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use troupe_messages::session::{Logged, Session};
+use troupe_messages::store::{Batch, Detail, Paused, Store, WriteError, Writer};
 
 use super::*;
+use crate::actor::{self, OpenLog};
+use crate::backend::Backend;
 
 #[tokio::test]
 async fn a_power_cut_keeps_exactly_what_was_acknowledged_as_synced() {
@@ -84,4 +90,39 @@ async fn a_crash_of_the_writer_loses_and_repeats_nothing() {
     assert!(stored.iter().map(|event| event.seq).eq(0..open.state().next_seq));
     assert_eq!(std::iter::from_fn(|| heard.try_recv().ok()).flatten().collect::<Vec<_>>(), stored);
     assert_eq!(open.actor().status().restarts, 0);
+}
+
+/// Takes one permit for each batch.
+struct SlowWriter(Box<dyn Writer>, Arc<Semaphore>);
+
+#[async_trait::async_trait]
+impl Writer for SlowWriter {
+    async fn append(&self, batch: Arc<Batch>) -> Result<(), WriteError> {
+        self.1.acquire().await.unwrap().forget();
+        self.0.append(batch).await
+    }
+}
+
+#[tokio::test]
+async fn a_store_that_outlasts_the_deadline_of_a_cleanup_still_gets_every_event() {
+    let kernel = troupe_kernel::Kernel::builder().undo_deadline(Duration::from_millis(10)).start().unwrap();
+    let store = MemoryStore::new();
+    kernel.root().provide::<dyn Store>(Arc::new(store.clone())).unwrap();
+    let permits = Arc::new(Semaphore::new(0));
+    let writer = Box::new(SlowWriter(store.create(header("s")).await.unwrap(), permits.clone()));
+    let log = OpenLog { header: header("s"), fold: Default::default(), state: State::default(), writer };
+    let backend = Arc::new(Backend::new(kernel.root().clone()));
+    let session = Session::new(Arc::new(actor::spawn(kernel.root(), backend, Arc::default(), log)));
+    let in_flight = session.append_all(Durability::Synced, begin(1));
+    session.append(reply("paid for", &[])).await.unwrap();
+    let before = session.state().clone();
+
+    let actor = kernel.root().cell().find("session").unwrap();
+    actor.crash("a test");
+    actor.wait_for(|status| status.restarts == 1).await;
+    permits.add_permits(10);
+
+    in_flight.await.unwrap();
+    assert_eq!(session.sync().await.unwrap(), before.next_seq);
+    assert_eq!(store.read(&"s".into(), Detail::All).await.unwrap().next_seq, before.next_seq);
 }
