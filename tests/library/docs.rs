@@ -1,4 +1,4 @@
-//! The manual: its links lead somewhere.
+//! The manual: its links lead somewhere, and its map of the code is true.
 
 use std::path::{Path, PathBuf};
 
@@ -52,5 +52,22 @@ fn every_link_and_anchor_resolves() -> Result<()> {
         }
     }
     assert!(checked > 100 && broken.is_empty(), "{broken:#?}");
+    Ok(())
+}
+
+#[test]
+fn the_architecture_page_names_real_files_and_quotes_real_code() -> Result<()> {
+    let read = |path: &str| std::fs::read_to_string(Path::new(ROOT).join(path));
+    let page = read("docs/architecture.md")?;
+    let example = read("examples/service.rs")?;
+    let blocks: Vec<_> = page.split("```rust\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
+    let files: Vec<_> = page.split('`').filter(|word| word.contains('/') && word.ends_with(".rs")).collect();
+    assert!(!blocks.is_empty() && !files.is_empty());
+    for block in blocks {
+        assert!(example.contains(block), "{block}");
+    }
+    for file in files {
+        assert!(read(file).is_ok(), "{file}");
+    }
     Ok(())
 }
