@@ -59,7 +59,8 @@ impl Presets {
         let presets = row.spawn(Spec::new("presets").on_limit(OnLimit::Persist), move |_| {
             std::future::ready(Ok(Self { row: owner.clone(), newest: HashMap::new() }))
         });
-        let (owner, address) = (row.clone(), presets.clone());
+        let owner = row.clone();
+        let address = presets.clone();
         row.on_parallel(move |_: Arc<Reloaded>| renew(owner.clone(), address.clone()));
         presets
     }
@@ -67,7 +68,8 @@ impl Presets {
     /// The row does the work, since a mount that was cut short would leave rows that nobody unloads.
     fn start_mount(row: &Ctx, name: String) -> Mount {
         let (done, mounted) = oneshot::channel();
-        let (owner, lost) = (row.clone(), format!("preset `{name}` was not mounted, since its registry failed"));
+        let owner = row.clone();
+        let lost = format!("preset `{name}` was not mounted, since its registry failed");
         row.detach(async move {
             let mounted =
                 async { mount(&owner, &name, owner.await_service::<dyn Loader>().await?.preset(&name)?).await };

@@ -127,7 +127,9 @@ impl Claim {
 
 impl Drop for ClaimGuard {
     fn drop(&mut self) {
-        let (database, id, token) = (self.presence.database.clone(), self.id.clone(), self.token);
+        let database = self.presence.database.clone();
+        let id = self.id.clone();
+        let token = self.token;
         // If the runtime ends first, so does its presence, which frees the session as well.
         self.presence.database.runtime.spawn(async move {
             let release = || query(RELEASE).bind(key(&id)).bind(token);

@@ -75,7 +75,8 @@ impl Database {
 
     /// A new connection, to a schema that is up to date.
     pub(crate) async fn connect(&self) -> Result<PgConnection, Failure> {
-        let (options, schema) = (self.options.clone(), self.schema.clone());
+        let options = self.options.clone();
+        let schema = self.schema.clone();
         let connecting = self.runtime.spawn(async move {
             let mut connection =
                 within(CONNECT_LIMIT, async { Ok(PgConnection::connect_with(&options).await?) }).await?;

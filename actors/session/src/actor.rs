@@ -101,7 +101,9 @@ pub(crate) fn spawn(owner: &Ctx, backend: Arc<Backend>, open: Arc<OpenSessions>,
     let mut last_progress: Option<watch::Receiver<Progress>> = None;
     let shared = published.clone();
     let actor = owner.spawn_actor(Spec::new("session").drain(), move |ctx: ActorCtx<SessionActor>| {
-        let (published, backend, store) = (shared.clone(), backend.clone(), store.clone());
+        let published = shared.clone();
+        let backend = backend.clone();
+        let store = store.clone();
         let first_fold = first_fold.take();
         let progress = watch::Sender::new(Progress::default());
         let earlier = last_progress.replace(progress.subscribe());

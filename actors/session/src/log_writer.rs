@@ -167,7 +167,8 @@ impl LogWriter {
     }
 
     fn call(&self, batch: Arc<Batch>, end: Seq) -> StoreCall {
-        let (store, given) = (self.store.clone(), batch.clone());
+        let store = self.store.clone();
+        let given = batch.clone();
         let outcome = async move {
             let outcome = AssertUnwindSafe(store.append(given)).catch_unwind().await;
             let panicked = |panic| Err(WriteError::Permanent(format!("the store {}", panic_text(panic)).into()));

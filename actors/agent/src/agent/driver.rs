@@ -59,7 +59,8 @@ impl Driver {
         let mut crashes = CrashCount::new(environment);
         let cancelled_by = Arc::new(OnceLock::new());
         let abort = AbortOnDrop { session: session.clone(), cancelled_by: cancelled_by.clone() };
-        let (token, result) = (cancel.clone(), outcome.clone());
+        let token = cancel.clone();
+        let result = outcome.clone();
         // The limit is on input, not on the agent: past it the turn fails and the agent lives on.
         let cell = ctx.task(Spec::new("driver").on_limit(OnLimit::Persist), move |ctx| {
             let _until_the_end = &abort;

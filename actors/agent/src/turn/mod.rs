@@ -138,7 +138,8 @@ impl Running {
 
     /// Chunks that a crash left behind must not be taken for part of the next reply.
     async fn note_lost_attempt(&self) -> Result<(), Fault> {
-        let (progress, at) = (self.progress(), self.at());
+        let progress = self.progress();
+        let at = self.at();
         if progress.in_step && !progress.replied {
             let failure = Failure::new(code::CRASHED, "the agent stopped before the reply was complete");
             self.session.append(AssistantAttempt::new(at.turn, at.step, Some(failure))).await?;

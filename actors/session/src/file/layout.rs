@@ -33,7 +33,8 @@ impl LogFile {
             // dsh's first format had no version in its name.
             let (version, extension) =
                 rest.strip_prefix('v').and_then(|rest| rest.split_once('.')).unwrap_or(("0", rest));
-            let (version, compression) = (version.parse().ok()?, Compression::of_extension(extension)?);
+            let version = version.parse().ok()?;
+            let compression = Compression::of_extension(extension)?;
             let filled = folder.join(&name).metadata().is_ok_and(|file| file.len() > 0);
             filled.then(|| Self { folder: folder.to_owned(), version, compression })
         });

@@ -94,7 +94,9 @@ pub(crate) fn load(file: &LogFile, detail: Detail) -> io::Result<Loaded> {
         None => {}
     }
     if let Some(Flaw::Damaged(why)) = own.flaw {
-        let (at, dropped, from) = (good.len(), rest.len(), loaded.next_seq);
+        let at = good.len();
+        let dropped = rest.len();
+        let from = loaded.next_seq;
         faults.push(format!("at byte {at}, {why}, which drops {dropped} bytes: all events from {from} on"));
     }
     loaded.damage = (!faults.is_empty()).then(|| faults.join("; "));

@@ -182,7 +182,8 @@ impl Rules {
             let position = self.surface.iter().position(|node| node.seq == seq);
             position.ok_or_else(|| format!("event {seq} is not on the surface"))
         };
-        let (first, last) = (find(range.start_seq)?, find(range.end_seq)?);
+        let first = find(range.start_seq)?;
+        let last = find(range.end_seq)?;
         require(first <= last, "its range runs backwards")?;
         let shadowed = &self.surface[first..=last];
         let (results, mut calls) = unpaired(shadowed.iter().map(|node| &*node.message));
@@ -206,7 +207,8 @@ impl Rules {
 
 /// The ids of the results whose call is not among `messages`, and of the calls whose result is not.
 fn unpaired<'a>(messages: impl IntoIterator<Item = &'a Message>) -> (Vec<&'a CallId>, Vec<&'a CallId>) {
-    let (mut results, mut calls) = (Vec::new(), Vec::new());
+    let mut results = Vec::new();
+    let mut calls = Vec::new();
     for message in messages {
         if let Some(answered) = &message.tool_call_id {
             match calls.iter().position(|call| *call == answered) {
