@@ -8,8 +8,8 @@ use agent_client_protocol::v1::schema::{
     CloseSessionRequest, CloseSessionResponse, ListSessionsRequest, ListSessionsResponse, LoadSessionRequest,
     McpServer, NewSessionRequest, ResumeSessionRequest, SessionInfo,
 };
-use troupe_client::{CANCEL_DEADLINE, Model, OpenOptions, Settings};
-use troupe_messages::agent::{Agent, Resume};
+use troupe_client::{CANCEL_DEADLINE, Error, Model, OpenOptions, Settings};
+use troupe_messages::agent::{Agent, AgentError, Resume};
 use troupe_messages::host::Host;
 use troupe_messages::ids::SessionId;
 use troupe_messages::llm::{CallConfig, DefaultModel};
@@ -64,7 +64,8 @@ impl Server {
             Ok(agent) => agent,
             Err(error) => {
                 self.open.send_modify(|open| _ = open.remove(id));
-                return Err(invalid(error));
+                let is_ours = matches!(error, Error::Kernel(_) | Error::Agent(AgentError::Fault(_)));
+                return Err(if is_ours { failed(error) } else { invalid(error) });
             }
         };
         agent.session().sync().await.map_err(failed)?;
