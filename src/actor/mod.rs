@@ -19,8 +19,11 @@ mod monitor;
 mod tool;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use actix::{ActorFutureExt, AsyncContext, AtomicResponse, Context, Handler, Recipient, ResponseFuture, WrapFuture};
+use futures::FutureExt;
+use futures::future::{BoxFuture, OptionFuture, Shared};
 use tokio::sync::oneshot;
 use troupe_messages::content::Message;
 use troupe_messages::ids::MessageId;
@@ -31,6 +34,9 @@ pub use self::tool::tool;
 #[cfg(doc)]
 use crate::Events;
 use crate::{AgentRef, Error, Result};
+
+/// How often a recipient is checked for having stopped, of which actix gives no notice.
+const LIVENESS_CHECK: Duration = Duration::from_secs(1);
 
 /// Queues a message as a turn of its own, as [`AgentRef::prompt`] does. The result comes once it is on disk.
 #[derive(Debug)]
@@ -85,29 +91,28 @@ pub struct AgentActor {
     agent: AgentRef,
     /// The asks that wait for the one that is being answered.
     queued: VecDeque<(Message, oneshot::Sender<Result<String>>)>,
-    is_asking: bool,
+    /// Completes once that one has its answer.
+    asking: Option<Shared<BoxFuture<'static, ()>>>,
 }
 
 impl AgentActor {
     /// An actor for `agent`, to be started as any other is.
     pub fn new(agent: AgentRef) -> Self {
-        Self { agent, queued: VecDeque::new(), is_asking: false }
+        Self { agent, queued: VecDeque::new(), asking: None }
     }
 
     fn ask_next(&mut self, context: &mut Context<Self>) {
-        let next = self.queued.pop_front();
-        self.is_asking = next.is_some();
-        let Some((message, reply)) = next else { return };
+        self.asking = None;
+        let Some((message, reply)) = self.queued.pop_front() else { return };
         let agent = self.agent.clone();
         let prompting = async move { agent.begin_ask(message, None).await };
         // The mailbox waits until the prompt is stored, so that a cancel that follows finds it.
         context.wait(prompting.into_actor(self).map(|ticket, actor, context| {
             let agent = actor.agent.clone();
             let answering = async move { Ok(agent.answer(&mut ticket?).await?.text) };
-            context.spawn(answering.into_actor(actor).map(|answer, actor, context| {
-                let _ = reply.send(answer);
-                actor.ask_next(context);
-            }));
+            let asking = answering.map(|answer| _ = reply.send(answer)).boxed().shared();
+            actor.asking = Some(asking.clone());
+            context.spawn(asking.into_actor(actor).map(|(), actor, context| actor.ask_next(context)));
         }));
     }
 }
@@ -131,7 +136,7 @@ impl Handler<Ask> for AgentActor {
     fn handle(&mut self, Ask(message): Ask, context: &mut Context<Self>) -> Self::Result {
         let (reply, answer) = oneshot::channel();
         self.queued.push_back((message, reply));
-        if !self.is_asking {
+        if self.asking.is_none() {
             self.ask_next(context);
         }
         Box::pin(async { answer.await.unwrap_or_else(|_| Err(Error::unanswered(Ending::Interrupted))) })
@@ -146,7 +151,14 @@ impl Handler<Cancel> for AgentActor {
             let _ = reply.send(Err(Error::unanswered(Ending::Aborted { reason: Cause::user() })));
         }
         let agent = self.agent.clone();
-        AtomicResponse::new(Box::pin(async move { agent.cancel().await }.into_actor(self)))
+        let asking = OptionFuture::from(self.asking.clone());
+        let cancelling = async move {
+            agent.cancel().await?;
+            // The ask is judged now, before a later prompt can pass for its answer.
+            asking.await;
+            Ok(())
+        };
+        AtomicResponse::new(Box::pin(cancelling.into_actor(self)))
     }
 }
 
@@ -156,5 +168,12 @@ impl Handler<Monitor> for AgentActor {
     fn handle(&mut self, Monitor(recipient): Monitor, _: &mut Context<Self>) {
         let client = self.agent.troupe.client();
         actix::spawn(monitor::run(client, self.agent.id().clone(), self.agent.events(), recipient));
+    }
+}
+
+/// Completes once the recipient's actor has stopped.
+async fn disconnected<M: actix::Message<Result: Send> + Send>(recipient: &Recipient<M>) {
+    while recipient.connected() {
+        tokio::time::sleep(LIVENESS_CHECK).await;
     }
 }

@@ -46,8 +46,8 @@ pub(super) async fn run(client: Client, agent: SessionId, mut events: Events, re
     let down = loop {
         tokio::select! {
             biased;
+            () = super::disconnected(&recipient) => return,
             event = events.recv() => match event {
-                _ if !recipient.connected() => return,
                 Some(Ok(logged)) => {
                     cell = cell.or_else(find_cell);
                     if let Some((kind, cause)) = failure(&logged.event) {

@@ -8,8 +8,6 @@ use serde::de::DeserializeOwned;
 use troupe_messages::tools::{Call, Output, Tool, ToolError};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-/// How often a call checks that its actor lives. actix can strand a message that is sent just as a mailbox closes.
-const LIVENESS_CHECK: Duration = Duration::from_secs(1);
 
 /// A tool whose calls are messages to one of the host's actors. The message's type gives the tool's schema, as with
 /// [`Tool::new`], and the handler's result is the call's.
@@ -32,15 +30,11 @@ where
     E: Into<ToolError> + Send,
 {
     let stopped = || ToolError::new("ACTOR_STOPPED", "the actor behind this tool stopped before it answered");
-    let disconnected = async {
-        while recipient.connected() {
-            tokio::time::sleep(LIVENESS_CHECK).await;
-        }
-    };
     tokio::select! {
         biased;
         result = recipient.send(message) => result.map_err(|_| stopped())?.map_err(Into::into),
-        () = disconnected => Err(stopped()),
+        // actix can strand a message that is sent just as a mailbox closes.
+        () = super::disconnected(&recipient) => Err(stopped()),
         () = call.cancel.cancelled() => Err(ToolError::new("ABORTED", "the call was cancelled; it may have taken effect")),
     }
 }

@@ -86,6 +86,7 @@ fn a_cancel_ends_the_asks_before_it_and_spares_the_next() -> anyhow::Result<()> 
 
         let cancelled = [agent.send(Ask::new("running")), agent.send(Ask::new("queued"))];
         agent.do_send(Cancel);
+        agent.do_send(Prompt::new("last"));
         let last = agent.send(Ask::new("last"));
 
         for ask in cancelled {

@@ -8,7 +8,7 @@ use troupe_messages::log::Draft;
 use troupe_messages::machine::Machine;
 use troupe_messages::session::State;
 
-use crate::settings::{Current, Settings, with_model};
+use crate::settings::{Current, Model, Settings, with_model};
 use crate::{Client, Error, Result};
 
 /// Which session to open, and how.
@@ -87,7 +87,9 @@ impl Client {
         self.check_stored(&id, workspace.as_deref()).await?;
         let agents = self.agents().await?;
         if how == Some(Resume::Repair) {
-            // Nothing runs, so the settings can follow the load, and the log is read once.
+            // A refusal should come before the repair. Most need no reading of the log, which would double the load.
+            let builds_on_log = settings.budget.is_some() || matches!(settings.model, Some(Model::Name(_)));
+            self.check(&settings, &Current::of(&self.stored(&id, builds_on_log).await?)).await?;
             let agent = agents.resume(&id, Resume::Repair, records).await?;
             let configured = self.configure(agent.clone(), settings).await;
             if configured.is_err() {

@@ -114,6 +114,8 @@ impl Client {
             };
             self.check_budget(&budget, &model)?;
             records.push(budget.into());
+        } else if settings.model.is_some() && current.budget.max_cost.is_some() {
+            self.check_budget(&current.budget, &model)?;
         }
         if let Some(schema) = settings.output_schema.clone().filter(|schema| *schema != current.schema) {
             records.push(OutputSchema::new(check_schema(schema).await?).into());

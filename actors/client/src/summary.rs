@@ -10,8 +10,8 @@ use troupe_messages::log::{Event, Record};
 use troupe_messages::plan::PlanModeSet;
 use troupe_messages::policy::{ApprovalAsked, ApprovalDecided, Mode, ModeSet};
 use troupe_messages::records::{
-    ActorRestarted, AssistantChunk, AssistantMessage, EndSeed, Ending, InboxSpliced, Queue, RequestContext, TurnEnd,
-    TurnStart, UserMessage,
+    ActorRestarted, AssistantChunk, AssistantMessage, Cause, EndSeed, Ending, InboxSpliced, Queue, RequestContext,
+    TurnEnd, TurnStart, UserMessage,
 };
 use troupe_messages::session::Queued;
 use troupe_messages::store::Title;
@@ -130,12 +130,17 @@ impl Summary {
         // A paused run holds the session up, whoever started it.
         let paused = runs.iter().rfind(|run| run.stop_reason == Some(StopReason::Budget));
         let run = paused.or_else(|| runs.iter().rfind(|run| Some(&run.run_id) == task.run.as_ref()));
+        // A cancel that finds the agent waiting for its children ends no turn of its own.
+        let later = self.own.children.values().filter(|child| child.settled_at > self.ended_at);
+        let cancelled = later
+            .filter_map(|child| child.ending.as_ref())
+            .find(|it| **it == Ending::Aborted { reason: Cause::parent() });
         Facts {
             unfinished: self.in_turn || has_input || self.is_delegating(),
             awaiting_approval: approvals.last().map(|asked| asked.tool_name.clone()),
             is_workflow: run.is_some(),
             report: run.and_then(|run| run.report.clone()),
-            ending: self.ending.clone(),
+            ending: cancelled.filter(|_| self.ending == Some(Ending::Completed)).or(self.ending.as_ref()).cloned(),
             blocked_goal: task.blocked_goal.clone(),
             lacks_value: task.wants_value && !task.has_value,
             ..Facts::default()

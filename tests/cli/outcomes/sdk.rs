@@ -1,5 +1,6 @@
 use serde_json::json;
 use troupe_lab::outcomes::{Outcome, Task};
+use troupe_lab::{Reply, script};
 
 #[test]
 fn a_wait_names_each_outcome_and_never_gives_an_earlier_answer() {
@@ -34,4 +35,23 @@ fn a_wait_names_each_outcome_and_never_gives_an_earlier_answer() {
         assert_eq!([&result["outcome"], &result["text"]], [expected.name(), case.text]);
         assert!(result["cause"].as_str().unwrap_or_default().contains(case.cause), "{result}");
     });
+}
+
+#[test]
+fn a_task_that_is_cancelled_or_closed_while_only_its_subagent_works_is_not_done() {
+    let (provider, world) = crate::world();
+    let sdk = world.sdk();
+    let end = |id: &str, method: &str| {
+        let child = script("child", [Reply::empty().held("never")]);
+        let spawn = Reply::call("subagent", json!({"description": "look", "prompt": child}));
+        sdk.prompt(id, &script("root", [spawn, Reply::text("I started a helper")]));
+        assert_eq!(sdk.wait_turns(id, 1), ["completed"]);
+        provider.wait_held(1);
+        let waiting = sdk.send("session/wait", json!({"sessionId": id}));
+        sdk.call(method, json!({"sessionId": id}));
+        sdk.response(waiting)
+    };
+
+    assert_eq!(end("cancelled", "session/cancel").unwrap()["outcome"], "stopped");
+    assert_eq!(end("closed", "session/close").unwrap_err().code, -32008);
 }

@@ -32,6 +32,26 @@ fn a_stored_session_must_be_resumed_once_and_its_repair_is_not_notified() {
 }
 
 #[test]
+fn a_resume_with_bad_settings_leaves_the_work_unfinished() {
+    let (provider, world) = world();
+    kill_in_mid_turn(&provider, &world);
+    let sdk = world.sdk();
+
+    assert_eq!(code(&sdk, "session/resume", json!({"sessionId": "s", "outputSchema": {"type": 5}})), -32602);
+
+    assert_eq!(sdk.call("session/list", json!({"unfinished": true}))["sessions"][0]["id"], "s");
+}
+
+#[test]
+fn a_model_without_a_price_is_refused_under_a_limit_on_cost() {
+    let (_provider, world) = world();
+    let sdk = world.sdk();
+    sdk.call("session/create", json!({"sessionId": "s", "budget": {"maxCost": 1}}));
+
+    assert_eq!(code(&sdk, "session/configure", json!({"sessionId": "s", "model": "openai/unknown"})), -32006);
+}
+
+#[test]
 fn resume_can_continue_the_open_turn() {
     let (provider, world) = world();
     kill_in_mid_turn(&provider, &world);

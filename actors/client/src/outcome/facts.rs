@@ -1,16 +1,18 @@
 //! What a log says of one task.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use serde_json::Value;
 use troupe_messages::agent::{OutputSchema, StructuredOutput};
 use troupe_messages::goal::{GoalChanged, Phase};
-use troupe_messages::ids::{MessageId, RunId, Seq};
+use troupe_messages::ids::{MessageId, RunId, Seq, SessionId};
 use troupe_messages::log::{Event, Record};
 use troupe_messages::policy::{ApprovalAsked, ApprovalDecided};
 use troupe_messages::records::{Cause, Ending};
 use troupe_messages::session::State;
-use troupe_messages::workflow::{Report, RunStart, has_open_run};
+use troupe_messages::subagent::{ChildQueued, ChildSettled};
+use troupe_messages::workflow::{Report, RunEnd, RunStart, StopReason, has_open_run};
 
 /// Something that a person asked of an agent. It names a place in the log, so no earlier answer can pass for its own.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -112,11 +114,13 @@ impl Facts {
         // If it was queued behind another prompt, that one's answer lies between.
         let answered_from = state.last_prompt.unwrap_or(0).max(from);
         let value = since::<StructuredOutput>(state, answered_from).map(|output| output.value);
-        let ending = if state.at.turn < turn {
+        let ending = match &state.ending {
             // A cancel took the prompt out of the inbox before its turn began.
-            Some(Ending::Aborted { reason: Cause::user() })
-        } else {
-            state.ending.clone()
+            _ if state.at.turn < turn => Some(cancelled()),
+            Some(Ending::Completed) => {
+                children_cut_short(state, from).or_else(|| runs_cut_short(state, from)).or(Some(Ending::Completed))
+            }
+            other => other.clone(),
         };
         Self {
             unfinished: state.has_work(),
@@ -128,6 +132,62 @@ impl Facts {
             ..Self::default()
         }
     }
+}
+
+fn cancelled() -> Ending {
+    Ending::Aborted { reason: Cause::user() }
+}
+
+/// The records of one type that this session wrote, each with its seq.
+fn own_records<R: Record>(state: &State) -> impl Iterator<Item = (Seq, R)> {
+    let own = state.events::<R>().iter().filter(|event| event.seq >= state.own_from);
+    own.filter_map(|event| Some((event.seq, event.parse()?)))
+}
+
+/// Whether the model has taken a step since event `seq`.
+fn was_heard(state: &State, seq: Seq) -> bool {
+    state.history.last().is_some_and(|node| node.seq > seq)
+}
+
+/// A turn may complete while subagents work on for it. If the model never got their reports, this is why.
+fn children_cut_short(state: &State, from: Seq) -> Option<Ending> {
+    let mut given = HashMap::<SessionId, usize>::new();
+    let mut awaited = HashMap::new();
+    for (seq, queued) in own_records::<ChildQueued>(state) {
+        let count = given.entry(queued.child_id.clone()).or_default();
+        *count += 1;
+        if queued.notify && seq >= from {
+            awaited.insert(queued.child_id, *count);
+        }
+    }
+    if awaited.is_empty() {
+        return None;
+    }
+    for (seq, settled) in own_records::<ChildSettled>(state) {
+        if awaited.get(&settled.child_id).is_none_or(|count| settled.through < *count) {
+            continue;
+        }
+        if was_heard(state, seq) {
+            awaited.remove(&settled.child_id);
+        } else if matches!(settled.outcome.ending, Ending::Aborted { .. }) {
+            return Some(cancelled());
+        }
+    }
+    (!awaited.is_empty()).then_some(Ending::Interrupted)
+}
+
+/// Likewise for the workflows that the model started in the background.
+fn runs_cut_short(state: &State, from: Seq) -> Option<Ending> {
+    let mut runs = own_records::<RunStart>(state).filter(|(seq, start)| *seq >= from && start.background);
+    runs.find_map(|(_, start)| {
+        let ended = own_records::<RunEnd>(state).find(|(_, RunEnd(report))| report.run_id == start.run_id);
+        match Report::of(state, &start.run_id) {
+            _ if ended.is_some_and(|(seq, _)| was_heard(state, seq)) => None,
+            Some(Report { stop_reason: StopReason::Budget, error: Some(error), .. }) => Some(Ending::Budget { error }),
+            Some(Report { stop_reason: StopReason::Cancelled, .. }) => Some(cancelled()),
+            _ => Some(Ending::Interrupted),
+        }
+    })
 }
 
 /// The newest record of one type, unless it is older than `from`.
