@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::{SetOnce, watch};
+use tokio::sync::{SetOnce, oneshot, watch};
 use troupe_kernel::{Actor, ActorCtx, Address, Ctx, Fault, Mounted, OnLimit, Reply, Roster, Row, Service, Spec};
 use troupe_messages::agent::Agents;
 use troupe_messages::host::{App, Host, Loader, Reloaded};
@@ -33,8 +33,15 @@ pub(crate) async fn boot(
     root.provide(host.clone())?;
     root.register(troupe_machine::local(host.clone()))?;
     let sources = watch::Sender::new(absolute([usual_sources(&loader, &host), files].concat()).collect());
-    let staged = watch::Sender::default();
-    let shared = Arc::new(Shared { root: root.clone(), loader, host, roster: SetOnce::new(), sources, staged });
+    let shared = Arc::new(Shared {
+        root: root.clone(),
+        loader,
+        host,
+        roster: SetOnce::new(),
+        sources,
+        staged: watch::Sender::default(),
+        presets_in_use: watch::Sender::default(),
+    });
     let own = shared.clone();
     let spec = Spec::new("loader").on_limit(OnLimit::Persist);
     let reloader = root.spawn_actor(spec, move |ctx| Reloader::start(ctx, own.clone()));
@@ -56,6 +63,8 @@ struct Shared {
     sources: watch::Sender<BTreeSet<PathBuf>>,
     /// While a reload is applied, the presets as it read them. Their files may be half written by now.
     staged: watch::Sender<Presets>,
+    /// These are checked before a reload changes anything.
+    presets_in_use: watch::Sender<BTreeSet<String>>,
 }
 
 struct Handle {
@@ -113,8 +122,6 @@ struct Reloader {
     ctx: ActorCtx<Self>,
     shared: Arc<Shared>,
     roster: Arc<Roster>,
-    /// These are checked before a reload changes anything. After a restart, the next reload names them again.
-    presets_in_use: BTreeSet<String>,
     /// The first is under way.
     requests: VecDeque<Request>,
 }
@@ -125,7 +132,7 @@ impl Actor for Reloader {
     fn handle(&mut self, message: Message) {
         match message {
             Message::PresetRead { in_use, files } => {
-                self.presets_in_use.extend(in_use);
+                self.shared.presets_in_use.send_modify(|names| names.extend(in_use));
                 self.add_sources(files);
             }
             Message::Reload(request) => {
@@ -151,7 +158,7 @@ impl Reloader {
     async fn start(ctx: ActorCtx<Self>, shared: Arc<Shared>) -> Result<Self, Fault> {
         shared.staged.send_replace(Presets::new());
         let roster = shared.roster.wait().await.clone();
-        Ok(Self { ctx, shared, roster, presets_in_use: BTreeSet::new(), requests: VecDeque::new() })
+        Ok(Self { ctx, shared, roster, requests: VecDeque::new() })
     }
 
     fn add_sources(&self, files: Vec<PathBuf>) {
@@ -165,7 +172,7 @@ impl Reloader {
 
     fn read(&self) {
         let shared = self.shared.clone();
-        let presets = self.presets_in_use.clone();
+        let presets = shared.presets_in_use.borrow().clone();
         let reading = tokio::task::spawn_blocking(move || {
             let mut files = Vec::new();
             let config = shared.config(&presets, &mut files);
@@ -191,7 +198,10 @@ impl Reloader {
             root.parallel(Reloaded::new(changed.clone())).await?;
             Ok(Some(changed))
         };
-        self.ctx.pipe(async move { Message::Applied(applying.await) });
+        // Once begun, it must reach the presets too, even if this actor crashes.
+        let (reply, applied) = oneshot::channel();
+        self.shared.root.detach(async move { drop(reply.send(applying.await)) });
+        self.ctx.pipe(async move { Message::Applied(applied.await.unwrap_or_else(|lost| Err(lost.into()))) });
     }
 
     fn finish(&mut self, outcome: Outcome) {

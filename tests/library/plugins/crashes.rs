@@ -148,8 +148,10 @@ async fn a_crash_of_the_loader_fails_that_reload_and_the_next_one_works() -> Res
         ctx.on_parallel(move |_: Arc<Reloaded>| {
             let _ = reloading.send(());
             let gate = gate.clone();
+            let finished = reloading.clone();
             async move {
                 gate.notified().await;
+                let _ = finished.send(());
                 Ok(())
             }
         });
@@ -164,6 +166,9 @@ async fn a_crash_of_the_loader_fails_that_reload_and_the_next_one_works() -> Res
         loader.crash("a test");
     });
     assert!(interrupted.is_err_and(|error| error.to_string().contains("`loader` stopped before it replied")));
+    // What had begun is finished all the same.
+    resume.notify_one();
+    tokio::time::timeout(std::time::Duration::from_secs(30), reloads.recv()).await?;
 
     scratch.save("a.js", &saying("a", "three"));
     let (changed, ()) = tokio::join!(troupe.reload(), async {
@@ -212,7 +217,7 @@ fn crash_at_the_next_call(troupe: &Troupe, cell: Cell) {
 }
 
 #[tokio::test]
-async fn no_call_gets_past_a_hook_while_its_row_its_reader_or_the_agents_scope_restarts() -> Result<()> {
+async fn no_call_gets_past_a_hook_while_its_actors_or_the_agents_scope_restarts() -> Result<()> {
     for path in ["hooks", "trust", "project-hooks", "scope"] {
         let scratch = Scratch::new();
         let troupe = scratch.with_project_guard()?.start().await?;
@@ -230,17 +235,21 @@ async fn no_call_gets_past_a_hook_while_its_row_its_reader_or_the_agents_scope_r
 }
 
 #[tokio::test]
-async fn a_guard_whose_file_was_emptied_still_denies_after_a_crash_of_its_reader() -> Result<()> {
-    let scratch = Scratch::new();
-    let troupe = scratch.with_project_guard()?.start().await?;
-    let agent = troupe.agent().create().await?;
-    std::fs::write(scratch.workspace().join(".claude/settings.json"), r#"{"hooks": {}}"#)?;
-    crash_at_the_next_call(&troupe, actor(&troupe, "project-hooks")?);
+async fn a_guard_whose_file_was_emptied_still_denies_after_a_restart_or_a_reload() -> Result<()> {
+    for path in ["project-hooks", "hooks", "scope"] {
+        let scratch = Scratch::new();
+        let troupe = scratch.with_project_guard()?.start().await?;
+        let agent = troupe.agent().create().await?;
+        std::fs::write(scratch.workspace().join(".claude/settings.json"), "{}")?;
+        crash_at_the_next_call(&troupe, actor(&troupe, path)?);
+        let write = async || call(&agent, "write", json!({ "file_path": "file", "content": "x" })).await;
 
-    let result = call(&agent, "write", json!({ "file_path": "file", "content": "x" })).await?;
-
-    assert!(result.contains("has changed since the folder was trusted"), "{result}");
-    assert!(!scratch.workspace().join("file").exists());
-    troupe.shutdown().await;
+        assert!(write().await?.starts_with("Error"), "{path}");
+        assert!(write().await?.contains("has changed since the folder was trusted"), "{path}");
+        agent.close().await?;
+        assert!(write().await?.contains("has changed since the folder was trusted"), "{path}");
+        assert!(!scratch.workspace().join("file").exists(), "{path}");
+        troupe.shutdown().await;
+    }
     Ok(())
 }

@@ -58,10 +58,10 @@ impl Listeners {
         if first && step.messages.is_empty() {
             return next.run(step).await;
         }
-        if first {
+        if first && agent.parent().is_none() {
             for source in &self.hooks.sources {
                 // The user may have trusted the folder meanwhile. If not, they have been told.
-                let _ = source.refresh().await;
+                let _ = source.refresh(&self.hooks.shared).await;
             }
         }
         let mut context = self.start(&agent).await;

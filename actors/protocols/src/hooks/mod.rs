@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::sync::watch;
 use troupe_kernel::{Ctx, Entry, Fault, Plugin};
 use troupe_messages::agent::{Agent, Setup};
 use troupe_messages::host::Host;
@@ -23,7 +24,7 @@ use self::events::Listeners;
 use self::runner::Hooks;
 use self::settings::Settings;
 pub(crate) use self::settings::events_in;
-use self::source::{ProjectFile, Source};
+use self::source::{Source, Trusted};
 use crate::layout::Layout;
 use crate::project::{self, MAX_FILE_BYTES, Warnings};
 use crate::settings::PROJECT_FILES;
@@ -44,6 +45,9 @@ pub(crate) struct ClaudeCodeHooks {
     stderr_summary_max_chars: Option<usize>,
     /// Run hooks inside the agent's sandbox.
     sandbox: bool,
+    /// It stays in force through a restart of the row or of an agent. To forget a guard would be to switch it off.
+    #[serde(skip)]
+    trusted: watch::Sender<Trusted>,
 }
 
 impl Plugin for ClaudeCodeHooks {
@@ -115,6 +119,14 @@ fn unusable(file: &Path, why: &dyn std::fmt::Display) -> String {
     format!("cannot use the hooks in {}: {why}", file.display())
 }
 
+async fn may_have_hooks(path: &Path) -> bool {
+    if !path.exists() {
+        return false;
+    }
+    let content = project::read_async(path).await.ok().and_then(|bytes| project::object(&bytes).ok());
+    content.is_none_or(|content| events_in(&content).is_some())
+}
+
 impl Shared {
     fn parse(&self, file: &Path, bytes: &[u8]) -> Result<Settings, String> {
         let settings = Settings::parse(bytes).map_err(|why| unusable(file, &why))?;
@@ -128,22 +140,21 @@ impl Shared {
         let ctx = agent.ctx();
         let row = self.ctx.cell().path();
         let of_parent = |parent: &Agent| Some(parent.ctx().entries::<Installed>().named(&row)?.hooks.clone());
-        let sources = match agent.parent().and_then(of_parent) {
-            Some(hooks) => hooks.sources.iter().map(|source| source.inherit(&ctx)).collect(),
+        let hooks = match agent.parent().and_then(of_parent) {
+            Some(hooks) => hooks,
             // A child also gets here while its parent's scope restarts, and must be guarded all the same.
-            None => self.sources(&agent).await?,
+            None => Arc::new(Hooks { sources: self.sources(&agent).await?, shared: self }),
         };
-        if sources.is_empty() {
+        if hooks.sources.is_empty() {
             return Ok(());
         }
-        let hooks = Arc::new(Hooks { shared: self, sources });
         ctx.register(Installed { row, hooks: hooks.clone() })?;
         Listeners::install(hooks, &agent);
         Ok(())
     }
 
     /// Only `stat`s happen here unless a file exists: a hop to the blocking pool would cost more.
-    async fn sources(self: &Arc<Self>, agent: &Agent) -> Result<Vec<Source>, Fault> {
+    async fn sources(&self, agent: &Agent) -> Result<Vec<Source>, Fault> {
         let ctx = agent.ctx();
         let named = ctx.entries::<Named>();
         let is_free = |file: &Path| !named.iter().any(|named| Path::new(&named.0) == file);
@@ -153,21 +164,20 @@ impl Shared {
             return Ok(sources);
         }
         if !self.own.hooks.is_empty() && (is_explicit || is_free(&self.file)) {
-            sources.push(Source::new(&ctx, self.own.clone(), None));
+            sources.push(Source::User);
         }
         if is_explicit {
             return Ok(sources);
         }
         for folder in &Layout::of_root(agent).with_claude {
             let paths = PROJECT_FILES.map(|file| folder.join(file));
-            for path in paths.into_iter().filter(|path| *path != self.file && is_free(path) && path.exists()) {
-                let content = project::read_async(&path).await.ok().and_then(|bytes| project::object(&bytes).ok());
-                if content.is_some_and(|content| events_in(&content).is_none()) {
+            for path in paths.into_iter().filter(|path| *path != self.file && is_free(path)) {
+                let source = Source::Project { folder: folder.clone(), path: path.clone() };
+                // Guards that are in force stay so if their file is emptied or removed.
+                if source.settings(self).is_none() && !may_have_hooks(&path).await {
                     continue;
                 }
-                let file = ProjectFile { shared: self.clone(), folder: folder.clone(), path: path.clone() };
-                let source = Source::new(&ctx, Arc::default(), Some(Arc::new(file)));
-                if let Err(fault) = source.refresh().await {
+                if let Err(fault) = source.refresh(self).await {
                     // A trusted file that is malformed fails the agent: it may hold guards.
                     self.warnings.skipped(agent, "hooks", &path, &*fault.downcast::<Untrusted>()?);
                 }

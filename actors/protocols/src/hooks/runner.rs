@@ -42,7 +42,7 @@ impl<'a> Event<'a> {
     }
 }
 
-/// The hooks of one agent.
+/// The hooks of one tree of agents.
 pub(super) struct Hooks {
     pub(super) shared: Arc<Shared>,
     pub(super) sources: Vec<Source>,
@@ -54,8 +54,9 @@ impl Hooks {
         let mut answer = Answer::default();
         let mut seen = HashSet::new();
         let mut running = Vec::new();
-        for source in self.sources.iter().filter(|source| !event.matches(&source.settings()).is_empty()) {
-            let settings = match source.refresh().await {
+        let is_due = |known: Arc<Settings>| !event.matches(&known).is_empty();
+        for source in self.sources.iter().filter(|source| source.settings(&self.shared).is_some_and(is_due)) {
+            let settings = match source.refresh(&self.shared).await {
                 Ok(settings) => settings,
                 // Or else an agent could switch a guard off by touching its file.
                 Err(why) => {

@@ -136,7 +136,10 @@ async fn before_step(agent: &Agent) -> Result<(), Fault> {
     {
         servers.read_newly_trusted(agent).await?;
     }
-    let connections = acquire(&ctx).await?;
+    let connections = match registrar::offered(&ctx, &wanted(&ctx)) {
+        Some(connections) => connections,
+        None => acquire(&ctx).await?,
+    };
     if connections.is_empty() && ctx.find::<Registrar>().is_none() {
         return Ok(());
     }
@@ -144,7 +147,7 @@ async fn before_step(agent: &Agent) -> Result<(), Fault> {
         let connections = acquire(&ctx).await?;
         Ok(Registrar::start(ctx, connections).await)
     });
-    Ok(registrar::update(&registrar, agent, connections).await?)
+    Ok(registrar::update(&registrar, &ctx, agent, connections).await?)
 }
 
 impl AgentServers {

@@ -85,6 +85,10 @@ impl Connection {
         }
     }
 
+    pub(super) fn settings(&self) -> &Settings {
+        &self.shared.settings
+    }
+
     pub(super) fn cell(&self) -> &Cell {
         &self.cell
     }

@@ -1,4 +1,4 @@
-//! The connections that agents share. Agents ask for theirs at every step, so a pool that has restarted fills again.
+//! The connections that agents share. An agent whose connection has ended asks again, so a restarted pool refills.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -67,7 +67,8 @@ impl Pool {
     /// Stops each server that thereby loses its last holder.
     fn release_except(&mut self, holder: &Holder, kept: &[Settings]) {
         let is_unused = |settings: &Settings, pooled: &mut Pooled| {
-            !kept.contains(settings) && pooled.holders.remove(holder) && pooled.holders.is_empty()
+            let is_released = pooled.holders.contains(holder) && !kept.contains(settings);
+            is_released && pooled.holders.remove(holder) && pooled.holders.is_empty()
         };
         for (_, unused) in self.connections.extract_if(is_unused) {
             unused.connection.cell().request_stop();

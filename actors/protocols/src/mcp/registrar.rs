@@ -7,6 +7,7 @@ use troupe_messages::agent::Agent;
 use troupe_messages::prompt::Section;
 use troupe_text::plain;
 
+use super::config::Settings;
 use super::connection::Connection;
 use super::listing::Listing;
 use super::{resources, tools};
@@ -34,9 +35,32 @@ pub(super) struct Registration {
     owner: Cell,
 }
 
-/// Brings the tools up to date, for a step of `agent` that is about to begin.
+/// The listing of a server whose tools are registered in a scope. Steps read this, and ask only after a change.
+struct Offer {
+    server: Connection,
+    listing: Arc<Listing>,
+}
+
+impl Entry for Offer {
+    fn name(&self) -> &str {
+        self.server.name()
+    }
+}
+
+/// The running connections whose tools `scope` has, if there is one for each of `wanted`.
+pub(super) fn offered(scope: &Ctx, wanted: &[Settings]) -> Option<Vec<Connection>> {
+    let offers = scope.entries::<Offer>();
+    let find = |settings: &Settings| {
+        let server = &offers.named(&settings.server.name)?.server;
+        (server.settings() == settings && !server.cell().status().state.is_final()).then(|| server.clone())
+    };
+    wanted.iter().map(find).collect()
+}
+
+/// Brings the tools in the registrar's `scope` up to date, for a step of `agent` that is about to begin.
 pub(super) async fn update(
     registrar: &Address<Registrar>,
+    scope: &Ctx,
     agent: &Agent,
     servers: Vec<Connection>,
 ) -> Result<(), Error> {
@@ -45,6 +69,13 @@ pub(super) async fn update(
         if server.listing().has_resources {
             resources::offer(agent);
         }
+    }
+    let offers = scope.entries::<Offer>();
+    let is_current = |server: &Connection| {
+        offers.named(server.name()).is_some_and(|offer| Arc::ptr_eq(&offer.listing, &server.listing()))
+    };
+    if !servers.is_empty() && servers.iter().all(is_current) {
+        return Ok(());
     }
     registrar.ask(|reply| Message::Update(servers, reply)).await
 }
@@ -106,7 +137,7 @@ impl Registration {
     }
 }
 
-fn register(ctx: &Ctx, server: &Connection, listing: &Listing) {
+fn register(ctx: &Ctx, server: &Connection, listing: &Arc<Listing>) {
     let mut first = None;
     // In an agent's own scope, the preset's restrictions would not apply by themselves.
     for tool in tools::of(server, listing).filter(|tool| ctx.scope().admits(tool)) {
@@ -122,4 +153,5 @@ fn register(ctx: &Ctx, server: &Connection, listing: &Listing) {
     }
     // A row has made its server known already.
     let _ = ctx.register(server.clone());
+    let _ = ctx.register(Offer { server: server.clone(), listing: listing.clone() });
 }

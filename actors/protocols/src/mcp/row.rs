@@ -116,11 +116,13 @@ fn keep_tools_registered(ctx: &Ctx, server: Connection) {
     let servers = vec![server];
     let at_start = servers.clone();
     let registrar = ctx.spawn_actor(registrar::NAME, move |ctx| Registrar::start(ctx, at_start.clone()).map(Ok));
+    let row = ctx.clone();
     ctx.optional().around(move |assembly: Assembly, next: Next<Assembly>| {
         let registrar = registrar.clone();
+        let row = row.clone();
         let servers = servers.clone();
         async move {
-            registrar::update(&registrar, &assembly.agent, servers).await?;
+            registrar::update(&registrar, &row, &assembly.agent, servers).await?;
             next.run(assembly).await
         }
     });
