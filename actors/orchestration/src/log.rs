@@ -3,7 +3,7 @@
 use tokio::sync::oneshot;
 use troupe_messages::agent::Agent;
 use troupe_messages::log::{Draft, Event, Record};
-use troupe_messages::session::{Durability, Session, State};
+use troupe_messages::session::{Durability, Session, SessionError, State};
 use troupe_messages::tools::ToolError;
 
 /// The events of one type that this session itself wrote, without parsing them.
@@ -17,9 +17,13 @@ pub(crate) fn closed_turns(state: &State) -> u32 {
     state.at.turn - u32::from(state.open.is_some())
 }
 
-/// Waits until the agent's state shows the appends that are queued now. If its log has failed, it never will.
-pub(crate) async fn barrier(agent: &Agent) {
-    let _ = agent.session().append_all(Durability::Buffered, Vec::new()).await;
+/// Waits until the agent's state shows the appends that are queued now. It is an error only if the log has failed for
+/// good, so that the state never will. A session that restarts takes its agent's scope along.
+pub(crate) async fn barrier(agent: &Agent) -> Result<(), SessionError> {
+    match agent.session().append_all(Durability::Buffered, Vec::new()).await {
+        Err(failure @ SessionError::Store(_)) => Err(failure),
+        _ => Ok(()),
+    }
 }
 
 /// Appends what `decide` makes of the state at that very moment, or gives its refusal.

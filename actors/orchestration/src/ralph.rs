@@ -120,7 +120,7 @@ impl Ralph {
     }
 
     async fn round(&self, call: &Call, round: u32, prompt: String) -> Result<Outcome, ToolError> {
-        let id = child_id(call, round);
+        let id = child_id(call.agent.id(), &call.id, round);
         let mut child = NewChild::new(id.clone(), format!("Ralph round {round}"), prompt);
         child.provider.clone_from(&self.subagent_provider);
         child.schema = Some(schema_of::<Report>());

@@ -1,14 +1,13 @@
 //! Names and texts that several plugins derive alike.
 
-use troupe_messages::ids::SessionId;
-use troupe_messages::tools::Call;
+use troupe_messages::ids::{CallId, SessionId};
 use uuid::Uuid;
 
 /// The id of a child that `call` starts. It is the same when a crash repeats the call, so the repeat
 /// finds that child instead of making another.
-pub(crate) fn child_id(call: &Call, number: u32) -> SessionId {
-    let parent = Uuid::new_v5(&Uuid::NAMESPACE_OID, call.agent.id().as_str().as_bytes());
-    Uuid::new_v5(&parent, format!("{number}/{}", call.id).as_bytes()).to_string().into()
+pub(crate) fn child_id(parent: &SessionId, call: &CallId, number: u32) -> SessionId {
+    let parent = Uuid::new_v5(&Uuid::NAMESPACE_OID, parent.as_str().as_bytes());
+    Uuid::new_v5(&parent, format!("{number}/{call}").as_bytes()).to_string().into()
 }
 
 /// At most `limit` characters of `text`, and a line that says if more was left out.

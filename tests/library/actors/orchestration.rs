@@ -8,7 +8,8 @@ use troupe::Troupe;
 use troupe::kernel::{Cell, Next, State};
 use troupe::messages::llm::Request;
 use troupe::messages::log::Draft;
-use troupe::messages::records::Ending;
+use troupe::messages::records::{Cause, Ending};
+use troupe::messages::subagent::Subagents;
 use troupe::testing::{Gate, MemoryStore, Reply};
 
 use crate::orchestration::{Cast, data, ending, notices, slots, spawn};
@@ -169,6 +170,101 @@ async fn a_cancel_stops_every_child_though_their_actor_is_down() -> Result<()> {
 
     assert_eq!(gate.held(), 0);
     assert_eq!(notices(&root).await?.iter().filter(|notice| notice.contains("stopped by its parent")).count(), 5);
+    Ok(())
+}
+
+/// Makes every later write to the log of the agent `top` fail for good.
+fn remove_top_log(scratch: &Scratch) -> Result<()> {
+    let project =
+        std::fs::read_dir(scratch.home().join("sessions"))?.flatten().find(|it| it.path().join("top").exists());
+    Ok(std::fs::remove_dir_all(project.context("the log exists")?.path().join("top"))?)
+}
+
+#[tokio::test]
+async fn children_stop_spending_once_their_charges_can_no_longer_be_logged() -> Result<()> {
+    let gate = Gate::new();
+    let held = gate.clone();
+    let cast = Cast::new(move |cue| match (cue.who, cue.step) {
+        ("root", 0) => spawn("child", 1),
+        ("root", _) => Reply::say("noted"),
+        (_, step @ ..30) => Reply::call("list_agents", json!({})).and_say(step.to_string()).held(&held),
+        _ => Reply::say("done"),
+    });
+    let scratch = Scratch::new();
+    let troupe = scratch.builder().scripted(cast.model.clone()).start().await?;
+    let root = troupe.agent().id("top").max_steps(10).create().await?;
+    let agent = root.load().await?;
+    let mut events = root.events();
+    root.prompt("go").await?;
+    while futures::StreamExt::next(&mut events).await.context("the turn ends")??.event.kind != "turn/end" {}
+    gate.holding(1).await;
+
+    remove_top_log(&scratch)?;
+    gate.release();
+
+    agent.quiet().await;
+    assert!(cast.total() <= 10, "{} requests", cast.total());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_call_that_waits_for_a_child_fails_once_its_agents_log_has() -> Result<()> {
+    let gate = Gate::new();
+    let held = gate.clone();
+    let cast = Cast::new(move |cue| match cue.who {
+        "root" => Reply::call(
+            "workflow",
+            json!({"script": "return agent('work')", "meta": {"name": "w", "description": "w"}}),
+        ),
+        _ => Reply::say("done").held(&held),
+    });
+    let scratch = Scratch::new();
+    let troupe = scratch.builder().scripted(cast.model.clone()).start().await?;
+    let root = troupe.agent().id("top").create().await?;
+    let sabotage = async {
+        gate.holding(1).await;
+        let removed = remove_top_log(&scratch);
+        gate.release();
+        removed
+    };
+
+    let (answer, removed) = tokio::join!(root.ask("go"), sabotage);
+
+    removed?;
+    assert!(answer.is_err());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_child_whose_stop_keeps_crashing_is_given_up() -> Result<()> {
+    let gate = Gate::new();
+    let held = gate.clone();
+    let cast = Cast::new(move |cue| match (cue.who, cue.step) {
+        ("root", 0) => spawn("child", 1),
+        ("root", _) => Reply::say("noted"),
+        _ => Reply::say("done").held(&held),
+    });
+    let scratch = Scratch::new();
+    let troupe = cast.start(&scratch, "").await?;
+    let root = troupe.agent().create().await?;
+    root.prompt("go").await?;
+    gate.holding(1).await;
+    let parent = root.load().await?;
+    let child = parent.children().pop().context("it has a child")?;
+    let runner = find(&troupe, &format!("subagent:{}", child.id()))?;
+    let never_winds_down = child.busy();
+    troupe.service::<dyn Subagents>().await?.interrupt(&parent, child.id(), Cause::user());
+    gate.emptied().await;
+
+    for crashes in 1..=5 {
+        runner.crash("injected");
+        runner.wait_for(|status| status.restarts == crashes && status.state == State::Running).await;
+    }
+    runner.finished().await;
+    drop(never_winds_down);
+
+    root.quiet().await?;
+    assert!(notices(&root).await?[0].contains("it could not be kept running: injected"));
     Ok(())
 }
 

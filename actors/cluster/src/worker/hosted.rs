@@ -62,7 +62,7 @@ impl HostedSession {
     pub(super) async fn take_slot(&self, agent: &Agent) -> Result<(), Error> {
         self.begun.cancelled().await;
         if let Some(slot) = self.slots.acquire(self.holder(agent)).await? {
-            agent.ctx().keep(slot);
+            slot.keep_in(&agent.ctx());
         }
         Ok(())
     }

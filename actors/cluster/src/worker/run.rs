@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
+use tokio::task::JoinError;
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Ctx, Fault};
 use troupe_messages::agent::{Agent, AgentError, Agents, Delivery, Guard, Resume};
@@ -54,21 +55,29 @@ impl Run {
         unread: VecDeque<Signal>,
     ) -> Result<Self, Fault> {
         let agents = ctx.service::<dyn Agents>()?;
-        let id = session.id.clone();
-        let agent = match unread.iter().find(|signal| !handled.contains(&signal.id)) {
-            // A larger budget must be in the log before anything goes on under the old one.
-            Some(Signal { id: signal, kind: SignalKind::Continue }) => {
-                handled.insert(signal.clone());
-                resume(&worker, &*agents, &id, signal).await?
+        // A larger budget must be in the log before anything goes on under the old one.
+        let first = unread.iter().find(|signal| !handled.contains(&signal.id));
+        let continued_by = first.filter(|signal| signal.kind == SignalKind::Continue).map(|signal| signal.id.clone());
+        handled.extend(continued_by.clone());
+        let load = {
+            let worker = worker.clone();
+            let agents = agents.clone();
+            let id = session.id.clone();
+            async move {
+                match continued_by {
+                    Some(signal) => resume(&worker, &*agents, &id, &signal).await,
+                    None => agents.wake(&id).await.map_err(classify),
+                }
             }
-            _ => agents.wake(&id).await.map_err(classify)?,
         };
         let directory = agents.clone();
-        ctx.defer(async move {
+        let id = session.id.clone();
+        let close = async move {
             if let Some(agent) = directory.get(&id) {
                 agent.close().await;
             }
-        });
+        };
+        let agent = with_cleanup(ctx, load, close).await??;
         Ok(Self { worker, session, agents, _pin: agent.pin(), agent, handled, unread, read: 0 })
     }
 
@@ -187,6 +196,23 @@ impl Run {
     }
 }
 
+/// Runs `load`, and `close` when the life of `ctx` ends. A load goes on though its caller is stopped, so `close` waits
+/// for it: the agent would otherwise run with nobody to host it.
+async fn with_cleanup<T: Send + 'static>(
+    ctx: &Ctx,
+    load: impl Future<Output = T> + Send + 'static,
+    close: impl Future<Output = ()> + Send + 'static,
+) -> Result<T, JoinError> {
+    let loaded = CancellationToken::new();
+    let loading = loaded.clone().drop_guard();
+    ctx.defer(loaded.cancelled_owned().then(|()| close));
+    tokio::spawn(async move {
+        let _loading = loading;
+        load.await
+    })
+    .await
+}
+
 /// Continues the session as a signal asks, with the budget that came with it.
 async fn resume(worker: &Worker, agents: &dyn Agents, session: &SessionId, signal: &str) -> Result<Agent, Fault> {
     let budget = worker.values.read::<Budget>(&payload_key(session, signal)).await?;
@@ -228,6 +254,27 @@ mod tests {
 
     use super::*;
     use crate::worker::tests::idle_proxy;
+
+    #[tokio::test]
+    async fn a_stop_in_mid_load_closes_the_agent_once_it_is_loaded() -> Result<(), Fault> {
+        let kernel = Kernel::builder().start()?;
+        let attempt = kernel.root().supervisor("attempt", |_| async { Ok(()) });
+        let (events, mut seen) = tokio::sync::mpsc::unbounded_channel();
+        let closing = events.clone();
+        let cell = attempt.cell().clone();
+        let load = async move {
+            cell.wait_for(|status| status.state == troupe_kernel::State::Stopping).await;
+            events.send("loaded").unwrap();
+        };
+        attempt.cell().wait_for(|status| status.state == troupe_kernel::State::Running).await;
+        assert!(with_cleanup(&attempt, load, async move { closing.send("closed").unwrap() }).now_or_never().is_none());
+
+        attempt.cell().stop().await;
+
+        assert_eq!([seen.recv().await, seen.recv().await], [Some("loaded"), Some("closed")]);
+        kernel.shutdown().await;
+        Ok(())
+    }
 
     #[tokio::test]
     async fn a_cancel_gives_up_on_an_agent_that_never_goes_quiet() -> Result<(), Fault> {

@@ -59,7 +59,7 @@ impl Clock {
         // The log has the last reading by the time that the entry goes.
         ctx.defer(async move {
             self.log(&owner);
-            barrier(&owner).await;
+            let _ = barrier(&owner).await;
         });
         let holder = holder.clone();
         let cell = ctx.cell().clone();

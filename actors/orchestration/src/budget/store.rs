@@ -8,7 +8,7 @@ use std::ops::Add;
 
 use async_trait::async_trait;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use troupe_kernel::{Actor, ActorCtx, Cell, Entry, Fault, Reply, Restart, Spec};
+use troupe_kernel::{Actor, ActorCtx, Cell, Entry, Fault, Reply, Restart, Spec, describe};
 use troupe_messages::agent::Agent;
 use troupe_messages::budget::{Admit, Amount, BUDGET_UNAVAILABLE, Balance, BudgetStore, Hold};
 use troupe_messages::llm::Failure;
@@ -24,14 +24,21 @@ pub(super) struct LocalStore;
 impl BudgetStore for LocalStore {
     async fn reserve(&self, holder: &Agent, spender: &Agent, admit: Admit) -> Result<Box<dyn Hold>, Failure> {
         // The spender's last request may have cost more than it had reserved.
-        barrier(holder).await;
+        barrier(holder).await.map_err(unavailable)?;
         let ask = || {
             let owner = holder.clone();
             let budget = holder.ctx().find_or_spawn("budget", move |ctx| Budget::start(ctx, owner.clone()));
             budget.ask(|reply| Message::Reserve(Waiter { spender: spender.clone(), admit: admit.clone(), reply }))
         };
-        retry(spender, holder, ask).await.map_err(|error| Failure::new(BUDGET_UNAVAILABLE, error.to_string()))?
+        let hold = retry(spender, holder, ask).await.map_err(unavailable)??;
+        // A log that has failed takes no more charges, so the room that was found may be spent.
+        barrier(holder).await.map_err(unavailable)?;
+        Ok(hold)
     }
+}
+
+fn unavailable(error: impl std::error::Error + 'static) -> Failure {
+    Failure::new(BUDGET_UNAVAILABLE, format!("the budget cannot be kept: {}", describe(&error)))
 }
 
 struct Budget {
@@ -83,7 +90,7 @@ impl Budget {
     async fn start(ctx: ActorCtx<Self>, holder: Agent) -> Result<Self, Fault> {
         let open = ctx.entries::<OpenReservation>();
         // Those that are no longer open have queued their charges.
-        barrier(&holder).await;
+        let _ = barrier(&holder).await;
         let mut budget = Self { ctx, holder, reserved: HashMap::new(), waiting: VecDeque::new() };
         for reservation in open.iter() {
             budget.monitor(OpenReservation::clone(reservation));
@@ -113,7 +120,7 @@ impl Budget {
         let reservation = OpenReservation { id: Uuid::new_v4().to_string(), amount, released: released.clone() };
         let cell = owner.cell().clone();
         let hold = LocalHold { holder: self.holder.clone(), amount, cell, _release: released.drop_guard() };
-        owner.register(reservation.clone()).map_err(|error| Failure::new(BUDGET_UNAVAILABLE, error.to_string()))?;
+        owner.register(reservation.clone()).map_err(unavailable)?;
         self.monitor(reservation);
         Ok(Box::new(hold))
     }
@@ -123,7 +130,7 @@ impl Budget {
         let holder = self.holder.clone();
         self.ctx.pipe(async move {
             released.cancelled().await;
-            barrier(&holder).await;
+            let _ = barrier(&holder).await;
             Message::Settled(id)
         });
     }

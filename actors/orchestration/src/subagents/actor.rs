@@ -8,14 +8,15 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use backon::{ConstantBuilder, Retryable};
+use futures::TryFutureExt;
 use tokio::sync::{mpsc, watch};
-use troupe_kernel::{Actor, ActorCtx, Fault, OnLimit, Reply, SpawnHandle, Spec};
-use troupe_messages::agent::{Agent, Guard};
+use troupe_kernel::{Actor, ActorCtx, Fault, OnLimit, Reply, SpawnHandle, Spec, describe};
+use troupe_messages::agent::{Agent, AgentError, Guard};
 use troupe_messages::budget::Budget;
 use troupe_messages::ids::SessionId;
 use troupe_messages::log::Draft;
 use troupe_messages::records::Cause;
-use troupe_messages::session::Durability;
+use troupe_messages::session::{Durability, SessionError};
 use troupe_messages::subagent::{ChildAdded, ChildFinished, ChildQueued, ChildSettled, Work};
 use troupe_permits::Permit;
 
@@ -25,8 +26,8 @@ use super::{notice, permits};
 use crate::log::{barrier, own_events};
 use crate::tree::and_above;
 
-/// For a parent whose log cannot be written. Its children wait until it can, or until it is closed.
-const UNTIL_WRITTEN: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
+const THROUGH_A_RESTART: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
 
 pub(super) struct Subagents {
     ctx: ActorCtx<Self>,
@@ -140,7 +141,7 @@ impl Actor for Subagents {
 
 impl Subagents {
     pub(super) async fn start(ctx: ActorCtx<Self>, parent: Agent, max_active: usize) -> Result<Self, Fault> {
-        barrier(&parent).await;
+        let _ = barrier(&parent).await;
         let children = Child::read_all(&parent.session().state());
         let mut actor = Self {
             ctx,
@@ -278,10 +279,10 @@ impl Subagents {
         let id = self.child(index).id.clone();
         let max_active = self.max_active;
         self.children[index].permit_request = Some(self.ctx.pipe(async move {
-            // The parent's log is on disk before the child runs.
-            let _ = (|| parent.session().sync()).retry(UNTIL_WRITTEN).await;
-            // If this fails, the child asks for itself before its first step.
-            let permit = permits::acquire(&parent, &id, max_active).await;
+            // The parent's log is on disk before the child runs. The child's place in the queue does not wait for that.
+            let synced = write_or_close(&parent, || parent.session().sync().map_ok(drop).err_into());
+            // If it gets no permit, the child asks for itself before its first step.
+            let (permit, ()) = futures::join!(permits::acquire(&parent, &id, max_active), synced);
             Message::Admitted(index, permit.ok().flatten())
         }));
     }
@@ -323,7 +324,7 @@ impl Subagents {
         let parent = self.parent.clone();
         let child = self.child(index).clone();
         self.ctx.pipe(async move {
-            let _ = (|| notice::deliver(&parent, &child, may_wake)).retry(UNTIL_WRITTEN).await;
+            write_or_close(&parent, || notice::deliver(&parent, &child, may_wake)).await;
             Message::Reported(index)
         });
     }
@@ -339,6 +340,19 @@ impl Subagents {
 
     fn log(&self, events: Vec<Draft>) {
         drop(self.parent.session().append_all(Durability::Buffered, events));
+    }
+}
+
+/// Repeats a write to the parent's log until it is done. No repeat mends a log that has failed for good, and the parent
+/// may never notice that while it waits for its children. So it is closed, and this work with it.
+async fn write_or_close<F>(parent: &Agent, write: impl FnMut() -> F)
+where
+    F: Future<Output = Result<(), AgentError>>,
+{
+    let may_heal = |error: &AgentError| !matches!(error, AgentError::Session(SessionError::Store(_)));
+    if let Err(failure) = write.retry(THROUGH_A_RESTART).when(may_heal).await {
+        tracing::error!("agent {} is closed, as its log cannot be written: {}", parent.id(), describe(&failure));
+        parent.close().await;
     }
 }
 

@@ -1,5 +1,6 @@
 //! The handle of an agent's [`Subagents`] actor. Each request is safe to repeat, so none is lost in a restart.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use futures::future::try_join_all;
@@ -15,6 +16,7 @@ use super::child::Child;
 use super::permits;
 use super::spec::CONTINUABLE;
 use crate::log::own_events;
+use crate::text::child_id;
 use crate::tree::retry;
 
 #[derive(Clone)]
@@ -37,8 +39,15 @@ impl Children {
         self.ask(|reply| Message::Get { id: id.clone(), reply }).await
     }
 
+    /// Parallel calls reach the actor in any order, so their children are put in the model's.
     pub(super) async fn list(&self) -> Result<Vec<Child>, ToolError> {
-        self.ask(Message::List).await
+        let mut children = self.ask(Message::List).await?;
+        let session = self.parent.session();
+        let state = session.state();
+        let calls = state.history.iter().flat_map(|node| node.message.calls());
+        let places: HashMap<_, _> = calls.map(|call| child_id(self.parent.id(), &call.id, 0)).zip(0..).collect();
+        children.sort_by_key(|child| places.get(&child.id).copied());
+        Ok(children)
     }
 
     pub(super) async fn start(&self, child: Child, notify: bool, asked_at: Instant) -> Result<(), ToolError> {

@@ -137,7 +137,7 @@ impl Delegation {
         if agent.parent().is_some()
             && let Some(permit) = Box::pin(permits::acquire(agent, agent.id(), self.max_active())).await?
         {
-            agent.ctx().keep(permit);
+            permit.keep_in(&agent.ctx());
         }
         next.run(choice).await
     }

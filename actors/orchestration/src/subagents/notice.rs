@@ -1,6 +1,5 @@
 //! Telling a parent that a child has ended. The notice's id comes from that end, so it arrives once.
 
-use troupe_kernel::Fault;
 use troupe_messages::agent::{Agent, AgentError, Delivery};
 use troupe_messages::content::{Message, Source, text_of};
 use troupe_messages::ids::MessageId;
@@ -22,7 +21,7 @@ pub(super) fn is_due(parent: &Agent, end: &ChildSettled) -> bool {
 }
 
 /// Sends the notice of the child's last end if it is due. Either way the parent's log is on disk afterwards.
-pub(super) async fn deliver(parent: &Agent, child: &Child, may_wake: bool) -> Result<(), Fault> {
+pub(super) async fn deliver(parent: &Agent, child: &Child, may_wake: bool) -> Result<(), AgentError> {
     let Some(end) = child.last.as_deref().filter(|end| is_due(parent, end)) else {
         parent.session().sync().await?;
         return Ok(());
@@ -42,7 +41,7 @@ pub(super) async fn deliver(parent: &Agent, child: &Child, may_wake: bool) -> Re
     match parent.send(delivery, Message::notice(source, report(child, end)).with_id(id(end))).await {
         // The parent is unloading, and the notice stays due in its log.
         Err(AgentError::Closed(_)) => std::future::pending().await,
-        sent => Ok(sent.map(drop)?),
+        sent => sent.map(drop),
     }
 }
 

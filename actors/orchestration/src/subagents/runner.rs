@@ -62,10 +62,14 @@ impl Runner {
     /// Gives nothing if the child was unloaded in mid-work, since nobody wanted it.
     pub(super) async fn run(self) -> Result<Option<RunEnd>, Fault> {
         let agents = self.ctx.await_service::<dyn Agents>().await?;
-        let exit = tokio::select! {
-            biased;
-            exit = self.interrupted() => exit,
-            exit = self.work(&*agents) => exit?,
+        let status = self.ctx.cell().status();
+        let exit = match status.fault.filter(|_| status.restarts >= MAX_RESTARTS) {
+            Some(cause) => Exit::Failed(Failure::new(code::CRASHED, format!("it could not be kept running: {cause}"))),
+            None => tokio::select! {
+                biased;
+                exit = self.interrupted() => exit,
+                exit = self.work(&*agents) => exit?,
+            },
         };
         if let Exit::Stopped(stop) = &exit
             && self.remote.is_none()
@@ -114,10 +118,6 @@ impl Runner {
     }
 
     async fn work(&self, agents: &dyn Agents) -> Result<Exit, Fault> {
-        let status = self.ctx.cell().status();
-        if let Some(cause) = status.fault.filter(|_| status.restarts >= MAX_RESTARTS) {
-            return Ok(Exit::Failed(Failure::new(code::CRASHED, format!("it could not be kept running: {cause}"))));
-        }
         self.ctx.emit(ChildStarted::new(self.parent.id().clone(), self.child.id.clone(), self.child.label.clone()));
         if let Some(worktree) = &self.child.spec.worktree
             && let Err(error) = worktree.check_out(&self.parent).await

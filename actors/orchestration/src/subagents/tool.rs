@@ -127,7 +127,7 @@ impl SubagentTool {
             None => None,
         };
         let model = given(arguments.model).or_else(|| kind.as_ref()?.model.clone());
-        let id = child_id(&call, 0);
+        let id = child_id(call.agent.id(), &call.id, 0);
         let mut child = NewChild::new(id.clone(), arguments.description, arguments.prompt);
         child.provider.clone_from(&self.provider);
         child.cwd = arguments.cwd.filter(|cwd| !cwd.as_os_str().is_empty());

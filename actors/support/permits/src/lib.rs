@@ -9,9 +9,10 @@ mod tests;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::hash::Hash;
+use std::marker::PhantomData;
 
 use tokio::sync::oneshot;
-use troupe_kernel::{Actor, Address, Ctx, Error, Reply, Spec};
+use troupe_kernel::{Actor, Address, Ctx, Entry, Error, Reply, Spec};
 
 /// What names the holder of a permit.
 pub trait Holder: Clone + Eq + Hash + Send + Sync + 'static {}
@@ -26,7 +27,7 @@ pub struct Permits<H: Holder>(Address<Pool<H>>);
 /// Dropping it releases whatever permit its holder has by then.
 pub struct Permit<H: Holder> {
     permits: Permits<H>,
-    holder: H,
+    holder: Option<H>,
 }
 
 /// While it exists, its holder has no permit and needs none.
@@ -71,9 +72,31 @@ impl<H: Holder> Permits<H> {
     }
 }
 
+impl<H: Holder> Permit<H> {
+    /// Has it released when the holder's own `scope` ends, at the latest. The first one kept there does that for all.
+    pub fn keep_in(mut self, scope: &Ctx) {
+        if scope.register(Kept::<H>(PhantomData)).is_ok() {
+            scope.keep(self);
+        } else {
+            self.holder = None;
+        }
+    }
+}
+
 impl<H: Holder> Drop for Permit<H> {
     fn drop(&mut self) {
-        self.permits.release(self.holder.clone());
+        if let Some(holder) = self.holder.take() {
+            self.permits.release(holder);
+        }
+    }
+}
+
+/// Marks a scope that keeps a permit.
+struct Kept<H>(PhantomData<H>);
+
+impl<H: Holder> Entry for Kept<H> {
+    fn name(&self) -> &str {
+        "permit"
     }
 }
 
@@ -161,7 +184,7 @@ impl<H: Holder> Pool<H> {
             && let Some(holder) = self.queue.pop_front()
         {
             let is_awaited = self.requests.get(&holder).into_iter().flatten().any(|reply| !reply.is_closed());
-            let permit = is_awaited.then(|| Permit { permits: self.handle.clone(), holder: holder.clone() });
+            let permit = is_awaited.then(|| Permit { permits: self.handle.clone(), holder: Some(holder.clone()) });
             if is_awaited {
                 self.holders.insert(holder.clone());
             }

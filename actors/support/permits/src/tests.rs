@@ -63,3 +63,22 @@ async fn a_crash_fails_those_that_wait_and_the_limit_then_holds_again() -> Resul
     kernel.shutdown().await;
     Ok(())
 }
+
+#[tokio::test]
+async fn a_later_permit_that_is_kept_holds_until_its_scope_ends() -> Result<(), Fault> {
+    let kernel = Kernel::builder().start()?;
+    let permits = Permits::of(kernel.root(), "permits", 1);
+    let scope = kernel.root().in_scope(&kernel.root().scope().child()).supervisor("scope", |_| async { Ok(()) });
+    for _ in 0..2 {
+        permits.release("first");
+        permits.acquire("first").await?.ok_or("the permit is free")?.keep_in(&scope);
+    }
+    let mut second = pin!(permits.acquire("second"));
+    assert!(is_waiting(&permits, second.as_mut()).await);
+
+    scope.cell().stop().await;
+
+    assert!(second.await?.is_some());
+    kernel.shutdown().await;
+    Ok(())
+}
