@@ -6,10 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 use troupe::kernel::Cell;
+use troupe::messages::jobs::Jobs;
 use troupe::messages::log::Draft;
 use troupe::messages::policy::{Ceiling, Mode, Verdict};
 use troupe::messages::subprocess::SecretVariable;
-use troupe::{AgentRef, Builder, Troupe};
+use troupe::{AgentRef, Builder, Call, Tool, Troupe};
 use troupe_lab::{Provider, Reply, eventually, script};
 
 use crate::support::Scratch;
@@ -142,6 +143,25 @@ async fn jobs_end_with_their_plugin_and_the_log_says_so() -> Result<()> {
 }
 
 #[tokio::test]
+async fn work_that_a_lost_job_only_followed_is_not_said_to_be_killed() -> Result<()> {
+    let watch = Tool::new("watch", "Follows other work.", |_: Value, call: Call| async move {
+        let jobs = call.ctx.service::<dyn Jobs>()?;
+        jobs.follow(&call, "view", "of a run", Box::new(|_| Box::pin(std::future::pending()))).await
+    });
+    let rig = Rig::start(|builder| builder.tool(watch)).await?;
+    let id = rig.call("watch", json!({})).await?;
+
+    rig.actor("scope/jobs").crash("a test did it");
+    rig.actor("scope/jobs").wait_for(|status| status.restarts == 1).await;
+
+    for tool in ["job_output", "job_kill"] {
+        assert_has(&rig.call(tool, json!({"job_id": id})).await?, "can be neither read nor killed");
+    }
+    rig.troupe.shutdown().await;
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_crashed_shell_fails_its_command_and_the_next_gets_a_new_one() -> Result<()> {
     let rig = Rig::start(|builder| builder.patch(LASTING_SHELL)).await?;
     rig.begin("bash", json!({"command": format!("name=old; {SLEEP}")})).await?;
@@ -150,7 +170,11 @@ async fn a_crashed_shell_fails_its_command_and_the_next_gets_a_new_one() -> Resu
 
     assert_has(&rig.agent.reply().await?, "the command may have run in whole or in part");
     let next = rig.call("bash", json!({"command": "echo ${name-new}"})).await?;
-    assert_has(&next, "[The shell was lost in a restart, so this is a new shell]\nnew\n");
+    assert_has(&next, "[The earlier shell was lost, so this is a new shell]\nnew\n");
+
+    // As when its row restarts: the next actor is a new one, and knows only the log.
+    rig.actor("scope/shell").stop().await;
+    assert_has(&rig.call("bash", json!({"command": "true"})).await?, "so this is a new shell]");
     rig.troupe.shutdown().await;
     Ok(())
 }

@@ -11,6 +11,8 @@ use troupe_messages::tools::Call;
 
 /// The kind of a command. Each is logged, though most never leave the foreground.
 pub(crate) const COMMAND: &str = "bash";
+/// What a lost job says if it only followed work that survives restarts.
+pub(super) const UNFOLLOWED: &str = "it is no longer followed; its work was not stopped, and reports by itself";
 /// The most of a label that is kept. The whole command is in the call.
 const LABEL_BYTES: usize = 300;
 
@@ -91,9 +93,9 @@ pub(super) struct Settled {
 }
 
 impl Settled {
-    /// A job that was still running when its `owner` stopped.
-    pub(super) fn lost(job: Registered, owner: &str) -> Self {
-        let outcome = Outcome::new(Status::Killed, format!("{owner} stopped while it ran"));
+    /// A job that was still running when its owner stopped.
+    pub(super) fn lost(job: Registered, detail: &str) -> Self {
+        let outcome = Outcome::new(Status::Killed, detail);
         Self { job, finished_at: now(), outcome, cause: "restart".into(), producer_reported: false }
     }
 }

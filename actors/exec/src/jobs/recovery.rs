@@ -7,7 +7,7 @@ use troupe_messages::agent::Agent;
 use troupe_messages::content::{Message, Source};
 use troupe_messages::session::{Durability, State};
 
-use super::records::{COMMAND, Detached, Registered, Settled};
+use super::records::{COMMAND, Detached, Registered, Settled, UNFOLLOWED};
 use super::{JOB_VARIABLE, NOTICE_KIND};
 
 /// How often the sweep is repeated while it still finds processes, which may be forking.
@@ -41,7 +41,11 @@ async fn close(agent: &Agent, lost: Vec<Registered>, detached: &HashSet<String>,
             format!("Background job {job_id} ({kind}: {label}) ended when {owner} stopped, and its output is lost.");
         agent.inject(Message::notice(Source::new(NOTICE_KIND), text).with_id(format!("{job_id}-ended"))).await?;
     }
-    let settled = lost.into_iter().map(|job| Settled::lost(job, owner).into());
+    let killed = format!("{owner} stopped while it ran");
+    let settled = lost.into_iter().map(|job| {
+        let only_followed = job.kind != COMMAND && !detached.contains(&job.job_id);
+        Settled::lost(job, if only_followed { UNFOLLOWED } else { &killed }).into()
+    });
     agent.session().append_all(Durability::Buffered, settled.collect()).await?;
     Ok(())
 }

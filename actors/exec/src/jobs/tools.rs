@@ -13,7 +13,7 @@ use troupe_messages::prompt::Section;
 use troupe_messages::tools::{Call, Effects, Tool, ToolError};
 
 use super::actor::{self, AgentJobs, JobEnded, Message as Request, Summary};
-use super::records::{Registered, Settled};
+use super::records::{Registered, Settled, UNFOLLOWED};
 use super::{JobService, NOTICE_KIND};
 use crate::push_line;
 
@@ -168,5 +168,12 @@ fn from_log(agent: &Agent, id: &str) -> Result<String, ToolError> {
     let settled = agent.session().state().own::<Settled>().rfind(|settled| settled.job.job_id == id);
     let unknown =
         || ToolError::new("JOB_NOT_FOUND", format!("you have no job {id}; job_list shows those that you have"));
-    Ok(format!("(its output is no longer held)\n{}", settled.ok_or_else(unknown)?.outcome))
+    let outcome = settled.ok_or_else(unknown)?.outcome;
+    if outcome.detail == UNFOLLOWED {
+        return Err(ToolError::new(
+            "JOB_NOT_FOLLOWED",
+            format!("job {id} can be neither read nor killed: {UNFOLLOWED}"),
+        ));
+    }
+    Ok(format!("(its output is no longer held)\n{outcome}"))
 }

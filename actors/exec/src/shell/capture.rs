@@ -1,6 +1,8 @@
 //! Collecting a stream as a terminal would show it: a window in memory, and a capped copy on disk once it outgrows that.
 
+use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use troupe_messages::agent::Agent;
@@ -14,6 +16,11 @@ pub(super) const READ_BYTES: usize = 64 * 1024;
 
 /// How much of the latest output can still be redrawn.
 const SCREEN_BYTES: usize = 32 * 1024;
+
+/// Nothing else is attended to while the copy is written, so one that stalls is given up.
+async fn unless_stalled<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(Duration::from_secs(5), step).await?
+}
 
 enum Copy {
     /// All so far, while it still fits the window.
@@ -95,7 +102,7 @@ impl Capture {
 
     async fn open(&mut self) {
         let Ok(spill) = self.agent.ctx().service::<dyn Spill>() else { return };
-        match spill.open(&self.agent, self.label).await {
+        match unless_stalled(spill.open(&self.agent, self.label)).await {
             Ok((path, file)) => {
                 self.saved = Some(Saved { path, bytes: 0, is_whole: true });
                 self.copy = Copy::Writing(file);
@@ -108,7 +115,7 @@ impl Capture {
         let (Copy::Writing(file), Some(saved)) = (&mut self.copy, &mut self.saved) else { return };
         let room = usize::try_from(self.spill_bytes - saved.bytes).unwrap_or(usize::MAX);
         let part = &bytes[..room.min(bytes.len())];
-        let stored = file.write_all(part).await.is_ok() && file.flush().await.is_ok();
+        let stored = unless_stalled(file.write_all(part)).await.is_ok() && unless_stalled(file.flush()).await.is_ok();
         if stored {
             saved.bytes += part.len() as u64;
         }
@@ -121,7 +128,7 @@ impl Capture {
     /// A copy on another host is known to be stored only now.
     async fn close(&mut self) {
         if let Copy::Writing(mut file) = std::mem::replace(&mut self.copy, Copy::Stopped)
-            && file.shutdown().await.is_err()
+            && unless_stalled(file.shutdown()).await.is_err()
         {
             self.saved = None;
         }

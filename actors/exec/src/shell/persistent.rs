@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use troupe_kernel::{Actor, ActorCtx, Ctx, Fault, Plugin, Reply, Service};
 use troupe_messages::agent::{Agent, Guard};
+use troupe_messages::content::Role;
 use troupe_messages::policy::{Confinement, Escalation, SandboxPolicy};
 use troupe_messages::subprocess::Subprocess;
 use troupe_messages::tools::{Call, Tool, ToolError};
@@ -21,6 +22,7 @@ use super::session::{Ending, Session};
 use super::{Shell, check_command, denial, elsewhere, environment, launch_error, lost_error};
 use crate::push_line;
 
+const FINISHED: &str = "[Command finished with exit code";
 const FRESH: &str = "[The next command starts in a new shell]";
 
 /// Gives each agent one shell that lasts.
@@ -78,9 +80,11 @@ struct Shared {
 async fn bash(plugin: Arc<Shared>, command: String, call: Call) -> Result<String, ToolError> {
     check_command(&command)?;
     let confinement = plugin.policy.confine(&call, &Escalation::default()).await?;
+    let agent = call.agent.clone();
     let shell = call.agent.ctx().find_or_spawn("shell", move |ctx: ActorCtx<AgentShell>| {
         ctx.stop_with(&plugin.ctx);
-        let state = if ctx.cell().status().restarts > 0 { State::Crashed } else { State::Closed };
+        let state =
+            if ctx.cell().status().restarts > 0 || has_used_a_shell(&agent) { State::Lost } else { State::Closed };
         std::future::ready(Ok(AgentShell { ctx, plugin: plugin.clone(), state, queue: VecDeque::new() }))
     });
     // However the call ends, no shell is left in mid-command.
@@ -90,6 +94,12 @@ async fn bash(plugin: Arc<Shared>, command: String, call: Call) -> Result<String
     shell.ask(|reply| Message::Run(request, reply)).await.map_err(|crash| {
         ToolError::new("TOOL_CRASHED", format!("{crash}, so the command may have run in whole or in part\n{FRESH}"))
     })?
+}
+
+/// Whether the model may count on a directory or variables that it has set.
+fn has_used_a_shell(agent: &Agent) -> bool {
+    let history = agent.session().state().history.clone();
+    history.iter().any(|node| node.message.role == Role::Tool && node.message.text().contains(FINISHED))
 }
 
 struct Request {
@@ -108,8 +118,8 @@ enum Message {
 
 enum State {
     Closed,
-    /// An earlier life of the actor has taken its shell along.
-    Crashed,
+    /// The model has had a shell, and has not been told that it is gone.
+    Lost,
     Open(Box<OpenShell>),
     /// A command has the shell.
     Busy,
@@ -154,9 +164,12 @@ impl Shared {
     /// Runs a command in the shell of `state`, or in a new one. That is left open only if the command finishes.
     async fn run(&self, state: &mut State, request: &Request) -> Result<String, ToolError> {
         let Request { agent, command, confinement, cancel } = request;
+        if cancel.is_cancelled() {
+            return Err(crate::aborted());
+        }
         let previous = std::mem::replace(state, State::Closed);
         let why_new = match &previous {
-            State::Crashed => Some("The shell was lost in a restart"),
+            State::Lost => Some("The earlier shell was lost"),
             State::Open(open) if open.session.child.tree.lost().is_some() => {
                 Some("The link to the remote host was lost")
             }
@@ -169,7 +182,12 @@ impl Shared {
             State::Open(open) if why_new.is_none() => open,
             outdated => {
                 drop(outdated);
-                cancel.run_until_cancelled(self.open(agent, confinement)).await.ok_or_else(crate::aborted)??
+                let opened = cancel.run_until_cancelled(self.open(agent, confinement)).await;
+                let opened = opened.unwrap_or_else(|| Err(crate::aborted()));
+                if opened.is_err() && why_new.is_some() {
+                    *state = State::Lost;
+                }
+                opened?
             }
         };
 
@@ -181,7 +199,7 @@ impl Shared {
         let lost = shell.session.child.tree.lost().filter(|_| !matches!(ending, Some(Ok(Ending::Finished(_)))));
         let last_line = if let Some(Ok(Ending::Finished(code))) = ending {
             *state = State::Open(shell);
-            format!("[Command finished with exit code {code}]")
+            format!("{FINISHED} {code}]")
         } else {
             shell.session.close(&mut capture).await;
             match ending.ok_or_else(crate::aborted)? {

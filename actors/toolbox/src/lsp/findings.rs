@@ -2,20 +2,23 @@
 
 use std::path::PathBuf;
 
-use lsp_types::{DiagnosticSeverity, GotoDefinitionResponse, Hover, HoverContents, MarkedString, Range, Url};
+use lsp_types::{DiagnosticSeverity, GotoDefinitionResponse, Hover, HoverContents, MarkedString, Url};
+use serde::Deserialize;
+use serde_json::Value;
 use troupe_messages::lsp::{Diagnostic, Findings, Location, Position};
+use troupe_messages::tools::ToolError;
 
 /// Servers differ in which characters of a URI they escape, so only paths can be compared.
 pub(super) fn path(uri: &Url) -> PathBuf {
     uri.to_file_path().ok().filter(|_| uri.scheme() == "file").unwrap_or_else(|| uri.as_str().into())
 }
 
-fn start(range: Range) -> Position {
-    Position::new(range.start.line.saturating_add(1), range.start.character.saturating_add(1))
+fn from_one(at: lsp_types::Position) -> Position {
+    Position::new(at.line.saturating_add(1), at.character.saturating_add(1))
 }
 
 pub(super) fn locations(answer: Option<GotoDefinitionResponse>) -> Findings {
-    let location = |uri: &Url, range| Location::new(path(uri), start(range));
+    let location = |uri: &Url, range: lsp_types::Range| Location::new(path(uri), from_one(range.start));
     let mut locations = match answer {
         None => Vec::new(),
         Some(GotoDefinitionResponse::Scalar(one)) => vec![location(&one.uri, one.range)],
@@ -43,24 +46,30 @@ pub(super) fn hover(answer: Option<Hover>) -> Findings {
     Findings::Text(text.trim().to_owned())
 }
 
-pub(super) fn diagnostics(items: Vec<lsp_types::Diagnostic>) -> Findings {
-    let problem = |item: lsp_types::Diagnostic| {
-        let severity = match item.severity {
-            Some(DiagnosticSeverity::WARNING) => "warning",
-            Some(DiagnosticSeverity::INFORMATION) => "information",
-            Some(DiagnosticSeverity::HINT) => "hint",
+/// Only what is shown of each item is read, so that an oddity elsewhere cannot hide a problem.
+pub(super) fn diagnostics(items: &Value) -> Result<Findings, ToolError> {
+    let problem = |item: &Value| {
+        let severity = match DiagnosticSeverity::deserialize(&item["severity"]) {
+            Ok(DiagnosticSeverity::WARNING) => "warning",
+            Ok(DiagnosticSeverity::INFORMATION) => "information",
+            Ok(DiagnosticSeverity::HINT) => "hint",
             _ => "error",
         };
-        Diagnostic::new(start(item.range), severity, item.message)
+        let start = lsp_types::Position::deserialize(&item["range"]["start"]).ok()?;
+        let message = item["message"].as_str().or(item["message"]["value"].as_str())?;
+        Some(Diagnostic::new(from_one(start), severity, message.to_owned()))
     };
-    let mut problems: Vec<_> = items.into_iter().map(problem).collect();
+    let problems: Option<Vec<_>> = items.as_array().and_then(|items| items.iter().map(problem).collect());
+    let unreadable =
+        || ToolError::new("LSP_FAILED", "the server's diagnostics cannot be read, so the file is unchecked");
+    let mut problems = problems.ok_or_else(unreadable)?;
     problems.sort_by_key(|problem| (problem.severity != "error", problem.position));
-    Findings::Diagnostics(problems)
+    Ok(Findings::Diagnostics(problems))
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, from_value, json};
+    use serde_json::{from_value, json};
 
     use super::*;
 
@@ -80,5 +89,14 @@ mod tests {
         for contents in [json!(fenced), markup, json!([{"language": "c", "value": "int x"}])] {
             assert_eq!(hover(from_value(json!({"contents": contents})).unwrap()), Findings::Text(fenced.into()));
         }
+    }
+
+    #[test]
+    fn an_odd_diagnostic_never_makes_a_file_clean() {
+        let start = json!({"start": {"line": 0, "character": 4}});
+        let odd = json!([{"range": start, "message": {"value": "bad"}, "codeDescription": {"href": ""}}]);
+        let expected = Diagnostic::new(Position::new(1, 5), "error", "bad".to_owned());
+        assert_eq!(diagnostics(&odd), Ok(Findings::Diagnostics(vec![expected])));
+        assert!(diagnostics(&json!([{"message": "nowhere"}])).is_err());
     }
 }

@@ -11,9 +11,7 @@ use futures::StreamExt;
 use lsp_types::error_codes::{CONTENT_MODIFIED, SERVER_CANCELLED};
 use lsp_types::notification::{self, Notification, PublishDiagnostics};
 use lsp_types::request::{self, Request};
-use lsp_types::{
-    self as lsp, DocumentDiagnosticReport, DocumentDiagnosticReportResult, FileChangeType, FileEvent, Url,
-};
+use lsp_types::{self as lsp, FileChangeType, FileEvent, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -262,14 +260,9 @@ impl Server<'_> {
     /// Asks for diagnostics.
     async fn pulled(&mut self, document: lsp::TextDocumentIdentifier) -> Answer<Findings> {
         // `DocumentDiagnosticParams` would send nulls where the protocol allows none.
-        let report =
-            self.request(request::DocumentDiagnosticRequest::METHOD, json!({"textDocument": document})).await?;
-        Ok(report.and_then(|report| match report {
-            DocumentDiagnosticReportResult::Report(DocumentDiagnosticReport::Full(report)) => {
-                Ok(findings::diagnostics(report.full_document_diagnostic_report.items))
-            }
-            _ => Err(ToolError::new("LSP_NO_DIAGNOSTICS", "the server gave no full report, so the file is unchecked")),
-        }))
+        let parameters = json!({"textDocument": document});
+        let report = self.request::<Value>(request::DocumentDiagnosticRequest::METHOD, parameters).await?;
+        Ok(report.and_then(|report| findings::diagnostics(&report["items"])))
     }
 
     /// Waits for the diagnostics that a server sends unasked.
@@ -280,17 +273,16 @@ impl Server<'_> {
             let message = message?;
             // Closing a file clears its diagnostics, which must not be taken for a clean result.
             if message["method"] == PublishDiagnostics::METHOD
-                && let Ok(published) = lsp::PublishDiagnosticsParams::deserialize(&message["params"])
-                && findings::path(&published.uri) == path
-                && (published.version == Some(version) || !self.versioned)
+                && Url::deserialize(&message["params"]["uri"]).is_ok_and(|about| findings::path(&about) == path)
+                && (message["params"]["version"] == version || !self.versioned)
             {
-                latest = Some(findings::diagnostics(published.diagnostics));
+                latest = Some(findings::diagnostics(&message["params"]["diagnostics"]));
                 deadline = Instant::now() + SETTLING;
             }
         }
         let silent =
             || format!("the server said nothing of this file within {DIAGNOSTICS_LIMIT:?}, so it is unchecked");
-        Ok(latest.ok_or_else(|| ToolError::new("LSP_NO_DIAGNOSTICS", silent())))
+        Ok(latest.unwrap_or_else(|| Err(ToolError::new("LSP_NO_DIAGNOSTICS", silent()))))
     }
 
     async fn request<T: DeserializeOwned>(&mut self, method: &str, parameters: impl Serialize) -> Answer<T> {
