@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use troupe_messages::agent::{Options, OutputSchema, StructuredOutput};
 use troupe_messages::budget::{Budget, Spent};
-use troupe_messages::goal::GoalChanged;
+use troupe_messages::goal::{GoalActivation, GoalChanged, Phase};
 use troupe_messages::ids::{RunId, Seq, SessionId};
 use troupe_messages::llm::{CallConfig, Usage};
 use troupe_messages::log::{Event, Record};
@@ -42,6 +42,7 @@ pub struct Summary {
     /// How its latest closed turn ended.
     pub ending: Option<Ending>,
     pub(crate) ended_at: u64,
+    turn: u32,
     pub(crate) in_turn: bool,
     /// What a fork does not inherit.
     pub own: Own,
@@ -70,6 +71,8 @@ pub struct Own {
     /// The open turn's requests for approval that have no verdict.
     approvals: Vec<ApprovalAsked>,
     has_schema: bool,
+    goal_is_active: bool,
+    goal_activation: Option<GoalActivation>,
     task: Task,
 }
 
@@ -111,6 +114,11 @@ impl Summary {
         }
     }
 
+    /// Whether `events` come right after those that it has had. Within a turn, chunks may lie between.
+    pub fn is_followed_by(&self, events: &[Event]) -> bool {
+        events.first().is_none_or(|first| first.seq == self.next_seq || (self.in_turn && first.seq > self.next_seq))
+    }
+
     /// The model that the next request goes to.
     pub fn model(&self) -> Option<CallConfig> {
         let used = || self.context.as_ref().map(|context| CallConfig::new(&context.provider, &context.model));
@@ -121,6 +129,13 @@ impl Summary {
     pub(crate) fn is_delegating(&self) -> bool {
         let any_run = |reason| self.own.runs.iter().any(|run| run.stop_reason == reason);
         !any_run(Some(StopReason::Budget)) && (any_run(None) || self.own.children.values().any(Child::has_work))
+    }
+
+    /// Whether an armed goal is between two rounds.
+    fn goal_is_due(&self) -> bool {
+        let ended_well = matches!(self.ending, None | Some(Ending::Completed | Ending::MaxTokens));
+        let goes_on = |activation: &GoalActivation| activation.armed && (ended_well || activation.turns == self.turn);
+        self.own.goal_is_active && self.own.goal_activation.as_ref().is_some_and(goes_on)
     }
 
     /// The facts of its latest task, less the answer.
@@ -136,7 +151,7 @@ impl Summary {
             .filter_map(|child| child.ending.as_ref())
             .find(|it| **it == Ending::Aborted { reason: Cause::parent() });
         Facts {
-            unfinished: self.in_turn || has_input || self.is_delegating(),
+            unfinished: self.in_turn || has_input || self.is_delegating() || self.goal_is_due(),
             awaiting_approval: approvals.last().map(|asked| asked.tool_name.clone()),
             is_workflow: run.is_some(),
             report: run.and_then(|run| run.report.clone()),
@@ -155,7 +170,10 @@ impl Summary {
             RequestContext::TYPE => self.context = event.parse(),
             PlanModeSet::TYPE => self.planning = event.parse::<PlanModeSet>()?.active,
             ModeSet::TYPE => self.permission = Some(event.parse::<ModeSet>()?.mode),
-            TurnStart::TYPE => self.in_turn = true,
+            TurnStart::TYPE => {
+                self.in_turn = true;
+                self.turn = event.parse::<TurnStart>()?.turn;
+            }
             TurnEnd::TYPE => {
                 self.in_turn = false;
                 self.ending = event.parse().map(|end: TurnEnd| end.reason);
@@ -199,7 +217,12 @@ impl Own {
                 self.approvals.retain(|asked| asked.id != decided.id);
             }
             UserMessage::TYPE if event.parse::<UserMessage>()?.0.source.kind == "user" => self.task = Task::default(),
-            GoalChanged::TYPE => self.task.blocked_goal = why_blocked(event.parse()?),
+            GoalChanged::TYPE => {
+                let change: GoalChanged = event.parse()?;
+                self.goal_is_active = change.goal.as_ref().is_some_and(|goal| goal.phase == Phase::Active);
+                self.task.blocked_goal = why_blocked(change);
+            }
+            GoalActivation::TYPE => self.goal_activation = event.parse(),
             OutputSchema::TYPE => self.has_schema = event.parse::<OutputSchema>()?.schema.is_some(),
             StructuredOutput::TYPE => self.task.has_value = true,
             RunStart::TYPE => {
@@ -229,5 +252,35 @@ impl Own {
         let start = splice.start.min(queue.len());
         let end = start.saturating_add(splice.removed_count).min(queue.len());
         queue.splice(start..end, splice.inserted.into_iter().map(|message| Queued::new(message, splice.quiet)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use troupe_messages::goal::Goal;
+    use troupe_messages::log::Draft;
+    use troupe_messages::records::Cause;
+
+    use super::*;
+
+    #[test]
+    fn a_session_between_two_rounds_of_its_goal_is_unfinished_unless_it_was_stopped() {
+        for (ending, unfinished) in [(Ending::Completed, true), (Ending::Aborted { reason: Cause::user() }, false)] {
+            let mut change = GoalChanged::default();
+            change.goal = Some(Goal::new("g".into(), "more".into(), 5));
+            let log: [Draft; 4] = [
+                TurnStart::new(1).into(),
+                change.into(),
+                GoalActivation::new(true, 0).into(),
+                TurnEnd::new(1, ending).into(),
+            ];
+            let events =
+                log.into_iter().zip(0..).map(|(draft, seq)| Event::new(draft.kind, seq, 0, draft.data.unwrap()));
+            let mut summary = Summary::default();
+
+            summary.apply(&events.collect::<Vec<_>>());
+
+            assert_eq!(summary.facts().unfinished, unfinished);
+        }
     }
 }

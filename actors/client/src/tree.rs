@@ -119,11 +119,8 @@ pub fn total_cost(members: &[Member]) -> Cost {
 impl Client {
     /// The agent and all below it, each after its parent, from their stored logs.
     pub async fn tree(&self, top: &SessionId) -> Result<Vec<Member>> {
-        let read = |id: SessionId| async move {
-            self.flush(&id).await;
-            self.summary(&id, None).await
-        };
-        self.tree_with(top, read).await
+        self.flush(top).await;
+        self.tree_with(top, |id| async move { self.summary(&id, None).await }).await
     }
 
     /// As [`Client::tree`], for a caller that has its own way to summaries, such as a cache.

@@ -22,7 +22,7 @@ pub(crate) enum Unfinished {
 
 /// The web app has given this session work.
 #[derive(Serialize, Deserialize)]
-struct Attached {}
+pub(crate) struct Attached {}
 
 impl Record for Attached {
     const TYPE: &'static str = "web/attached";

@@ -1,5 +1,6 @@
 //! What all requests share. None of it changes: the state is the hub's.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -19,6 +20,8 @@ pub(crate) struct Backend {
     pub(crate) asks: watch::Receiver<Vec<Arc<Ask>>>,
     /// Marked whenever a list, a meter or a tree may have changed.
     pub(crate) changed: watch::Receiver<()>,
+    /// The sessions whose logs cannot be written, and why.
+    pub(crate) paused: watch::Receiver<HashMap<SessionId, String>>,
     pub(crate) markdown: Markdown,
 }
 
@@ -29,6 +32,7 @@ impl Backend {
             client: Client::new(ctx),
             asks: published.asks.subscribe(),
             changed: published.changed.subscribe(),
+            paused: published.paused.subscribe(),
             hub: Hub::start(ctx, published),
             markdown: Markdown::default(),
         }
@@ -39,11 +43,10 @@ impl Backend {
     }
 
     /// Waits until a loaded session has stored and broadcast all that it has, unless it cannot.
-    pub(crate) async fn flush(&self, id: &SessionId) -> Result<()> {
-        if self.hub.ask(|reply| Message::GetPause(id.clone(), reply)).await?.is_none() {
+    pub(crate) async fn flush(&self, id: &SessionId) {
+        if !self.paused.borrow().contains_key(id) {
             self.client.flush(id).await;
         }
-        Ok(())
     }
 
     pub(crate) async fn summary(&self, id: &SessionId, source: Source) -> Result<Arc<Summary>> {
@@ -52,7 +55,7 @@ impl Backend {
 
     /// The agent and all below it, each after its parent.
     pub(crate) async fn tree(&self, top: &SessionId) -> Result<Vec<Member>> {
-        self.flush(top).await?;
+        self.flush(top).await;
         let summary_of = |id: SessionId| async move {
             let may_run_elsewhere = id == *top && self.client.loaded(top).is_none();
             match self.summary(&id, if may_run_elsewhere { Source::Store } else { Source::Any }).await {

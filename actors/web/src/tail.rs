@@ -41,7 +41,7 @@ impl Tail {
         if events.is_empty() {
             // Following starts before the read, so there is no gap.
             self.live = Some(self.backend.hub.ask(|reply| Message::Follow(self.id.clone(), reply)).await?);
-            self.backend.flush(&self.id).await?;
+            self.backend.flush(&self.id).await;
             events = self.stored().await?;
         }
         Ok(events)

@@ -20,7 +20,6 @@ struct Api {
 struct Body(Lines<BufReader<TcpStream>>);
 
 impl Api {
-    /// HTTP/1.0 keeps the body free of framing.
     async fn request(&self, target: &str, body: Value) -> Result<Body> {
         let Self { port, token } = self;
         let body = body.to_string();
@@ -53,7 +52,7 @@ impl Body {
     async fn next(&mut self) -> Result<Value> {
         loop {
             let line = self.0.next_line().await?.context("the response has ended")?;
-            if let Ok(value) = serde_json::from_str(line.trim_start_matches("data: ")) {
+            if let Ok(value @ Value::Object(_)) = serde_json::from_str(line.trim_start_matches("data: ")) {
                 return Ok(value);
             }
         }
@@ -94,7 +93,7 @@ async fn a_question_a_stream_and_the_totals_outlive_a_crash_of_the_hub() -> Resu
         api.call(&answer, json!({"answers": [{"id": "q", "custom": "teal"}]})).await?;
         for seq in 0.. {
             let event = stream.next().await?;
-            assert_eq!(event["seq"], seq);
+            assert_eq!(event["seq"], seq, "{event}");
             if event["type"] == "turn/end" {
                 assert_eq!(event["data"]["reason"]["kind"], "completed");
                 break;

@@ -70,7 +70,7 @@ pub(super) async fn workflows(backend: Shared, id: Id) -> Answer {
 }
 
 pub(super) async fn events(backend: Shared, id: Id, range: web::Query<Range>) -> Result<impl Responder> {
-    backend.flush(&id).await?;
+    backend.flush(&id).await;
     let mut events = backend.client.sessions().await?.read(&id, range.from).await?;
     events.retain(|event| range.chunks != Some(false) || !event.is::<AssistantChunk>());
     Ok(web::Json(Page::new(events, range.from, range.limit.unwrap_or(PAGE))))
@@ -80,7 +80,7 @@ pub(super) async fn events(backend: Shared, id: Id, range: web::Query<Range>) ->
 pub(super) async fn request(backend: Shared, path: web::Path<(SessionId, Seq)>) -> Answer {
     let (id, seq) = path.into_inner();
     let sessions = backend.client.sessions().await?;
-    backend.flush(&id).await?;
+    backend.flush(&id).await;
     if !sessions.read(&id, seq).await?.first().is_some_and(ends_request) {
         return Err(Problem::not_found(format!("event {seq} is not an assistant/message or an assistant/attempt")));
     }
@@ -89,7 +89,7 @@ pub(super) async fn request(backend: Shared, path: web::Path<(SessionId, Seq)>) 
 
 /// One log is in memory at a time. A failure cuts the response short, so that it cannot pass for whole.
 pub(super) async fn export(backend: Shared, id: Id) -> Result<HttpResponse> {
-    backend.flush(&id).await?;
+    backend.flush(&id).await;
     backend.client.sessions().await?.header(&id).await?;
     let below = backend.client.descendants(&id).await?.into_iter().map(|child| child.header.id);
     let ids = std::iter::once(id.into_inner()).chain(below);

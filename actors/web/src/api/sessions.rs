@@ -131,6 +131,7 @@ pub(super) async fn show(backend: Shared, id: Id) -> Answer {
     let tree = backend.tree(&id).await?;
     let top = tree.first().ok_or_else(|| Problem::internal("the tree is empty"))?;
     let summary = &top.summary;
+    let paused = backend.paused.borrow().get(&header.id).cloned();
     let total = total_cost(&tree);
     let window = summary.context.as_ref().and_then(|context| context.context_window);
     answer(json!({
@@ -140,7 +141,7 @@ pub(super) async fn show(backend: Shared, id: Id) -> Answer {
         "owners": owners(&backend, header.clone()).await?,
         "state": top.status.name(),
         "ending": summary.ending,
-        "paused": backend.hub.ask(|reply| Message::GetPause(header.id.clone(), reply)).await?,
+        "paused": paused,
         "model": summary.model(),
         "preset": summary.options.preset,
         "permission": summary.permission,
@@ -204,6 +205,6 @@ pub(super) async fn remove(backend: Shared, id: Id) -> Answer {
         agent.close().await;
     }
     backend.client.remove(&id).await?;
-    backend.hub.tell(Message::Changed);
+    backend.hub.tell(Message::Removed);
     done()
 }

@@ -14,7 +14,7 @@ use troupe_messages::workflow::{Workflow, Workflows};
 
 use super::{Answer, Id, Shared, done};
 use crate::asks::Response;
-use crate::attach;
+use crate::attach::{self, Attached};
 use crate::error::{Problem, Result};
 use crate::hub::{self, Source};
 
@@ -91,12 +91,12 @@ pub(super) async fn resume(backend: Shared, id: Id, body: web::Json<Continue>) -
         client.check_budget(budget, &model).map_err(Problem::invalid)?;
     }
     let records = budget.into_iter().map(Draft::from);
-    let agent = if header.owner().is_some() {
-        client.agents().await?.resume(&id, Resume::Continue, records.collect()).await?
+    if header.owner().is_some() {
+        attach::mark(&client.agents().await?.resume(&id, Resume::Continue, records.collect()).await?).await?;
     } else {
-        client.open(records.fold(OpenOptions::resume(header.id, Resume::Continue), OpenOptions::record)).await?
-    };
-    attach::mark(&agent).await?;
+        let options = OpenOptions::resume(header.id, Resume::Continue).record(Attached {});
+        client.open(records.fold(options, OpenOptions::record)).await?;
+    }
     done()
 }
 
@@ -131,8 +131,8 @@ pub(super) async fn asks(backend: Shared) -> Answer {
 }
 
 pub(super) async fn pending_asks(backend: Shared) -> Result<Value> {
-    let describe =
-        move || backend.asks.borrow().clone().iter().map(|ask| ask.describe(&backend.markdown)).collect::<Value>();
+    let asks = backend.asks.borrow().clone();
+    let describe = move || asks.iter().map(|ask| ask.describe(&backend.markdown)).collect::<Value>();
     Ok(json!({"asks": web::block(describe).await?}))
 }
 

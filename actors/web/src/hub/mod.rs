@@ -9,6 +9,7 @@ mod summaries;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{broadcast, watch};
 use troupe_client::{Client, Summary, take_asks};
@@ -28,6 +29,8 @@ use crate::error::{Problem, Result};
 
 /// A stream that is more batches behind than this catches up from the store, so it costs no memory.
 const BACKLOG: usize = 1024;
+/// A file store can only be read whole, which is too much for every refresh of a page.
+const REREAD_AFTER: Duration = Duration::from_secs(2);
 
 pub(crate) type Batch = Arc<[Event]>;
 
@@ -36,7 +39,7 @@ pub(crate) type Batch = Arc<[Event]>;
 pub(crate) enum Source {
     /// The cache will do.
     Any,
-    /// The store, since another process may have written to it.
+    /// A recent read of the store, since another process may have written to it.
     Store,
 }
 
@@ -48,7 +51,8 @@ pub(crate) enum Message {
     Restarted,
     /// A session's log cannot be written, for this reason; or it can again.
     Paused(SessionId, Option<String>),
-    GetPause(SessionId, Reply<Option<String>>),
+    /// A tree was deleted, and its ids may be used again.
+    Removed,
     GetMetrics(Reply<Metrics>),
     GetSummary(SessionId, Source, Reply<Result<Arc<Summary>>>),
     SummaryRead(SessionId, Result<Arc<Summary>>),
@@ -65,6 +69,8 @@ pub(crate) struct Published {
     pub(crate) asks: watch::Sender<Vec<Arc<Ask>>>,
     /// The listener sends to these itself, so that a chunk does not pass through the mailbox.
     pub(crate) followers: watch::Sender<HashMap<SessionId, broadcast::Sender<Batch>>>,
+    /// The sessions whose logs cannot be written, and why. No log can tell that, so a new hub starts from this.
+    pub(crate) paused: watch::Sender<HashMap<SessionId, String>>,
     pub(crate) changed: watch::Sender<()>,
 }
 
@@ -75,7 +81,6 @@ pub(crate) struct Hub {
     summaries: Summaries,
     asks: Vec<(Arc<Ask>, Reply<Response>)>,
     followers: HashMap<SessionId, broadcast::Sender<Batch>>,
-    paused: HashMap<SessionId, String>,
     metrics: Metrics,
 }
 
@@ -98,13 +103,18 @@ impl Actor for Hub {
                 self.publish_change();
             }
             Message::Paused(id, cause) => {
+                let mut paused = self.published.paused.borrow().clone();
                 match cause {
-                    Some(cause) => self.paused.insert(id, cause),
-                    None => self.paused.remove(&id),
+                    Some(cause) => paused.insert(id, cause),
+                    None => paused.remove(&id),
                 };
+                self.published.paused.send_replace(paused);
                 self.publish_change();
             }
-            Message::GetPause(id, reply) => drop(reply.send(self.paused.get(&id).cloned())),
+            Message::Removed => {
+                self.summaries.clear();
+                self.publish_change();
+            }
             Message::GetMetrics(reply) => drop(reply.send(self.metrics.clone())),
             Message::GetSummary(id, source, reply) => self.get_summary(id, source, reply),
             Message::SummaryRead(id, result) => self.summaries.finish_read(id, result),
@@ -160,17 +170,21 @@ impl Hub {
             summaries: Summaries::default(),
             asks: Vec::new(),
             followers: HashMap::new(),
-            paused: HashMap::new(),
             metrics: Metrics::default(),
         }
     }
 
     fn get_summary(&mut self, id: SessionId, source: Source, reply: Reply<Result<Arc<Summary>>>) {
-        let cached = self.summaries.get(&id);
-        if let Some(summary) = cached.clone().filter(|_| source == Source::Any && !self.client.is_store_shared()) {
+        let max_age = match source {
+            _ if self.client.is_store_shared() => Duration::ZERO,
+            Source::Store => REREAD_AFTER,
+            Source::Any => Duration::MAX,
+        };
+        if let Some(summary) = self.summaries.get(&id, max_age) {
             let _ = reply.send(Ok(summary));
         } else if self.summaries.wait_for_read(id.clone(), reply) {
             let client = self.client.clone();
+            let cached = self.summaries.get(&id, Duration::MAX);
             self.ctx.pipe(async move {
                 let result = client.summary(&id, cached).await;
                 Message::SummaryRead(id, result.map_err(Problem::from))

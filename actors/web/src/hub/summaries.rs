@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use troupe_client::Summary;
 use troupe_kernel::Reply;
@@ -15,8 +16,13 @@ const MAX_CACHED: usize = 20_000;
 
 #[derive(Default)]
 pub(super) struct Summaries {
-    cached: HashMap<SessionId, Arc<Summary>>,
+    cached: HashMap<SessionId, Cached>,
     reads: HashMap<SessionId, Read>,
+}
+
+struct Cached {
+    summary: Arc<Summary>,
+    read_at: Instant,
 }
 
 /// A log that is being read.
@@ -28,13 +34,20 @@ struct Read {
 }
 
 impl Summaries {
-    pub(super) fn get(&self, id: &SessionId) -> Option<Arc<Summary>> {
-        self.cached.get(id).cloned()
+    /// The summary, if its log was read from the store less than `max_age` ago.
+    pub(super) fn get(&self, id: &SessionId, max_age: Duration) -> Option<Arc<Summary>> {
+        self.cached.get(id).filter(|cached| cached.read_at.elapsed() < max_age).map(|cached| cached.summary.clone())
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.cached.clear();
     }
 
     pub(super) fn apply(&mut self, id: &SessionId, events: Arc<[Event]>) {
-        if let Some(summary) = self.cached.get_mut(id) {
-            Arc::make_mut(summary).apply(&events);
+        match self.cached.get_mut(id) {
+            Some(cached) if cached.summary.is_followed_by(&events) => Arc::make_mut(&mut cached.summary).apply(&events),
+            // Another process has written to the log, or made it anew.
+            _ => drop(self.cached.remove(id)),
         }
         if let Some(read) = self.reads.get_mut(id) {
             read.missed.push(events);
@@ -57,7 +70,7 @@ impl Summaries {
             if self.cached.len() >= MAX_CACHED {
                 self.cached.clear();
             }
-            self.cached.insert(id, summary.clone());
+            self.cached.insert(id, Cached { summary: summary.clone(), read_at: Instant::now() });
         }
         for reply in waiting {
             let _ = reply.send(result.clone());
