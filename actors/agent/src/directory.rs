@@ -8,12 +8,15 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use troupe_kernel::{Actor, ActorCtx, Address, Cell, Ctx, OnLimit, Reply, Spec, State};
 use troupe_messages::agent::{AgentError, AgentHandle};
+use troupe_messages::ids::SessionId;
 
 use crate::agent::{self, Entry, Environment, Handle, Load};
 
 pub(crate) enum Message {
     /// Gives the load back if the id is taken.
     Start { handle: Arc<Handle>, load: Load, loader: oneshot::Sender<AgentError>, reply: Reply<Result<Cell, Load>> },
+    /// An agent's cell is about to end. Only then is it monitored, which spares each live agent a task.
+    Ending(SessionId),
     /// An agent's cell has ended.
     Down(Entry),
 }
@@ -21,6 +24,17 @@ pub(crate) enum Message {
 pub(crate) struct AgentDirectory {
     ctx: ActorCtx<Self>,
     environment: Arc<Environment>,
+}
+
+struct TellEnding {
+    directory: Address<AgentDirectory>,
+    id: SessionId,
+}
+
+impl Drop for TellEnding {
+    fn drop(&mut self) {
+        self.directory.tell(Message::Ending(self.id.clone()));
+    }
 }
 
 impl AgentDirectory {
@@ -37,12 +51,11 @@ impl AgentDirectory {
 
     fn start(&self, handle: Arc<Handle>, load: Load, loader: Option<oneshot::Sender<AgentError>>) -> Cell {
         let id = handle.header().id.clone();
+        let ending = TellEnding { directory: self.ctx.address().clone(), id: id.clone() };
         // Under the table's lock, so that the agent cannot run before it can be found.
         let slot = self.environment.table.entry(id);
-        let cell = agent::spawn(self.environment.clone(), handle.clone(), load, loader);
-        let entry = Entry { handle, cell: cell.clone() };
-        slot.insert(entry.clone());
-        self.monitor(entry);
+        let cell = agent::spawn(self.environment.clone(), handle.clone(), load, loader, ending);
+        slot.insert(Entry { handle, cell: cell.clone() });
         cell
     }
 
@@ -58,11 +71,15 @@ impl AgentDirectory {
     /// An agent that was neither closed nor given up on went down with an actor above it. Its handle gets a new actor.
     fn reload_or_forget(&self, Entry { handle, cell }: Entry) {
         let is_shutting_down = self.environment.pool.cell().status().state.is_final();
+        let is_current = self.environment.table.get(&handle.header().id).is_some_and(|entry| entry.cell == cell);
+        if !is_current {
+            return;
+        }
         if handle.has_started() && !handle.is_closed() && cell.status().state == State::Stopped && !is_shutting_down {
             self.start(handle, Load::wake(), None);
         } else {
             handle.mark_closed();
-            self.environment.table.remove_if(&handle.header().id, |_, entry| entry.cell == cell);
+            self.environment.table.remove(&handle.header().id);
         }
     }
 
@@ -81,6 +98,11 @@ impl Actor for AgentDirectory {
                 let started =
                     if self.is_free(&handle) { Ok(self.start(handle, load, Some(loader))) } else { Err(load) };
                 let _ = reply.send(started);
+            }
+            Message::Ending(id) => {
+                if let Some(entry) = self.environment.table.get(&id) {
+                    self.monitor(entry.clone());
+                }
             }
             Message::Down(entry) => self.reload_or_forget(entry),
         }

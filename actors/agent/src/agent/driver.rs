@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
-use troupe_kernel::{ActorCtx, Fault, OnLimit, Spec, Status};
+use troupe_kernel::{ActorCtx, Address, Fault, OnLimit, Spec, Status};
 use troupe_messages::agent::{Agent, Loop, Turn};
 use troupe_messages::ids::MessageId;
 use troupe_messages::llm::{Failure, code};
@@ -24,18 +24,22 @@ pub(super) struct Driver {
     cancelled_by: Arc<OnceLock<Cause>>,
 }
 
-/// Closes a cancelled turn as the driver's cell ends, so that an agent that is going down does not continue it later.
-struct AbortOnDrop {
+/// Dropped as the driver's cell ends for good, after its tools.
+struct EndGuard {
+    agent: Address<AgentActor>,
     session: Session,
+    outcome: Arc<OnceLock<TurnOutcome>>,
     cancelled_by: Arc<OnceLock<Cause>>,
 }
 
-impl Drop for AbortOnDrop {
+impl Drop for EndGuard {
     fn drop(&mut self) {
+        // An agent that is going down reads no more messages, and must not continue a cancelled turn later.
         if let Some(reason) = self.cancelled_by.get().cloned() {
             let abort = |state: &State| close_turn(state, Ending::Aborted { reason });
             drop(self.session.update(Durability::Buffered, Box::new(abort)));
         }
+        self.agent.tell(Message::TurnEnded(self.outcome.get().cloned()));
     }
 }
 
@@ -55,27 +59,29 @@ impl Driver {
             (state.at.turn, if state.at.step == 0 { inbox::ids(&inbox::claimable(&state)) } else { Vec::new() })
         };
         let cancel = CancellationToken::new();
-        let outcome = Arc::new(OnceLock::new());
         let mut crashes = CrashCount::new(environment);
         let cancelled_by = Arc::new(OnceLock::new());
-        let abort = AbortOnDrop { session: session.clone(), cancelled_by: cancelled_by.clone() };
+        let guard = EndGuard {
+            agent: ctx.address().clone(),
+            session,
+            outcome: Arc::default(),
+            cancelled_by: cancelled_by.clone(),
+        };
         let token = cancel.clone();
-        let result = outcome.clone();
         // The limit is on input, not on the agent: past it the turn fails and the agent lives on.
-        let cell = ctx.task(Spec::new("driver").on_limit(OnLimit::Persist), move |ctx| {
-            let _until_the_end = &abort;
+        ctx.task(Spec::new("driver").on_limit(OnLimit::Persist), move |ctx| {
+            let EndGuard { session, outcome, .. } = &guard;
             let fatal = crashes.note(ctx.cell().status(), session.state().at);
             let turn = Turn::new(agent.clone(), turn, ctx, token.clone());
-            let result = result.clone();
+            let outcome = outcome.clone();
             async move {
-                let _ = result.set(match fatal {
+                let _ = outcome.set(match fatal {
                     Some(cause) => TurnOutcome::GaveUp(cause),
                     None => TurnOutcome::Ended(run(turn).await?),
                 });
                 Ok(())
             }
         });
-        ctx.monitor(&cell, move |_| Message::TurnEnded(outcome.get().cloned()));
         Self { input, cancel, cancelled_by }
     }
 

@@ -167,17 +167,14 @@ impl Handle {
         self.snapshot.send_if_modified(|snapshot| snapshot.as_mut().map(change).is_some());
     }
 
-    /// Waits until nothing has held the agent for `limit`, or until it is closed.
+    /// Waits until nothing has held the agent for `limit`.
     pub(super) async fn unused_for(&self, limit: impl Fn() -> Duration) {
-        let unused = async {
-            loop {
-                self.pins.wait().await;
-                if tokio::time::timeout(limit(), self.used.notified()).await.is_err() {
-                    return;
-                }
+        loop {
+            self.pins.wait().await;
+            if tokio::time::timeout(limit(), self.used.notified()).await.is_err() {
+                return;
             }
-        };
-        self.closed.run_until_cancelled(std::pin::pin!(unused)).await;
+        }
     }
 
     /// The check is part of publishing its result. So whoever pins the agent, and then finds it loaded, keeps it so.
@@ -187,7 +184,7 @@ impl Handle {
                 snapshot.stage = Stage::Unloading;
             }
         });
-        self.stage() == Stage::Unloading || self.closed.is_cancelled()
+        self.stage() == Stage::Unloading
     }
 
     pub(super) fn view<T>(&self, read: impl FnOnce(&Snapshot) -> T) -> T {

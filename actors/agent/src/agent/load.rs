@@ -38,11 +38,13 @@ impl Load {
 }
 
 /// Starts the actor behind `handle`. If its first load fails, the error goes to `loader` and the agent is closed.
+/// `held` is dropped as its cell ends for good.
 pub(crate) fn spawn(
     environment: Arc<Environment>,
     handle: Arc<Handle>,
     load: Load,
     mut loader: Option<oneshot::Sender<AgentError>>,
+    held: impl Send + 'static,
 ) -> Cell {
     let parent = handle.local_parent.as_ref();
     let owner = parent.map_or_else(|| environment.pool.clone(), |parent| parent.view(|it| it.children.clone()));
@@ -52,7 +54,7 @@ pub(crate) fn spawn(
     let spec = spec.strategy(Strategy::RestForOne).on_limit(OnLimit::Fail).spread().drain();
     let mut first = Some(load);
     let actor = owner.in_scope(&environment.pool.scope().child()).spawn_actor(spec, move |ctx| {
-        let _while_loaded = &while_loaded;
+        let _until_the_end = (&while_loaded, &held);
         // A crash may have cut the first load short, and then there is no telling what the log holds.
         let load = first.take().or_else(|| handle.has_started().then(Load::wake));
         let builder = Builder { ctx, environment: environment.clone(), handle: handle.clone() };
@@ -108,7 +110,17 @@ impl Builder {
         hold_across_restart(&ctx, handle.clone(), preset.clone());
         let busy = Some(handle.busy());
         let phase = Phase::SettingUp(loader);
-        Ok(AgentActor { ctx, environment, handle, session, phase, pending_updates: 0, busy, _preset: preset })
+        Ok(AgentActor {
+            ctx,
+            environment,
+            handle,
+            session,
+            phase,
+            pending_updates: 0,
+            busy,
+            unload_timer: None,
+            _preset: preset,
+        })
     }
 
     /// Ends the agent for good, where an error would restart it.

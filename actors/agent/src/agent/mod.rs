@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
-use troupe_kernel::{Actor, ActorCtx, Address, Ctx, Reply, describe};
+use troupe_kernel::{Actor, ActorCtx, Address, Ctx, Reply, SpawnHandle, describe};
 use troupe_messages::agent::{AgentError, AgentHandle, Cancelled, Delivery, Guard, Idle, Reason, StatusChanged};
 use troupe_messages::content::{self, Role};
 use troupe_messages::ids::Seq;
@@ -79,7 +79,7 @@ enum Message {
     TurnEnded(Option<TurnOutcome>),
     /// The listeners of `agent/idle` are done.
     WentIdle,
-    /// Nothing has held the agent for a while, or it has been closed.
+    /// Nothing has held the agent for a while.
     Unused,
     /// What the last life held until this one had taken its place.
     Release(Guard),
@@ -103,6 +103,8 @@ struct AgentActor {
     pending_updates: usize,
     /// Held for as long as it has anything to do.
     busy: Option<Guard>,
+    /// Runs for as long as it has not.
+    unload_timer: Option<SpawnHandle>,
     /// Keeps its preset mounted.
     _preset: Arc<Generation>,
 }
@@ -128,7 +130,8 @@ impl Actor for AgentActor {
             // No restart mends a log that has failed for good, as one that was taken over has.
             Message::Logged(Err(SessionError::Store(_))) => self.stop(),
             Message::Logged(Err(error)) => self.ctx.cell().crash(describe(&error)),
-            Message::TurnEnded(outcome) => self.end_turn(outcome),
+            Message::TurnEnded(outcome) if matches!(self.phase, Phase::InTurn(_)) => self.end_turn(outcome),
+            Message::TurnEnded(_) => {} // That driver was the last life's.
             Message::WentIdle => self.phase = Phase::BetweenTurns,
             Message::Unused if self.handle.may_unload() => self.stop(),
             Message::Unused => self.watch_use(),
@@ -206,7 +209,7 @@ impl AgentActor {
         self.handle.publish(|snapshot| snapshot.woken = false);
         if !self.set_running(false) {
             self.busy = None;
-            return;
+            return self.watch_use();
         }
         self.phase = Phase::GoingIdle;
         let ctx = Ctx::clone(&self.ctx);
@@ -232,6 +235,9 @@ impl AgentActor {
 
     /// The session takes updates in the order that this actor sends them.
     fn update(&mut self, durability: Durability, update: impl FnOnce(&State) -> Vec<Draft> + Send + 'static) {
+        if let Some(timer) = self.unload_timer.take() {
+            timer.cancel();
+        }
         self.busy.get_or_insert_with(|| self.handle.busy());
         self.pending_updates += 1;
         let logged = self.session.update(durability, Box::new(update));
@@ -258,7 +264,6 @@ impl AgentActor {
                 snapshot.reason = Reason::Continued;
             }
         });
-        self.watch_use();
     }
 
     /// Fails the first load. Later on nobody waits, and the scope restarts up to its limit.
@@ -271,13 +276,13 @@ impl AgentActor {
         }
     }
 
-    fn watch_use(&self) {
+    fn watch_use(&mut self) {
         let handle = self.handle.clone();
         let environment = self.environment.clone();
-        self.ctx.pipe(async move {
+        self.unload_timer = Some(self.ctx.pipe(async move {
             handle.unused_for(|| environment.idle_limit()).await;
             Message::Unused
-        });
+        }));
     }
 
     fn stop(&self) {
