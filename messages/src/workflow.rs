@@ -303,6 +303,19 @@ pub struct AgentEnd {
     pub worktree: Option<WorktreeResult>,
 }
 
+/// A `sleep()` call ends.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, new)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SleepEnd {
+    /// The run that it belongs to.
+    pub run_id: RunId,
+    /// The number of its [`ScriptCall`].
+    pub seq: u64,
+    /// The script's clock from here until its next result.
+    pub time: u64,
+}
+
 /// A run stops for lack of budget. It is still open.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunPause(pub Report);
@@ -325,6 +338,7 @@ journal! {
     AgentStart => "agent-start",
     AgentRetry => "agent-retry",
     AgentEnd => "agent-end",
+    SleepEnd => "sleep-end",
     RunPause => "run-pause",
     RunEnd => "run-end",
 }

@@ -2,31 +2,15 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use troupe_messages::ids::{RunId, Seq, SessionId};
 use troupe_messages::log::{Draft, Event, Record};
 use troupe_messages::session::State;
-use troupe_messages::workflow::{AgentEnd, AgentRetry, AgentStart, Request, RunStart, ScriptCall};
+use troupe_messages::workflow::{AgentEnd, AgentRetry, AgentStart, Request, RunStart, ScriptCall, SleepEnd};
 use uuid::Uuid;
 
 /// Well within what the log's parser reads back, with the record and event around it.
 const MAX_DEPTH: usize = 100;
-
-/// A `sleep()` call ends.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct SleepEnd {
-    pub(crate) run_id: RunId,
-    /// The number of its [`ScriptCall`].
-    pub(crate) seq: u64,
-    /// The script's clock from here until its next result.
-    pub(crate) time: u64,
-}
-
-impl Record for SleepEnd {
-    const TYPE: &'static str = "tool-workflow/sleep-end";
-}
 
 /// The result of a call that a script waits for.
 pub(crate) enum Settled {

@@ -20,12 +20,12 @@ use troupe_messages::llm::Failure;
 use troupe_messages::log::{Draft, now};
 use troupe_messages::session::{Durability, Session};
 use troupe_messages::workflow::{
-    AgentEnd, AgentOutcome, Report, Request, RunEnd, RunPause, RunStart, ScriptCall, StopReason,
+    AgentEnd, AgentOutcome, Report, Request, RunEnd, RunPause, RunStart, ScriptCall, SleepEnd, StopReason,
 };
 
 use crate::child::{AgentCall, Progress, RunContext, stop_abandoned};
 use crate::engine::Engine;
-use crate::journal::{Journal, Settled, SleepEnd};
+use crate::journal::{Journal, Settled};
 use crate::options::AgentOptions;
 use crate::settings::Settings;
 
@@ -219,7 +219,7 @@ impl Driver {
                 }
                 () = sleep, if timer.is_some() => {
                     self.clock = self.clock.max(time);
-                    return Ok(Ok(Settled::Sleep(SleepEnd { run_id: self.context.run.clone(), seq, time })));
+                    return Ok(Ok(Settled::Sleep(SleepEnd::new(self.context.run.clone(), seq, time))));
                 }
                 else => {
                     let message = "the script awaits a promise that nothing can settle: no agent or sleep is pending";
