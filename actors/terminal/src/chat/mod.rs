@@ -9,6 +9,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use troupe_client::{Client, FailCause, Holder, Outcome, Stop, signalled};
 use troupe_kernel::{Fault, describe};
 use troupe_messages::agent::{Agent, Delivery, Guard};
@@ -82,6 +83,10 @@ impl Chat {
         let place = format!(" in {} · /help lists commands and keys", self.root.header().cwd.display());
         self.print([Line::new(Tone::Strong, "troupe").and(Tone::Faint, place)]);
         self.watch(0, self.root.id().clone()).await?;
+        // Before any key is handled, so that an early Ctrl-C does not take an idle agent for a busy one.
+        if self.root.quiet().now_or_never().is_some() {
+            self.on_quiet();
+        }
         let code = tokio::select! {
             () = self.handle_inputs() => 0,
             signal = stop => signalled(signal),
