@@ -378,6 +378,10 @@ async fn a_reader_that_stalls_is_told_so_and_stalls_nobody() {
     let flood = (0..20_000).map(|n| Draft::raw("test/flood", &json!({"n": n}))).collect();
     agent.load().await.unwrap().session().append_all(Durability::Synced, flood).await.unwrap();
     assert_eq!(agent.ask("still here").await.unwrap(), "still here");
+    // The reader stays stalled until a later event has come through, and so the whole flood has.
+    let mut later = agent.events();
+    agent.ask("and again").await.unwrap();
+    later.recv().await.unwrap().unwrap();
     let (seqs, lagged) = drain(stalled).await;
     assert!(lagged && seqs.windows(2).all(|pair| pair[0] + 1 == pair[1]));
     troupe.shutdown().await;
