@@ -49,9 +49,9 @@ impl Budget {
     }
 }
 
-/// The code of an [`Ending::Budget`] when the agent's own budget ran out.
+/// The code of an [`Ending::Budget`](crate::records::Ending::Budget) when the agent's own budget ran out.
 pub const BUDGET_EXHAUSTED: &str = "BUDGET_EXHAUSTED";
-/// The code of an [`Ending::Budget`] when the budget of an agent above it ran out.
+/// The code of an [`Ending::Budget`](crate::records::Ending::Budget) when the budget of an agent above it ran out.
 pub const TREE_BUDGET_EXHAUSTED: &str = "TREE_BUDGET_EXHAUSTED";
 /// The code of a failure to find out whether a request fits.
 pub const BUDGET_UNAVAILABLE: &str = "BUDGET_UNAVAILABLE";

@@ -13,9 +13,11 @@ struct Clerk {
     journal: Journal,
 }
 
+type Action = Box<dyn FnOnce(&ActorCtx<Clerk>) + Send>;
+
 enum Message {
     Note(&'static str),
-    Do(Box<dyn FnOnce(&ActorCtx<Clerk>) + Send>),
+    Do(Action),
     Ping(Reply<()>),
 }
 

@@ -129,7 +129,7 @@ fn redact(ctx: &Ctx) -> Outcome {
 
 async fn publish(ctx: &Ctx) -> Result<String, Error> {
     let published = ctx.waterfall(Publish("secret".into()), |Publish(text)| async { Ok(text) }).await;
-    published.map_err(|fault| *fault.downcast().unwrap())
+    published.map_err(|fault| *fault.downcast().expect("a kernel error"))
 }
 
 fn impatient() -> Result<Kernel, Fault> {
